@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BENCH := .venv-bench/bin
+
+.PHONY: demo test lint soak bench bench-gpu interop install-check
+
+demo: .venv/.ready
+	$(BIN)/rbpipe demo
+
+test: .venv/.ready
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: .venv/.ready
+	$(BIN)/pytest -m soak --timeout 3600 -s
+
+bench: .venv-bench/.ready
+	$(BENCH)/python -m benchmarks $(ONLY)
+
+bench-gpu: .venv-bench/.ready
+	$(BENCH)/python -m benchmarks.gpu
+
+interop: .venv-bench/.ready
+	$(BENCH)/pytest -m interop tests/interop
+
+install-check: .venv/.ready
+	PYTHON=$(PYTHON) bash tests/install_check.sh
+
+.venv/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-bench/.ready: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	$(BENCH)/pip install --quiet -r benchmarks/requirements.txt -e '.[minari,ray]'
+	touch $@
