@@ -1,0 +1,136 @@
+"""Makes every kind of Gymnasium environment look like one batch of environments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+
+from rbpipe.arguments import optional_count
+from rbpipe.integrations.spaces import Fields, overwrite, to_fields
+
+EnvSource = str | gymnasium.Env | VectorEnv | Callable[[], gymnasium.Env | VectorEnv]
+EnvWrapper = Callable[[gymnasium.Env], gymnasium.Env]
+
+
+class Step(NamedTuple):
+    """One step of every environment. Each mask has one entry per environment."""
+
+    rows: dict[str, Fields]
+    valid: np.ndarray  # False where the environment spent the step on a reset.
+    restarted: np.ndarray  # True where the current observation now opens an episode.
+
+
+class Environments:
+    """Steps environments and reports true transitions, whatever their autoreset mode."""
+
+    def __init__(
+        self,
+        env: EnvSource,
+        num_envs: int | None,
+        env_kwargs: dict[str, Any] | None,
+        wrappers: Sequence[EnvWrapper],
+    ) -> None:
+        self._envs = _build(env, optional_count("num_envs", num_envs), env_kwargs or {}, wrappers)
+        self._owned = not isinstance(env, gymnasium.Env | VectorEnv)
+        if "autoreset_mode" not in self._envs.metadata:
+            raise ValueError(
+                f"{self._envs} does not say how it resets, so its final observations cannot be "
+                'found. Set its metadata["autoreset_mode"] to a gymnasium.vector.AutoresetMode.'
+            )
+        self._mode = AutoresetMode(self._envs.metadata["autoreset_mode"])
+        self.num_envs = self._envs.num_envs
+        self.action_space = self._envs.single_action_space
+        self._observation_space = self._envs.single_observation_space
+
+    def reset(self, seeds: np.random.SeedSequence) -> None:
+        # The Atari emulator takes int32 seeds, to which it adds the environment's position.
+        env_seed, action_seed = (int(seed) >> 2 for seed in seeds.generate_state(2))
+        self._envs.action_space.seed(action_seed)
+        observation, _ = self._envs.reset(seed=env_seed)
+        self.observation = to_fields(self._observation_space, observation)
+        self._resetting = np.zeros(self.num_envs, dtype=bool)
+
+    def random_actions(self) -> Any:
+        return self._envs.action_space.sample()
+
+    def step(self, actions: Any) -> Step:
+        action_fields = to_fields(self.action_space, actions)
+        observation, reward, terminated, truncated, info = self._envs.step(actions)
+        terminated, truncated = np.array(terminated, dtype=bool), np.array(truncated, dtype=bool)
+        valid = ~self._resetting
+        done = (terminated | truncated) & valid
+        successor = to_fields(self._observation_space, observation)
+        rows = {
+            "observation": self.observation,
+            "action": action_fields,
+            "next": {
+                "observation": successor,
+                "reward": np.array(reward, dtype=np.float32)[:, None],
+                "terminated": terminated[:, None],
+                "truncated": truncated[:, None],
+                "done": done[:, None],
+            },
+        }
+        self.observation = successor
+        if self._mode is AutoresetMode.NEXT_STEP:
+            restarted, self._resetting = self._resetting, done
+            return Step(rows, valid, restarted)
+        if done.any():
+            if self._mode is AutoresetMode.DISABLED:
+                observation, _ = self._envs.reset(options={"reset_mask": done.copy()})
+            else:
+                for position in np.flatnonzero(done).tolist():
+                    final = info["final_obs"][position]
+                    overwrite(self._observation_space, successor, position, final)
+            self.observation = to_fields(self._observation_space, observation)
+        return Step(rows, valid, done)
+
+    def close(self) -> None:
+        """An environment that was handed over ready-made stays open for its owner."""
+        if self._owned:
+            self._envs.close()
+
+
+def _build(
+    env: EnvSource, num_envs: int | None, kwargs: dict[str, Any], wrappers: Sequence[EnvWrapper]
+) -> VectorEnv:
+    def wrap(single: gymnasium.Env) -> gymnasium.Env:
+        for wrapper in wrappers:
+            single = wrapper(single)
+        return single
+
+    if isinstance(env, str):
+        if num_envs is not None:
+            # An environment's own vector implementation cannot take per-environment wrappers.
+            defaults: dict[str, Any] = {"vectorization_mode": "sync"} if wrappers else {}
+            return gymnasium.make_vec(env, num_envs, wrappers=wrappers, **defaults | kwargs)
+        built = [gymnasium.make(env, **kwargs)]
+    elif isinstance(env, gymnasium.Env | VectorEnv):
+        if num_envs is not None or kwargs:
+            raise ValueError(
+                "num_envs and env_kwargs cannot change an environment that already exists. Leave "
+                "them out, or pass an environment id or a function that builds the environment."
+            )
+        built = [env]  # type: ignore[list-item]
+    else:
+        built = [env(**kwargs) for _ in range(num_envs or 1)]  # type: ignore[misc]
+
+    if isinstance(built[0], VectorEnv):
+        if num_envs is not None or wrappers:
+            raise ValueError(
+                "num_envs and wrappers apply to single environments, but this one is already a "
+                "vector environment. Leave them out, and wrap it where it is built."
+            )
+        return built[0]
+    if not isinstance(built[0], gymnasium.Env):
+        raise TypeError(
+            f"The env function returned {type(built[0]).__name__}. It must return a "
+            "gymnasium.Env or a gymnasium.vector.VectorEnv."
+        )
+    return SyncVectorEnv(
+        [lambda single=single: wrap(single) for single in built],  # type: ignore[misc]
+        copy=False,
+        autoreset_mode=AutoresetMode.DISABLED,
+    )

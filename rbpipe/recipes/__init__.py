@@ -1,0 +1,1 @@
+"""Short reference agents, to train from a config or to copy."""

@@ -1,0 +1,56 @@
+"""Behaviour cloning: supervised learning of a dataset's actions."""
+
+import torch
+from lightning.pytorch import LightningModule
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+
+class BehaviorCloning(LightningModule):
+    """Imitates discrete actions by cross-entropy, and continuous ones by squared error.
+
+    Args:
+        network: Maps a batch of observations to one logit per action, or to continuous actions.
+        continuous: Whether actions are real vectors rather than indices.
+        learning_rate: Of Adam.
+    """
+
+    def __init__(
+        self, network: nn.Module, *, continuous: bool = False, learning_rate: float = 1e-3
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.continuous = continuous
+        self.learning_rate = learning_rate
+
+    def act(self, observation: Tensor | TensorDict) -> Tensor:
+        output = self.network(observation.to(self.device))
+        return output if self.continuous else output.argmax(-1)
+
+    def training_step(self, batch: TensorDict) -> Tensor:
+        loss = self._measure(batch)["loss"]
+        self.log("train/loss", loss, batch_size=len(batch))
+        return loss
+
+    def validation_step(self, batch: TensorDict) -> None:
+        metrics = {f"val/{name}": value for name, value in self._measure(batch).items()}
+        self.log_dict(metrics, prog_bar=True, batch_size=len(batch), sync_dist=True)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), self.learning_rate)
+
+    def _measure(self, batch: TensorDict) -> dict[str, Tensor]:
+        output, action = self.network(batch["observation"]), batch["action"]
+        if action.is_floating_point() != self.continuous:
+            raise ValueError(
+                f"The data's actions are {action.dtype}, but continuous={self.continuous}. Set "
+                f"continuous={not self.continuous}, or convert the actions."
+            )
+        # Datasets give a single action with or without a last dimension of 1.
+        if self.continuous:
+            return {"loss": nn.functional.mse_loss(output, action.reshape_as(output).to(output))}
+        action = action.reshape(len(output)).long()
+        return {
+            "loss": nn.functional.cross_entropy(output, action),
+            "accuracy": (output.argmax(-1) == action).float().mean(),
+        }

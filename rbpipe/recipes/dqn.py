@@ -1,0 +1,95 @@
+"""Double DQN, for uniform or prioritized and one-step or n-step batches."""
+
+import copy
+
+import torch
+from lightning.pytorch import LightningModule
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from rbpipe.arguments import amount, count, optional_count
+
+
+class DQN(LightningModule):
+    """Learns action values from transitions, and explores epsilon-greedily in train mode.
+
+    Args:
+        network: Maps a batch of observations to one value per action.
+        learning_rate: Of Adam.
+        gamma: The discount of one-step batches; 0.99 by default. Batches from `NStep` bring their
+            own, so leave it out with those.
+        target_update_batches: Batches between copies to the target network.
+        final_epsilon: The share of random actions falls from 1 to this.
+        exploration_batches: Over how many batches it falls.
+        beta_batches: Raise a prioritized sampler's `beta` to 1 over this many batches.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        *,
+        learning_rate: float = 1e-3,
+        gamma: float | None = None,
+        target_update_batches: int = 100,
+        final_epsilon: float = 0.05,
+        exploration_batches: int = 5000,
+        beta_batches: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.network = network
+        self.target_network = copy.deepcopy(network).requires_grad_(False)
+        self.learning_rate = amount("learning_rate", learning_rate)
+        self.gamma = None if gamma is None else amount("gamma", gamma, most=1)
+        self.target_update_batches = count("target_update_batches", target_update_batches)
+        self.final_epsilon = amount("final_epsilon", final_epsilon, most=1)
+        self.exploration_batches = count("exploration_batches", exploration_batches)
+        self.beta_batches = optional_count("beta_batches", beta_batches)
+
+    def act(self, observation: Tensor) -> Tensor:
+        values = self.network(observation.to(self.device))
+        greedy = values.argmax(-1).cpu()
+        if not self.training:
+            return greedy
+        epsilon = max(self.final_epsilon, 1 - self.global_step / self.exploration_batches)
+        explore = torch.rand(greedy.shape) < epsilon
+        return torch.where(explore, torch.randint_like(greedy, values.shape[-1]), greedy)
+
+    def training_step(self, batch: TensorDict) -> Tensor:
+        if self.global_step % self.target_update_batches == 0:
+            self.target_network.load_state_dict(self.network.state_dict())
+        values = self.network(batch["observation"]).gather(-1, batch["action"].reshape(-1, 1))
+        td_error = (self._targets(batch) - values).squeeze(-1)
+        losses = nn.functional.huber_loss(td_error, torch.zeros_like(td_error), reduction="none")
+        if "priority_weight" in batch:
+            losses = losses * batch["priority_weight"]
+            self._update_priorities(batch, td_error)
+        elif self.beta_batches is not None:
+            raise ValueError("beta_batches needs a PrioritizedSampler. Add one, or leave it out.")
+        loss = losses.mean()
+        self.log("train/loss", loss, batch_size=len(losses))
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.network.parameters(), self.learning_rate, fused=True)
+
+    @torch.no_grad()
+    def _targets(self, batch: TensorDict) -> Tensor:
+        outcome = batch["next"]
+        if "discount" not in batch:
+            # A time limit does not end the task, so only termination stops the bootstrap.
+            discount = (0.99 if self.gamma is None else self.gamma) * ~outcome["terminated"]
+        elif self.gamma is None:
+            discount = batch["discount"]
+        else:
+            raise ValueError("NStep already discounts these batches. Set gamma there, not in DQN.")
+        best_action = self.network(outcome["observation"]).argmax(-1, keepdim=True)
+        next_values = self.target_network(outcome["observation"]).gather(-1, best_action)
+        return outcome["reward"] + discount * next_values
+
+    def _update_priorities(self, batch: TensorDict, td_error: Tensor) -> None:
+        buffer = self.trainer.datamodule.buffer  # type: ignore[attr-defined]
+        buffer.update_priority(batch, td_error.abs())
+        if self.beta_batches is not None:
+            # An even share of what is left: a straight line that needs no state of its own.
+            batches_left = max(self.beta_batches - self.global_step, 1)
+            buffer.sampler.beta += (1 - buffer.sampler.beta) / batches_left

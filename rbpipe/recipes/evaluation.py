@@ -1,0 +1,171 @@
+"""Scores a policy in its environment, during training and at its end."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from rbpipe.arguments import count, optional_count
+from rbpipe.integrations.environments import Environments, EnvSource, EnvWrapper
+from rbpipe.integrations.rollout import Policy, Rollout
+from rbpipe.recipes.learning_curve import save_learning_curve
+
+
+def evaluate(
+    policy: Policy,
+    env: EnvSource,
+    episodes: int = 20,
+    *,
+    seed: int | Sequence[int] = 0,
+    num_envs: int | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[EnvWrapper] = (),
+    frame_stack: int | None = None,
+    state_shape: Sequence[int] | None = None,
+) -> np.ndarray:
+    """Plays whole episodes and gives their returns. The keywords are those of `GymCollector`."""
+    episodes = count("episodes", episodes)
+    frame_stack = optional_count("frame_stack", frame_stack)
+    with closing(Environments(env, num_envs, env_kwargs, wrappers)) as envs:
+        rollout = Rollout(envs, np.random.SeedSequence(seed), frame_stack, state_shape)
+        # Each environment has a fixed share: taking the first to end would favour short episodes.
+        remaining = np.bincount(np.arange(episodes) % envs.num_envs, minlength=envs.num_envs)
+        returns: list[float] = []
+        while remaining.any():
+            ended = rollout.step(policy).rows["next"]["done"][:, 0] & (remaining > 0)
+            returns.extend(rollout.returns[ended])
+            remaining -= ended
+    return np.array(returns)
+
+
+class Evaluation(Callback):
+    """Scores the LightningModule's `act` method, with the module in eval mode.
+
+    It logs `eval/return` as training goes. When `fit` or `validate` ends, it plays episodes with
+    seeds that no earlier evaluation used and prints their mean return, which it keeps as
+    `final_return`. After `fit` it also saves `learning_curve.png` in the log folder.
+
+    Args:
+        env: An environment id, an environment, or a function that builds one.
+        every_n_batches: Training batches between evaluations.
+        episodes: Episodes per evaluation during training.
+        final_episodes: Episodes of the final evaluation.
+        stop_at_return: Stop training once an evaluation's mean return reaches this.
+        seed: Seeds the episodes.
+        num_envs: As for `GymCollector`.
+        env_kwargs: As for `GymCollector`.
+        wrappers: As for `GymCollector`.
+        frame_stack: As for `GymCollector`.
+        state_shape: As for `GymCollector`.
+    """
+
+    def __init__(
+        self,
+        env: EnvSource,
+        *,
+        every_n_batches: int = 1000,
+        episodes: int = 10,
+        final_episodes: int = 100,
+        stop_at_return: float | None = None,
+        seed: int = 0,
+        num_envs: int | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        wrappers: Sequence[EnvWrapper] = (),
+        frame_stack: int | None = None,
+        state_shape: Sequence[int] | None = None,
+    ) -> None:
+        self._env = env
+        self._every_n_batches = count("every_n_batches", every_n_batches)
+        self._episodes = count("episodes", episodes)
+        self._final_episodes = count("final_episodes", final_episodes)
+        self._stop_at_return = stop_at_return
+        self._seed = count("seed", seed, least=0)
+        self._options: dict[str, Any] = {
+            "num_envs": num_envs,
+            "env_kwargs": env_kwargs,
+            "wrappers": wrappers,
+            "frame_stack": optional_count("frame_stack", frame_stack),
+            "state_shape": state_shape,
+        }
+        self._batches = 0
+        self._curve: list[tuple[int, list[float]]] = []
+        self._final_returns: np.ndarray | None = None
+        self.final_return: float | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Finds a mistake now rather than after hours of training."""
+        if not hasattr(pl_module, "act"):
+            raise TypeError(
+                f"Evaluation needs {type(pl_module).__name__} to have an act(observation) method "
+                "that returns a batch of actions."
+            )
+        options = self._options
+        Environments(
+            self._env, options["num_envs"], options["env_kwargs"], options["wrappers"]
+        ).close()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._batches += 1
+        if self._batches % self._every_n_batches:
+            return
+        returns = self._play(trainer, pl_module, self._episodes, series=self._batches)
+        self._curve.append((self._batches, returns.tolist()))
+        # Ranks must agree on when to stop.
+        mean = trainer.strategy.broadcast(float(returns.mean()))
+        pl_module.log("eval/return", mean, prog_bar=True, logger=False, batch_size=1)
+        for logger in trainer.loggers:
+            logger.log_metrics({"eval/return": mean}, step=self._batches - 1)
+        if self._stop_at_return is not None and mean >= self._stop_at_return:
+            trainer.should_stop = True
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._final_returns = self._play(trainer, pl_module, self._final_episodes, series=0)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == TrainerFn.VALIDATING:
+            self.on_train_end(trainer, pl_module)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Reports here, when the progress bar has made way."""
+        returns, self._final_returns = self._final_returns, None
+        if returns is None:
+            return
+        self.final_return = float(returns.mean())
+        folder = Path(trainer.log_dir or trainer.default_root_dir)  # Every rank has to ask.
+        if not trainer.is_global_zero:
+            return
+        if stage == TrainerFn.FITTING:
+            path = folder / "learning_curve.png"
+            save_learning_curve(path, self._curve, (self._batches, returns.tolist()))
+            print(f"Learning curve: {path}")
+        print(
+            f"Evaluation return: {returns.mean():.1f} "
+            f"(standard deviation {returns.std():.1f} over {len(returns)} new episodes)"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"batches": self._batches, "curve": list(self._curve)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._batches, self._curve = state_dict["batches"], list(state_dict["curve"])
+
+    def _play(self, trainer: Trainer, module: Any, episodes: int, series: int) -> np.ndarray:
+        with _eval_mode(module), trainer.precision_plugin.forward_context():
+            seed = (self._seed, series)
+            return evaluate(module.act, self._env, episodes, seed=seed, **self._options)
+
+
+@contextmanager
+def _eval_mode(module: torch.nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
