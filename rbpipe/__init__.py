@@ -1,0 +1,85 @@
+"""A replay buffer for PyTorch that is also a proper data pipeline."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rbpipe.buffer import ReplayBuffer, TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
+from rbpipe.checkpoint import CheckpointError
+from rbpipe.limiter import BufferFinished, RateLimiter
+from rbpipe.loader import ReplayLoader
+from rbpipe.mixture import Mixture
+from rbpipe.pipeline.stage import Stage
+from rbpipe.sampling.planner import NothingToSample
+from rbpipe.sampling.samplers import (
+    PrioritizedSampler,
+    PrioritizedSliceSampler,
+    RandomSampler,
+    SamplerWithoutReplacement,
+    SliceSampler,
+    SliceSamplerWithoutReplacement,
+)
+from rbpipe.sampling.views import FrameStack, NStep
+from rbpipe.storage.kinds import LazyMemmapStorage, LazyTensorStorage, ListStorage
+
+if TYPE_CHECKING:
+    from rbpipe.datasets import (
+        MinariExperienceReplay,
+        load_dataset,
+        observation_stats,
+        split_dataset,
+    )
+    from rbpipe.integrations.gymnasium import GymCollector
+    from rbpipe.integrations.lightning import ReplayDataModule
+    from rbpipe.integrations.ray import RayReplayBuffer
+
+# These bring in other large libraries, so they load on first use.
+_LAZY = {
+    "GymCollector": "integrations.gymnasium",
+    "MinariExperienceReplay": "datasets",
+    "RayReplayBuffer": "integrations.ray",
+    "ReplayDataModule": "integrations.lightning",
+    "load_dataset": "datasets",
+    "observation_stats": "datasets",
+    "split_dataset": "datasets",
+}
+
+__all__ = [
+    "BufferFinished",
+    "CheckpointError",
+    "FrameStack",
+    "GymCollector",
+    "LazyMemmapStorage",
+    "LazyTensorStorage",
+    "ListStorage",
+    "MinariExperienceReplay",
+    "Mixture",
+    "NStep",
+    "NothingToSample",
+    "PrioritizedSampler",
+    "PrioritizedSliceSampler",
+    "RandomSampler",
+    "RateLimiter",
+    "RayReplayBuffer",
+    "ReplayBuffer",
+    "ReplayDataModule",
+    "ReplayLoader",
+    "SamplerWithoutReplacement",
+    "SliceSampler",
+    "SliceSamplerWithoutReplacement",
+    "Stage",
+    "TensorDictPrioritizedReplayBuffer",
+    "TensorDictReplayBuffer",
+    "load_dataset",
+    "observation_stats",
+    "split_dataset",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'rbpipe' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rbpipe.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

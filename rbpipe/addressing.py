@@ -1,0 +1,98 @@
+"""Reading which streams, slots or rows a call means, and the priorities that go with them."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from rbpipe.batch import ROW_ID
+from rbpipe.sampling.tree import LARGEST_PRIORITY, first_invalid
+from rbpipe.schema import Shape
+
+
+def _on_host(values: Any) -> np.ndarray:
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    if values.dtype is torch.bfloat16:
+        values = values.float()
+    return values.numpy(force=True)
+
+
+def integers(values: Any, what: str) -> np.ndarray:
+    array = _on_host(values)
+    if array.dtype.kind not in "iu" and array.size:
+        raise TypeError(f"{what} must be integers, not {array.dtype}.")
+    return array.astype(np.int64, copy=False)
+
+
+def row_ids(batch: Any, row_dims: Shape = ()) -> np.ndarray:
+    try:
+        ids = integers(batch[ROW_ID], "Row ids")
+    except KeyError:
+        raise ValueError(
+            f"The batch has no {ROW_ID!r}, which says what rows it holds. Keep that field."
+        ) from None
+    if row_dims and ids.shape[ids.ndim - len(row_dims) :] == row_dims:
+        return ids[(..., *[0] * len(row_dims))]
+    return ids
+
+
+def priorities_for(priority: Any, shape: Shape, row_dims: Shape = ()) -> np.ndarray:
+    """One checked priority for each row. Over a row's own batch dimensions, the largest counts."""
+    values, count = _on_host(priority), math.prod(shape)
+    if values.dtype != np.float32:
+        values = values.astype(np.float64, casting="same_kind")
+    given, values = values.shape, values.ravel()
+    if (bad := first_invalid(values)) >= 0:
+        raise ValueError(
+            f"A priority must be a number from 0 to {LARGEST_PRIORITY:.2g}, and number {bad} is "
+            f"{values[bad]}. None was changed. Pass the size of an error, as in td_error.abs(), "
+            "and look for a diverging loss."
+        )
+    if given == shape:
+        return values
+    if not given:
+        return values.repeat(count)
+    sizes = [size for size in given if size != 1]
+    if len(values) == count and (len(sizes) < 2 or sizes == [s for s in shape if s != 1]):
+        return values
+    if sizes == [size for size in (*shape, *row_dims) if size != 1]:
+        return values.reshape(count, -1).max(axis=1)
+    raise ValueError(
+        f"The priorities have shape {list(given)}, for rows of shape {list(shape)}. Give one a row."
+    )
+
+
+def choose_streams(
+    total: int | None, stream: Any, mask: Any = None, given: int | None = None
+) -> tuple[int, np.ndarray, np.ndarray]:
+    """The number of streams, those to write, and which of the ``given`` parts goes to each."""
+    if total is None:
+        if stream is not None or given is None:
+            raise ValueError(
+                "The first write names a stream, so it does not show how many there are. Say so: "
+                "LazyTensorStorage(max_size, ndim=2, streams=...)."
+            )
+        total = given
+    streams = np.arange(total) if stream is None else integers(stream, "Streams").reshape(-1)
+    if stream is not None:
+        if len(outside := streams[(streams < 0) | (streams >= total)]):
+            raise IndexError(f"There is no stream {outside[0]}: the storage has 0 to {total - 1}.")
+        if len(set(streams.tolist())) < len(streams):
+            raise ValueError(f"stream={streams.tolist()} names a stream twice.")
+    if given is not None and given != len(streams):
+        raise ValueError(
+            f"The write has {given} streams along its first axis, where {len(streams)} are "
+            "expected. To write only some, name them with stream=."
+        )
+    if mask is None:
+        return total, streams, np.arange(len(streams))
+    flags = _on_host(mask)
+    if flags.dtype != bool or flags.size != len(streams):
+        raise ValueError(
+            f"mask needs {len(streams)} booleans, one a stream, and is {flags.dtype} of shape "
+            f"{list(flags.shape)}."
+        )
+    picked = np.flatnonzero(flags)
+    return total, streams[picked], picked

@@ -1,0 +1,56 @@
+"""Checks shared by the public constructors."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import TypeAlias
+
+Key: TypeAlias = tuple[str, ...]
+KeyLike: TypeAlias = str | tuple[str, ...] | list[str]
+
+
+def count(name: str, value: object, least: int = 1) -> int:
+    """A whole number, also when written as ``1e6``."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    number = float(value)
+    if not number.is_integer() or number < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return math.trunc(value)
+
+
+def optional_count(name: str, value: object, least: int = 1) -> int | None:
+    return None if value is None else count(name, value, least)
+
+
+def amount(name: str, value: object, most: float = math.inf) -> float:
+    """A finite number from 0 to ``most``."""
+    if isinstance(value, bool | str) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    number = float(value)
+    if not (0 <= number <= most and math.isfinite(number)):
+        bounds = "of at least 0" if most == math.inf else f"from 0 to {most:g}"
+        raise ValueError(f"{name} must be a finite number {bounds}, not {value!r}.")
+    return number
+
+
+def as_key(key: KeyLike) -> Key:
+    path = (key,) if isinstance(key, str) else key
+    if not (isinstance(path, Sequence) and path and all(isinstance(part, str) for part in path)):
+        raise TypeError(f"A key is a string or a tuple of strings, not {key!r}.")
+    return tuple(path)
+
+
+def spell(key: Key) -> str:
+    """A key as a user would type it."""
+    if not key:
+        return "the row"
+    return repr(key[0] if len(key) == 1 else key)
+
+
+def spell_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}" if size < 999 else f"{size:.0f} {unit}"
+        size /= 1000
+    return f"{size:.3g} PB"

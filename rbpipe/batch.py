@@ -1,0 +1,59 @@
+"""The containers that batches come in."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch.utils.data import default_convert
+
+INDEX, ROW_ID, WEIGHT, BUFFER_ID = "index", "row_id", "priority_weight", "buffer_id"
+BOOKKEEPING = (INDEX, ROW_ID, WEIGHT, BUFFER_ID)
+PADDING = -1  # the index and row id of a step that only fills up a short slice
+
+
+class Batch(TensorDict):
+    """A TensorDict that came out of a buffer.
+
+    The type tells rbpipe's ``index`` and ``row_id`` from a user's fields of the same name.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        # A stock DataLoader iterates any mapping for keys, but a TensorDict yields rows. Its
+        # leaves need no conversion, so that one caller is shown none.
+        caller = sys._getframe(1).f_code
+        if caller is default_convert.__code__:
+            return iter(())
+        return super().__iter__()
+
+
+class RowList(list[Any]):
+    """A batch from a ``ListStorage``: the rows, with ``batch["index"]`` and its kin attached."""
+
+    def __init__(self, rows: Iterable[Any] = (), info: dict[str, torch.Tensor] | None = None):
+        super().__init__(rows)
+        self.info = info or {}
+
+    def __getitem__(self, item: Any) -> Any:
+        if isinstance(item, str):
+            return self.info[item]
+        return super().__getitem__(item)
+
+
+def new_batch(entries: dict[str, Any], size: torch.Size, device: torch.device | None = None) -> Any:
+    """Wrap entries whose shapes are right by construction; checking them costs a whole gather."""
+    return Batch._new_unsafe(entries, size, device, nested=False)
+
+
+def loadable(value: Any) -> Any:
+    """What a stage returned, with plain TensorDicts made fit for a stock DataLoader."""
+    kind = type(value)
+    if kind is TensorDict:
+        value = value.copy()
+        value.__class__ = Batch
+    elif kind in (tuple, list):
+        value = kind(loadable(item) for item in value)
+    elif kind is dict:
+        value = {name: loadable(item) for name, item in value.items()}
+    return value

@@ -1,0 +1,122 @@
+"""Nested data to bytes and back, with no pickle.
+
+A blob is a safetensors file of uint8 tensors. ``json`` holds the structure, in which each value
+that JSON lacks is an object with one key that names its kind; the others hold arrays' bytes.
+"""
+
+import json
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
+
+from rbpipe.batch import Batch, RowList
+from rbpipe.values import as_dtype, dtype_name
+
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+class _Packer:
+    def __init__(self, lenient: bool) -> None:
+        self.blobs: dict[str, np.ndarray] = {}
+        self._lenient = lenient
+
+    def _blob(self, array: np.ndarray) -> str:
+        name = str(len(self.blobs))
+        self.blobs[name] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return name
+
+    def encode(self, value: Any, where: str) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int, str):
+            return value
+        if kind is float:
+            return value if np.isfinite(value) else {"float": repr(value)}
+        if kind is list:
+            return [self.encode(item, f"{where}[{i}]") for i, item in enumerate(value)]
+        if kind in _SEQUENCES.values():
+            items = list(value) if kind is tuple else sorted(value, key=repr)
+            return {kind.__name__: self.encode(items, where)}
+        if kind is dict:
+            return {"dict": self._pairs(value, where)}
+        if kind is bytes:
+            return {"bytes": self._blob(np.frombuffer(value, np.uint8))}
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
+            name = "array" if isinstance(value, np.ndarray) else "scalar"
+            return {name: [self._blob(np.asarray(value)), value.dtype.str, list(value.shape)]}
+        if (
+            isinstance(value, torch.Tensor)
+            and value.layout is torch.strided
+            and not value.is_nested
+        ):
+            flat = (
+                value.detach().cpu().resolve_conj().contiguous().as_strided((value.numel(),), (1,))
+            )
+            blob = self._blob(flat.view(torch.uint8).numpy())
+            return {"tensor": [blob, dtype_name(value.dtype), list(value.shape)]}
+        if kind is RowList:
+            return {"rows": self.encode([list(value), value.info], where)}
+        if isinstance(value, NonTensorStack):
+            return {"stack": self.encode(list(value.unbind(0)), where)}
+        if isinstance(value, NonTensorData):
+            return {"data": [self.encode(value.data, where), list(value.batch_size)]}
+        if isinstance(value, TensorDictBase):
+            name = "batch" if kind is Batch else "tensordict"
+            return {name: [self._pairs(value, where), list(value.batch_size), value.names]}
+        if self._lenient:
+            return kind.__qualname__
+        raise TypeError(
+            f"{where} is a {kind.__module__}.{kind.__qualname__}, which cannot be saved without "
+            "pickle. Store tensors, arrays, TensorDicts, numbers, strings, bytes, or lists, "
+            "tuples, sets and dicts of those."
+        )
+
+    def _pairs(self, mapping: Any, where: str) -> list[Any]:
+        return [
+            [self.encode(k, where), self.encode(v, f"{where}[{k!r}]")] for k, v in mapping.items()
+        ]
+
+
+def pack(value: Any, name: str = "state", lenient: bool = False) -> bytes:
+    """``lenient`` is for fingerprints: it notes only the type of what it cannot save."""
+    packer = _Packer(lenient)
+    structure = json.dumps(packer.encode(value, name), separators=(",", ":")).encode()
+    return safetensors.numpy.save({"json": np.frombuffer(structure, np.uint8), **packer.blobs})
+
+
+def unpack(blob: bytes) -> Any:
+    blobs = safetensors.numpy.load(blob)
+
+    def decode(tagged: dict[str, Any]) -> Any:
+        ((kind, body),) = tagged.items()
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind](body)
+        match kind:
+            case "float":
+                return float(body)
+            case "dict":
+                return dict(body)
+            case "bytes":
+                return blobs[body].tobytes()
+            case "array" | "scalar":
+                array = blobs[body[0]].view(body[1]).reshape(body[2])
+                return array if kind == "array" else array[()]
+            case "tensor":
+                tensor = torch.empty(body[2], dtype=as_dtype(body[1]))
+                if tensor.numel():
+                    tensor.view(-1).view(torch.uint8).numpy()[:] = blobs[body[0]]
+                return tensor
+            case "rows":
+                return RowList(*body)
+            case "stack":
+                return NonTensorStack(*body)
+            case "data":
+                return NonTensorData(body[0], batch_size=body[1])
+            case "batch" | "tensordict":
+                container = Batch if kind == "batch" else TensorDict
+                return container(dict(body[0]), body[1], names=body[2] if any(body[2]) else None)
+        raise ValueError(f"{kind!r} is not a kind of value that rbpipe saves.")
+
+    return json.loads(blobs["json"].tobytes(), object_hook=decode)

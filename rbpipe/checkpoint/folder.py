@@ -1,0 +1,266 @@
+"""A checkpoint on disk: files named by their hash, and a manifest that is replaced last."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from tqdm.auto import tqdm
+
+from rbpipe.checkpoint.codec import pack, unpack
+
+FORMAT, VERSION = "rbpipe checkpoint", 1
+MANIFEST = "rbpipe.json"
+_PARTS = "parts"
+_DIGEST = re.compile(r"[0-9a-f]{32}")
+_OUR_FILE = re.compile(r"[0-9a-f]{32}\.safetensors(\.\d+\.tmp)?")
+_WRITERS = 3
+_LARGEST_MANIFEST = 256 << 20
+_BYTES_IN_A_SMALL_PART = 1 << 16
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, foreign, too new, or does not fit the buffer."""
+
+
+def _check_header(header: Any, where: object) -> None:
+    if not isinstance(header, Mapping) or header.get("format") != FORMAT:
+        raise CheckpointError(f"{where} is not an rbpipe checkpoint, or is damaged.")
+    if header.get("version") != VERSION:
+        raise CheckpointError(
+            f"{where} has format version {header.get('version')!r}, and this rbpipe reads "
+            f"{VERSION}. Upgrade rbpipe, unless the file is damaged."
+        )
+
+
+def _manifest_text(parts: dict[str, str]) -> bytes:
+    checksum = xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+    manifest = {"format": FORMAT, "version": VERSION, "checksum": checksum, "parts": parts}
+    return json.dumps(manifest, indent=1).encode()
+
+
+def _part_path(folder: Path, digest: str) -> Path:
+    return folder / _PARTS / f"{digest}.safetensors"
+
+
+def _progress(verb: str, folder: Path, total: int | None = None) -> tqdm:  # type: ignore[type-arg]
+    return tqdm(desc=f"{verb} {folder.name}", total=total, unit="B", unit_scale=True, delay=2)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, mode: int) -> Iterator[int]:
+    """Keeps a save from deleting parts that another save or a load is using."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with contextlib.suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(descriptor, mode)
+        yield descriptor
+    finally:
+        with contextlib.suppress(OSError):  # a child forked meanwhile would otherwise keep it
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _write_whole(path: Path, content: bytes, draft: Path) -> None:
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    """Compared in full, so that a damaged file is never carried into the next checkpoint."""
+    return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
+
+
+def save(
+    path: str | Path, parts: Iterable[tuple[str, Any]], nbytes: int, earlier: Path | None = None
+) -> None:
+    """Write the parts that the folder lacks. Those that ``earlier`` has are linked from there."""
+    folder = Path(path).expanduser()
+    added: list[Path] = []
+    try:
+        (folder / _PARTS).mkdir(parents=True, exist_ok=True)
+        with _locked(folder, fcntl.LOCK_EX):
+            _refuse_newer(folder)
+            try:
+                digests = _write_parts(folder, parts, nbytes, earlier, added)
+                sync_folder(folder / _PARTS)
+                _write_whole(folder / MANIFEST, _manifest_text(digests), folder / f"{MANIFEST}.tmp")
+            except Exception:
+                for file in added:
+                    file.unlink(missing_ok=True)
+                raise
+            sync_folder(folder)
+            sync_folder(folder.resolve().parent)
+            wanted = {_part_path(folder, digest) for digest in digests.values()}
+            for file in (folder / _PARTS).iterdir():
+                if file not in wanted and _OUR_FILE.fullmatch(file.name):
+                    file.unlink()
+    except OSError as error:
+        message = (
+            f"Could not save to {folder}: {error.strerror}. Any checkpoint there is intact. A save "
+            "needs a writable folder with room for the changed parts beside the old ones."
+        )
+        raise OSError(error.errno, message) from error
+
+
+def _refuse_newer(folder: Path) -> None:
+    try:
+        header = json.loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return
+    if isinstance(header, dict) and header.get("format") == FORMAT:
+        _check_header(header, folder / MANIFEST)
+
+
+def _write_parts(
+    folder: Path,
+    parts: Iterable[tuple[str, Any]],
+    nbytes: int,
+    earlier: Path | None,
+    added: list[Path],
+) -> dict[str, str]:
+    def store(number: int, name: str, value: Any) -> tuple[str, str, int]:
+        content = pack(value, name)
+        digest = xxhash.xxh3_128_hexdigest(content)
+        file = _part_path(folder, digest)
+        if not file.exists():
+            added.append(file)
+            if earlier is not None:
+                with contextlib.suppress(OSError):  # not there, or on another file system
+                    os.link(_part_path(earlier, digest), file)
+        if not _holds(file, content):
+            _write_whole(file, content, file.with_name(f"{file.name}.{number}.tmp"))
+        return name, digest, len(content)
+
+    digests: dict[str, str] = {}
+    running: deque[Future[tuple[str, str, int]]] = deque()
+    with ThreadPoolExecutor(_WRITERS) as pool, _progress("Saving", folder, nbytes) as progress:
+
+        def finish_oldest() -> None:
+            name, digest, size = running.popleft().result()
+            digests[name] = digest
+            progress.update(size)
+
+        for number, (name, value) in enumerate(parts):
+            running.append(pool.submit(store, number, name, value))
+            if len(running) > _WRITERS:
+                finish_oldest()
+        while running:
+            finish_oldest()
+    return digests
+
+
+class _SavedParts(Mapping[str, Any]):
+    """Each part is read, checked and decoded when it is asked for."""
+
+    def __init__(self, sources: Mapping[str, Any], read: Any) -> None:
+        self._sources, self._read = sources, read
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._sources:
+            raise CheckpointError(
+                f"The checkpoint has no part {name!r}. It comes from another kind of object: "
+                "load it into the kind that saved it."
+            )
+        return unpack(self._read(self._sources[name]))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._sources
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sources)
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+
+def _read_manifest(folder: Path) -> dict[str, str]:
+    path = folder / MANIFEST
+    if not path.is_file() or path.stat().st_size > _LARGEST_MANIFEST:
+        raise CheckpointError(f"{path} is missing, so {folder} is not a whole rbpipe checkpoint.")
+    text = path.read_bytes()
+    try:
+        manifest = json.loads(text)
+    except (ValueError, RecursionError):
+        manifest = None
+    _check_header(manifest, path)
+    parts = manifest.get("parts")
+    if isinstance(parts, dict):
+        for digest in parts.values():
+            if not (isinstance(digest, str) and _DIGEST.fullmatch(digest)):
+                raise CheckpointError(f"{path} names {digest!r}, which is no part of its folder.")
+        if text == _manifest_text(parts):
+            return parts
+    raise CheckpointError(f"{path} is damaged: it does not match its checksum.")
+
+
+@contextlib.contextmanager
+def opened(path: str | Path) -> Iterator[Mapping[str, Any]]:
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        raise CheckpointError(f"There is no checkpoint folder at {folder}.")
+    with _locked(folder, fcntl.LOCK_SH):
+        digests = _read_manifest(folder)
+        files = [_part_path(folder, digest) for digest in digests.values()]
+        for file in files:
+            if not file.is_file():
+                raise CheckpointError(f"{file} is missing. Restore it, or load another checkpoint.")
+        with _progress("Loading", folder, sum(file.stat().st_size for file in files)) as progress:
+
+            def read(digest: str) -> bytes:
+                content = (file := _part_path(folder, digest)).read_bytes()
+                if xxhash.xxh3_128_hexdigest(content) != digest:
+                    raise CheckpointError(
+                        f"{file} is damaged. Restore it, or load another checkpoint."
+                    )
+                progress.update(len(content))
+                return content
+
+            yield _SavedParts(digests, read)
+
+
+def to_state(parts: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """The same parts in memory, in types that ``torch.load(weights_only=True)`` accepts."""
+    packed = {}
+    for name, value in parts:
+        content: Any = pack(value, name)
+        digest = xxhash.xxh3_128_hexdigest(content)
+        if len(content) > _BYTES_IN_A_SMALL_PART:  # torch.save stores tensors far better than bytes
+            content = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+        packed[name] = {"checksum": digest, "content": content}
+    return {"format": FORMAT, "version": VERSION, "parts": packed}
+
+
+def from_state(state: Any) -> Mapping[str, Any]:
+    _check_header(state, "The state")
+
+    def read(part: dict[str, Any]) -> bytes:
+        content = part["content"]
+        content = content if isinstance(content, bytes) else content.cpu().numpy().tobytes()
+        if xxhash.xxh3_128_hexdigest(content) != part["checksum"]:
+            raise CheckpointError("The state is damaged: a part does not match its checksum.")
+        return content
+
+    return _SavedParts(state["parts"], read)

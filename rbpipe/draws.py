@@ -1,0 +1,377 @@
+"""One buffer as a feed: the arithmetic of its epochs, and its planned batches."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from rbpipe.batch import RowList
+from rbpipe.checkpoint.snapshot import Snapshots
+from rbpipe.contents import Contents, Parts
+from rbpipe.feed import Feed, Overwritten, Patience, SavedRows, Ticket
+from rbpipe.native import derive
+from rbpipe.sampling.planner import NothingToSample, Plan, Request, empty_error
+from rbpipe.sampling.reader import Gathered
+from rbpipe.storage import counters as names
+from rbpipe.storage.counters import DRAWN, ERA, FINISHED, LOADS, ROW_VERSION, SAMPLED, WRITTEN
+from rbpipe.storage.objects import independent
+from rbpipe.timeline import CLOSED, HEAD
+
+
+def _parts(contents: Contents) -> Parts:
+    if contents.parts is None:
+        contents.check_open()
+        raise empty_error()
+    return contents.parts
+
+
+def _plan(contents: Contents, request: Request) -> Plan:
+    planner = _parts(contents).planner
+    if planner.tree is not None and not planner.is_tuned(request.window):
+        contents.retune(request.window)
+    plan = planner.plan(request)
+    if plan is None:
+        raise Overwritten
+    return plan
+
+
+class _Gathered(Ticket):
+    """A batch that was gathered as it was planned, for a consumer who takes it at once."""
+
+    def __init__(self, reader: Any, gathered: Gathered) -> None:
+        self._reader, self._gathered = reader, gathered
+        self.plan = gathered.plan
+        self.rows = len(gathered.plan.ids)
+
+    def fetch(self, pinned: bool = False) -> Any:
+        return self._reader.assemble(self._gathered)
+
+    def info(self) -> dict[str, Any]:
+        return dict(self._reader.info(self.plan))
+
+    def save(self) -> Any:
+        raise NotImplementedError("A batch that is taken at once is never pending.")
+
+
+class _Planned(Ticket):
+    """A batch planned ahead. It shows its rows as they were then, whenever it is gathered.
+
+    A write in this process first lets it take a copy, if need be. Writes in other processes
+    cannot, so after one that took its rows it is planned again.
+    """
+
+    def __init__(self, contents: Contents, request: Request, plan: Plan, copy: Any = None) -> None:
+        self._contents, self._request, self.plan, self._copy = contents, request, plan, copy
+        self.rows, self.settled = len(plan.ids), int(copy is not None)
+        self._safe_until = contents.counters[WRITTEN]
+        self._reader = _parts(contents).reader
+        contents.tickets.add(self)
+
+    def protect(self, appending: int | None) -> None:
+        contents = self._contents
+        if self._copy is not None:
+            return
+        timeline, written = _parts(contents).table.timeline, contents.counters[WRITTEN]
+        if appending is not None and written + appending > self._safe_until:
+            self._safe_until = written + timeline.lifetime(self.plan.ids)
+        threatened = appending is None or written + appending > self._safe_until
+        if threatened and timeline.holds_all(self.plan.ids):
+            self._copy = self._reader.assemble(_parts(contents).reader.gather(self.plan))
+            self.settled = 1
+
+    def fetch(self, pinned: bool = False) -> Any:
+        contents = self._contents
+        with contents.lock:
+            if self._copy is None:
+                table, _, reader, _ = _parts(contents)
+                if not table.timeline.holds_all(self.plan.ids):
+                    self.plan = _plan(contents, self._request)
+                gathered = reader.gather(self.plan, pinned)
+            else:
+                gathered = None
+        if gathered is not None:
+            contents.check_disk_copy()
+            return reader.assemble(gathered)
+        if isinstance(self._copy, RowList):
+            return RowList(map(independent, self._copy), self.info())
+        return self._copy.clone()
+
+    def info(self) -> dict[str, Any]:
+        return dict(self._reader.info(self.plan))
+
+    def save(self) -> Any:
+        return tuple(self._request), tuple(self.plan), self._copy
+
+
+class BufferFeed(Feed):
+    """A cursor is (seed, epoch, key, batches taken, anchors taken, slice length, span)."""
+
+    def __init__(self, contents: Contents, snapshots: Snapshots) -> None:
+        self.contents, self._snapshots = contents, snapshots
+        self._sampler, self._slices = contents.sampler, contents.sampler.slices
+        self.exhausts, self.gated = self._sampler.exhausts, contents.limiter is not None
+        self.slow = contents.arena.on_disk or contents.read_only
+        self.on_device = contents.storage.device is not None
+        self.shared = contents.arena.shared
+        self._lane = os.getpid(), 0
+        self._latest: np.ndarray | None = None
+        self._counted: tuple[int, int, int] = (-1, 0, 0)
+        self._seen_version: tuple[int, int] | None = None
+
+    def __len__(self) -> int:
+        return len(self.contents)
+
+    def check_batch_size(self, batch_size: int) -> None:
+        if self._slices is not None:
+            self._slices._window(batch_size)
+        if self.contents.limiter is not None:
+            with self.contents.lock:
+                self.contents.limiter._check_sizes(self.contents.counters, batch=batch_size)
+
+    def _window(self, batch_size: int) -> int:
+        return 1 if self._slices is None else self._slices._window(batch_size)
+
+    def _steps(self, anchors: int, per_batch: int, world: int) -> int:
+        full, rest = divmod(anchors, per_batch * world)
+        if self._sampler.drop_last and not full:
+            raise NothingToSample(
+                f"drop_last=True leaves no batch: an epoch has {anchors} rows or slices, and a step "
+                f"takes {per_batch * world}. Write more, or lower the batch size."
+            )
+        return full + bool(rest and not self._sampler.drop_last)
+
+    def length(self, batch_size: int, world: int) -> int:
+        contents, window = self.contents, self._window(batch_size)
+        with contents.lock:
+            if self._counted[:2] != (state := (contents.counters[ROW_VERSION], window)):
+                self._counted = *state, int(_parts(contents).planner.span(window)[1, -1])
+            return self._steps(self._counted[2], batch_size // window, world)
+
+    def begin(self, seed: int, epoch: int, batch_size: int) -> Any:
+        window, span = self._window(batch_size), None
+        if self.exhausts:
+            with self.contents.lock:
+                span = _parts(self.contents).planner.span(window)
+        return seed, epoch, derive(seed, epoch), 0, 0, window, span
+
+    def advance(
+        self, cursor: Any, batch_size: int, rank: int, world: int, cycle: bool
+    ) -> tuple[Any, Any] | None:
+        seed, epoch, key, position, taken, epoch_window, span = cursor
+        window = 1 if self._slices is None else self._slices._window(batch_size)
+        size = batch_size // window
+        if span is None:
+            request = Request(key, position * world + rank, size, window)
+            return request, (seed, epoch, key, position + 1, 0, window, None)
+        total = span.item(-1)
+        if world == 1:
+            start, count = taken, min(size, total - taken)
+            if count < size and self._sampler.drop_last:
+                self._steps(total, size, 1)  # raises if the epoch has no batch at all
+                count = 0
+        else:
+            start, count = self._share(total, size, position, rank, world)
+        if count <= 0 or window != epoch_window:
+            if not cycle:
+                return None
+            return self.advance(
+                self.begin(seed, epoch + 1, batch_size), batch_size, rank, world, False
+            )
+        request = Request(key, position, count, window, span, start * world + rank, world)
+        return request, (seed, epoch, key, position + 1, taken + size, window, span)
+
+    def take_rows(self, cursor: Any, rows: int) -> tuple[list[Request], Any]:
+        """Requests for exactly ``rows`` rows, running on into the next epoch if need be."""
+        requests, window = [], self._window(rows)
+        left = rows // window
+        while left:
+            step = self.advance(cursor, rows, 0, 1, True)
+            assert step is not None
+            request, cursor = step
+            if request.anchors > left:
+                request = request._replace(anchors=left)
+                cursor = (*cursor[:4], request.start + left, *cursor[5:])
+            requests.append(request)
+            left -= request.anchors
+        return requests, cursor
+
+    def _share(self, total: int, size: int, step: int, rank: int, world: int) -> tuple[int, int]:
+        """Of a rank's every ``world``-th anchor, where this step's batch starts, and its size.
+
+        The last batches shrink so that none is empty. Only a rank with fewer anchors than steps
+        runs past the epoch's end, and so repeats one.
+        """
+        steps = self._steps(total, size, world)
+        if step >= steps:
+            return 0, 0
+        own = max(len(range(rank, total, world)), steps)
+        start, stop = (min(k * size, own - (steps - k)) for k in (step, step + 1))
+        return start, stop - start
+
+    def draw(self, request: Any, ahead: bool) -> Ticket:
+        contents = self.contents
+        with contents.lock:
+            plan = _plan(contents, request)
+            contents.counters[DRAWN] = 1
+            self._latest = plan.ids
+            if ahead:
+                return _Planned(contents, request, plan)
+            reader = _parts(contents).reader
+            ticket = _Gathered(reader, reader.gather(plan))
+        if self.slow:
+            contents.check_disk_copy()
+        return ticket
+
+    def revive(self, saved: Any) -> Ticket:
+        with self.contents.lock:
+            return _Planned(self.contents, Request(*saved[0]), Plan(*saved[1]), saved[2])
+
+    def admit(self, ticket: Ticket | None, patience: Patience | None) -> bool:
+        contents, rows = self.contents, 0 if ticket is None else ticket.rows
+        limiter = contents.limiter
+        if limiter is None or patience is None:
+            contents.counters[SAMPLED] += rows
+            return True
+
+        def attempt() -> bool | None:
+            with contents.lock:
+                contents.check_open()
+                counters, held = contents.counters, len(contents)
+                if limiter._may_sample(counters, held, rows):
+                    counters[SAMPLED] += rows
+                    return True
+                return False if counters[FINISHED] or patience.abandoned() else None
+
+        admitted = attempt() or self._wait(attempt, patience, "the rate limiter to allow a batch")
+        contents.waiters.wake()
+        return bool(admitted)
+
+    def _wait(self, attempt: Any, patience: Patience, what: str) -> Any:
+        limiter, timeout = self.contents.limiter, patience.timeout
+        timeout = limiter.timeout if timeout is None and limiter is not None else timeout
+        deadline = None if timeout is None else patience.started + timeout
+        return self.contents.waiters.wait(attempt, deadline, what)
+
+    def totals(self) -> tuple[int, int]:
+        return self.contents.counters[WRITTEN], self.contents.counters[SAMPLED]
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.contents.counters[FINISHED])
+
+    def await_rows(self, patience: Patience, written: int) -> bool:
+        contents, limiter = self.contents, self.contents.limiter
+        if limiter is None and patience.timeout is None:
+            return False
+
+        def attempt() -> bool | None:
+            with contents.lock:
+                counters = contents.counters
+                if counters[WRITTEN] != written:
+                    return True
+                largest = max(counters[names.LARGEST_WRITE], 1)
+                stuck = limiter is not None and not limiter._may_write(
+                    counters, len(contents), largest
+                )
+                over = counters[FINISHED] or contents.closed or patience.abandoned()
+                return False if stuck or over else None
+
+        return bool(self._wait(attempt, patience, "rows to sample"))
+
+    def wake(self) -> None:
+        self.contents.waiters.wake()
+
+    @property
+    def ended(self) -> bool:
+        limiter = self.contents.limiter
+        # With a ratio, `admit` ends the pass once the samples that are owed have been taken.
+        return self.finished and not (limiter and limiter.samples_per_insert)
+
+    def era(self) -> tuple[int, int]:
+        counters = self.contents.counters
+        return counters[ERA], counters[LOADS]
+
+    def copy_version(self) -> int:
+        return 0 if self.contents.arena.shared else int(self.contents.counters[ROW_VERSION])
+
+    def check_copy(self, split: bool) -> None:
+        contents = self.contents
+        contents.check_copy()
+        if split and self.exhausts and contents.arena.shared:
+            now = os.getpid(), contents.counters[ROW_VERSION]
+            if self._seen_version not in (None, now):
+                raise RuntimeError(
+                    "A stock DataLoader's workers cannot agree on an epoch of a buffer that is "
+                    "being written. Use ReplayLoader, which plans in one place."
+                )
+            self._seen_version = now
+
+    def forget_copy_checks(self) -> None:
+        self._seen_version = None
+
+    def lane(self) -> int:
+        contents = self.contents
+        if contents.arena.shared and self._lane[0] != os.getpid():
+            with contents.lock:
+                contents.counters[names.READERS] += 1
+                self._lane = os.getpid(), contents.counters[names.READERS]
+        return self._lane[1]
+
+    def signature(self) -> Any:
+        return [self._sampler._signature(), list(map(repr, self.contents.views))]
+
+    def fingerprint(self) -> str:
+        return self._snapshots.fingerprint()
+
+    @property
+    def live(self) -> bool:
+        return bool(self.contents.counters[names.LIVE])
+
+    def expect_writes(self, expected: bool) -> None:
+        with self.contents.lock:
+            live = (expected or self.gated or not len(self)) and not self.contents.read_only
+            self.contents.counters[DRAWN], self.contents.counters[names.LIVE] = 1, int(live)
+
+    def end_episodes(self) -> None:
+        with self.contents.lock:
+            if self.contents.parts is not None:
+                self.contents.parts.table.timeline.clock[:, CLOSED] = 1
+
+    def still(self) -> contextlib.AbstractContextManager[Any]:
+        return self.contents.lock  # type: ignore[no-any-return]
+
+    def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
+        return self._snapshots.parts(
+            prefix, rows == "all" or (rows == "live" and self.live), priorities
+        )
+
+    def restoring(
+        self, saved: Mapping[str, Any], prefix: str
+    ) -> contextlib.AbstractContextManager[bool]:
+        return self._snapshots.restoring(saved, prefix)
+
+    def stats(self) -> dict[str, float]:
+        contents = self.contents
+        with contents.lock:
+            counters = contents.counters
+            stats: dict[str, float] = {
+                "rows": len(contents),
+                "capacity": contents.storage.max_size,
+                "written": counters[WRITTEN],
+                "sampled": counters[SAMPLED],
+                "bytes": 0,
+            }
+            if contents.parts is None:
+                return stats
+            table, planner, _, _ = contents.parts
+            timeline = table.timeline
+            stats |= {"capacity": timeline.streams * timeline.length, "bytes": table.nbytes}
+            if self._latest is not None:
+                positions, streams = np.divmod(self._latest, timeline.streams)
+                stats["sample_age"] = float(np.mean(timeline.clock[streams, HEAD] - 1 - positions))
+            if planner.prioritized and planner.tree is not None and planner.tree.mass > 0:
+                stats["priority_max"] = planner.tree.highest_priority
+                stats["priority_spread"] = planner.tree.spread
+            return stats

@@ -1,0 +1,174 @@
+"""What iteration needs from whatever supplies the rows: a buffer, a mixture or a cluster."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+# Which rows a save includes. A "live" buffer is one that was written after its first batch.
+SavedRows: TypeAlias = Literal["all", "live", "none"]
+
+
+class Patience(NamedTuple):
+    """How a consumer waits."""
+
+    timeout: float | None  # None leaves it to the feed: its limiter's, or no wait for empty ones
+    started: float  # time.monotonic() when the consumer asked
+    abandoned: Callable[[], bool]  # becomes true, with a wake(), when the consumer has gone
+
+
+class Overwritten(Exception):
+    """Every row of a planned batch has gone, so the pass goes on to the next."""
+
+
+class Ticket(ABC):
+    """A planned batch. Fetching it, from any thread and however often, gives the same rows."""
+
+    rows: int
+    settled = 0  # goes up when it takes a copy of its rows because they are about to change
+
+    @abstractmethod
+    def fetch(self, pinned: bool = False) -> Any:
+        """A new batch, whose leaves may be gathered straight into pinned memory."""
+
+    @abstractmethod
+    def info(self) -> dict[str, Any]:
+        """After a fetch, the batch's ``index`` and its kin."""
+
+    @abstractmethod
+    def save(self) -> Any:
+        """Plain data for ``Feed.revive``."""
+
+
+class Feed(ABC):
+    """Batches as a function of a *cursor*, which is immutable plain data.
+
+    ``begin`` and ``advance`` do the arithmetic of epochs and ranks, and ``draw`` picks the rows.
+    All three run on the consumer's thread, in order; only ``Ticket.fetch`` runs elsewhere.
+    """
+
+    exhausts = False  # whether a pass runs out
+    gated = False  # whether `admit` can make a consumer wait
+    slow = False  # whether a fetch waits for a disk or network, so that it should never run inline
+    fetches_at_once = 1
+    on_device = False  # whether batches are gathered on an accelerator
+    shared = False  # whether a copy in another process sees the same rows
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """Rows held."""
+
+    @abstractmethod
+    def check_batch_size(self, batch_size: int) -> None: ...
+
+    def length(self, batch_size: int, world: int) -> int:
+        """If the feed exhausts, the batches that each rank would get from a pass begun now."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def begin(self, seed: int, epoch: int, batch_size: int) -> Any:
+        """The cursor at the start of an epoch."""
+
+    @abstractmethod
+    def advance(
+        self, cursor: Any, batch_size: int, rank: int, world: int, cycle: bool
+    ) -> tuple[Any, Any] | None:
+        """The request for this rank's next batch, and the cursor after it, the same on all ranks.
+
+        At the epoch's end, None; or with ``cycle``, the first batch of the next.
+        """
+
+    @abstractmethod
+    def draw(self, request: Any, ahead: bool) -> Ticket:
+        """Plan a batch. ``ahead`` means that rows may change before it is fetched."""
+
+    @abstractmethod
+    def revive(self, saved: Any) -> Ticket: ...
+
+    @abstractmethod
+    def admit(self, ticket: Ticket | None, patience: Patience | None) -> bool:
+        """Wait until the ticket may be handed out, and count it; with None, until one may be drawn.
+
+        False if that time will never come, after ``finish()`` or when the consumer has gone.
+        """
+
+    def await_rows(self, patience: Patience, written: int) -> bool:
+        """After a draw found nothing at ``written`` rows, wait for more. False if none will come."""
+        return False
+
+    def wake(self) -> None:
+        """Make waiting consumers look again."""
+        return
+
+    @abstractmethod
+    def totals(self) -> tuple[int, int]:
+        """Rows written and rows handed out, as far as is known without waiting."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether ``finish()`` was called."""
+        return False
+
+    @property
+    def ended(self) -> bool:
+        """Whether endless passes should stop: ``finish()`` was called, and nothing is owed."""
+        return False
+
+    def era(self) -> tuple[int, int]:
+        """How often all rows were dropped or replaced, and how often replaced."""
+        return 0, 0
+
+    def copy_version(self) -> int:
+        """Changes when a copy made for a worker process goes out of date."""
+        return 0
+
+    def check_copy(self, split: bool) -> None:
+        """In a stock DataLoader's worker, raise if planning here would give wrong batches."""
+        return
+
+    def forget_copy_checks(self) -> None:
+        """A new pass begins in a stock DataLoader's worker."""
+        return
+
+    def lane(self) -> int:
+        """Differs between processes that sample one shared feed, and is 0 in its creator."""
+        return 0
+
+    @abstractmethod
+    def signature(self) -> Any:
+        """Plain data on which the meaning of cursors and tickets depends."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Equal on ranks that hold the same rows."""
+
+    @property
+    @abstractmethod
+    def live(self) -> bool:
+        """Whether a checkpoint of training must hold rows."""
+
+    @abstractmethod
+    def expect_writes(self, expected: bool) -> None:
+        """Training begins: take the rows for a fixed dataset until written, unless ``expected``."""
+
+    @abstractmethod
+    def end_episodes(self) -> None:
+        """Never join the next rows to those held."""
+
+    def still(self) -> contextlib.AbstractContextManager[Any]:
+        """Nothing changes inside this."""
+        return contextlib.nullcontext()
+
+    @abstractmethod
+    def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
+        """Named pieces of plain data, consumed inside ``still``."""
+
+    @abstractmethod
+    def restoring(
+        self, saved: Mapping[str, Any], prefix: str
+    ) -> contextlib.AbstractContextManager[bool]:
+        """Checks on entry and commits on exit. Yields whether saved positions still apply."""
+
+    @abstractmethod
+    def stats(self) -> dict[str, float]:
+        """At least ``rows``, ``capacity``, ``written``, ``sampled`` and ``bytes``."""

@@ -1,0 +1,1 @@
+"""Bridges to Lightning, Gymnasium and Ray. Each is imported on first use."""

@@ -1,0 +1,89 @@
+"""Building blocks of the compiled kernels: raw copies, prefetch and counter-based randomness."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+_BYTES = ir.IntType(8).as_pointer()
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _compiler(**options: bool) -> Callable[[Callable[..., Any]], Any]:
+    def compile_lazily(function: Callable[..., Any]) -> Any:
+        try:
+            return numba.njit(cache=True, error_model="numpy", **options)(function)
+        except RuntimeError:  # numba found no writable folder for its cache
+            return numba.njit(error_model="numpy", **options)(function)
+
+    return compile_lazily
+
+
+# A short kernel keeps the GIL: winning it back can cost more than the whole call.
+kernel = _compiler()
+long_kernel = _compiler(nogil=True)
+
+
+@intrinsic
+def memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointers = [builder.inttoptr(address, _BYTES) for address in args[:2]]
+        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def memcmp(_: Any, left: Any, right: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [_BYTES, _BYTES, ir.IntType(64)])
+        function = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
+        return builder.call(function, [*(builder.inttoptr(a, _BYTES) for a in args[:2]), args[2]])
+
+    return types.int32(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        read, keep_in_cache, data = word(0), word(3), word(1)
+        builder.call(function, [builder.inttoptr(args[0], _BYTES), read, keep_in_cache, data])
+
+    return types.void(types.int64), emit
+
+
+@kernel
+def address_of(array: np.ndarray) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@kernel
+def scramble(word: Any) -> Any:
+    """The SplitMix64 finaliser: a bijection of 64-bit words that spreads every bit."""
+    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return word ^ (word >> np.uint64(31))
+
+
+@kernel
+def random_word(key: int, counter: int) -> Any:
+    """Word number ``counter`` of the random sequence named ``key``."""
+    return scramble(np.uint64(key) + _GOLDEN * np.uint64(counter + 1))
+
+
+@kernel
+def random_fraction(key: int, counter: int) -> Any:
+    return np.int64(random_word(key, counter) >> np.uint64(11)) * 2.0**-53
+
+
+@kernel
+def derive(key: int, branch: int) -> Any:
+    """A non-negative 63-bit key for one branch of another. Unlike a sum, (1, 2) is not (2, 1)."""
+    return np.int64(random_word(scramble(np.uint64(key)), branch) >> np.uint64(1))

@@ -1,0 +1,353 @@
+"""One pass over a feed: planning ahead, running the pipeline, and counting what was handed out."""
+
+import functools
+import threading
+import time
+from collections import defaultdict, deque
+from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from rbpipe.batch import loadable
+from rbpipe.feed import Feed, Overwritten, Patience, Ticket
+from rbpipe.native import derive
+from rbpipe.pipeline.engine import Pipeline
+from rbpipe.pipeline.stage import Stage
+from rbpipe.pipeline.transfer import Transfer
+from rbpipe.pipeline.workers import Workers
+from rbpipe.sampling.planner import NothingToSample
+
+# A consumer who returns sooner than this leaves no time for a gather to overlap with, and waking
+# a thread would cost more than doing it on the spot.
+_WORTH_A_HANDOVER = 2e-4
+_STAGE_BRANCH = -1
+END = object()
+
+
+class Settings(NamedTuple):
+    """How a pass runs. None of it changes what the batches hold."""
+
+    prefetch: int
+    stages: tuple[Stage, ...]
+    pin_memory: bool
+    device: torch.device | None
+    seconds: defaultdict[str, float]
+    workers: int = 0
+    start_method: str | None = None
+
+
+@dataclass(slots=True)
+class Pending:
+    number: int  # its place in the pass
+    cursor: Any  # the cursor after it
+    ticket: Ticket
+    future: Future[Any] | None = None
+
+
+@dataclass(slots=True)
+class Progress:
+    """Where a pass is. It outlives the pass's threads, and is what a checkpoint keeps."""
+
+    seed: int
+    epoch: int
+    batch_size: int
+    rank: int = 0
+    world: int = 1
+    cycle: bool = False  # go on into the next epoch
+    limit: int | None = None  # the count of batches at which to stop
+    worker: tuple[int, int] = (0, 1)  # in a stock DataLoader: this worker's number, and how many
+    done: tuple[int, Any] = (0, None)  # batches handed out and the cursor after them, set as one
+    pending: deque[Pending] = field(default_factory=deque)
+    era: tuple[int, int] | None = None
+    dry: bool = False  # it ended early, because the feed was finished
+
+    def finished(self, feed: Feed) -> bool:
+        count, cursor = self.done
+        if self.limit is not None and count >= self.limit:
+            return True
+        if cursor is None or self.cycle:
+            return False
+        return feed.advance(cursor, self.batch_size, self.rank, self.world, False) is None
+
+    def save(self) -> dict[str, Any]:
+        pending, (count, cursor) = list(self.pending), self.done
+        names = ("seed", "epoch", "batch_size", "rank", "world", "cycle", "limit", "worker")
+        return {name: getattr(self, name) for name in names} | {
+            "done": (count, cursor),
+            "pending": [
+                (p.number, p.cursor, p.ticket.save()) for p in pending if p.number >= count
+            ],
+        }
+
+    @classmethod
+    def revive(cls, saved: dict[str, Any], feed: Feed) -> "Progress":
+        pending = deque(Pending(n, cursor, feed.revive(t)) for n, cursor, t in saved["pending"])
+        return cls(**{**saved, "pending": pending, "era": feed.era()})
+
+
+def _in_worker(feed: Feed, stages: tuple[Stage, ...], local: dict[str, Any], *job: Any) -> Any:
+    saved, key = job
+    if not local:
+        local["seconds"] = defaultdict(float)
+        local["pipeline"] = Pipeline(stages, local["seconds"])
+    local["seconds"].clear()
+    return local["pipeline"].run(feed.revive(saved).fetch, key), dict(local["seconds"])
+
+
+def _via_worker(
+    workers: Workers, seconds: defaultdict[str, float], ticket: Ticket, key: int
+) -> Any:
+    while True:
+        settled = ticket.settled
+        batch, spent = workers.call(ticket.save(), key)
+        for name, amount in spent.items():
+            seconds[name] += amount
+        # If this process wrote meanwhile, the worker may have read the new rows. Send the copy.
+        if ticket.settled == settled:
+            return batch
+
+
+class Pass:
+    """Hands out a ``Progress``'s batches. Threads and workers start when one is first needed."""
+
+    def __init__(self, feed: Feed, progress: Progress, settings: Settings) -> None:
+        self.feed, self.progress, self._settings = feed, progress, settings
+        self._lock = threading.Lock()
+        self._closed = False
+        self._left_at = 0.0
+        self._workers: Workers | None = None
+        self._copy_version = 0
+        moves = settings.device is not None or (settings.pin_memory and not feed.on_device)
+        self._transfer = Transfer(settings.device) if moves else None
+        self._pinned = self._transfer is not None and self._transfer.pins and not settings.stages
+        stages = () if settings.workers else settings.stages
+        if self._transfer is not None:
+            stages += (Stage(self._transfer.transfer),)
+        jobs = (
+            (settings.workers, "worker") if settings.workers else (feed.fetches_at_once, "gather")
+        )
+        self._pipeline = Pipeline(stages, settings.seconds, *jobs)
+        self._bare = not stages and not settings.workers
+        self._direct = not (settings.prefetch or settings.workers or feed.gated or self._pinned)
+        if progress.era is None:
+            progress.era = feed.era()
+
+    def take(self, batch_size: int, timeout: float | None = None, endless: bool = False) -> Any:
+        """The next ``(batch, ticket)``, or ``END``. With ``endless``, it outlasts ``finish()``."""
+        feed, progress, started = self.feed, self.progress, time.monotonic()
+        if not endless and (progress.cycle or not feed.exhausts) and feed.ended:
+            progress.dry = True
+            return END
+        if self._direct and timeout is None and not progress.pending:
+            taken = self._take_now(batch_size)
+        else:
+            if not self._lock.acquire(timeout=-1 if timeout is None else timeout):
+                raise TimeoutError("Timed out waiting for another thread's batch.")
+            try:
+                taken = self._take_queued(batch_size, Patience(timeout, started, self._is_closed))
+            except TimeoutError:
+                raise
+            except BaseException:
+                self.stop()  # the traceback keeps this pass alive; a later call starts it again
+                raise
+            finally:
+                self._lock.release()
+            if taken is END:
+                progress.dry = feed.finished and not progress.finished(feed)
+        self._left_at = now = time.monotonic()
+        self._settings.seconds[""] += now - started
+        return taken
+
+    def _is_closed(self) -> bool:
+        return self._closed
+
+    def _stage_key(self, number: int) -> int:
+        progress = self.progress
+        epoch_key = derive(derive(progress.seed, progress.epoch), _STAGE_BRANCH)
+        return int(derive(epoch_key, number * progress.world + progress.rank))
+
+    def _plan(self, number: int, cursor: Any, batch_size: int, ahead: bool) -> Pending | None:
+        """The first batch from ``number`` on that is this consumer's and still has rows."""
+        feed, progress = self.feed, self.progress
+        worker, workers = progress.worker
+        if cursor is None:
+            cursor = feed.begin(progress.seed, progress.epoch, batch_size)
+            progress.done = number, cursor
+        while progress.limit is None or number < progress.limit:
+            step = feed.advance(cursor, batch_size, progress.rank, progress.world, progress.cycle)
+            if step is None:
+                break
+            request, cursor = step
+            if number % workers == worker:
+                try:
+                    return Pending(number, cursor, feed.draw(request, ahead))
+                except Overwritten:
+                    if progress.cycle:
+                        continue  # an epoch of a set length still gets all its batches
+            number += 1
+        if not progress.pending:
+            progress.done = number, cursor
+        return None
+
+    def _follow_era(self) -> None:
+        """All rows were dropped or replaced, and the planned batches go with them."""
+        progress, era = self.progress, self.feed.era()
+        replaced = progress.era is not None and era[1] != progress.era[1]
+        if replaced and self.feed.exhausts and not progress.cycle:
+            raise RuntimeError("A checkpoint was loaded during this pass. Begin a new one.")
+        self._drop_pending()
+        progress.era = era
+        if progress.cycle and self.feed.exhausts:
+            progress.seed = derive(progress.seed, progress.done[0])
+            progress.done = progress.done[0], None
+
+    def _drop_pending(self) -> None:
+        while self.progress.pending:
+            if future := self.progress.pending.pop().future:
+                future.cancel()
+
+    def _take_now(self, batch_size: int) -> Any:
+        feed, progress = self.feed, self.progress
+        with self._lock:
+            if progress.era != feed.era():
+                self._follow_era()
+            entry = self._plan(*progress.done, batch_size, False)
+            if entry is None:
+                return END
+            progress.done = entry.number + 1, entry.cursor
+            feed.admit(entry.ticket, None)
+            if not self._bare:
+                try:
+                    batch = self._pipeline.run(entry.ticket.fetch, self._stage_key(entry.number))
+                except BaseException:
+                    self.stop()
+                    raise
+                return self._receive(batch), entry.ticket
+        return entry.ticket.fetch(), entry.ticket
+
+    def _receive(self, batch: Any) -> Any:
+        if self._transfer is not None:
+            batch = self._transfer.receive(batch)
+        return loadable(batch) if self._settings.stages else batch
+
+    def _take_queued(self, batch_size: int, patience: Patience) -> Any:
+        feed, progress = self.feed, self.progress
+        pending = progress.pending
+        while True:
+            if self._closed or (feed.gated and not feed.admit(None, patience)):
+                return END
+            if progress.era != feed.era():
+                self._follow_era()
+            if batch_size != progress.batch_size:
+                self._drop_pending()
+            written = feed.totals()[0]
+            try:
+                self._fill(batch_size)
+            except NothingToSample:
+                if not pending:
+                    if feed.await_rows(patience, written):
+                        continue
+                    if not (feed.gated and feed.finished):
+                        raise
+            if not pending:
+                return END
+            entry = pending[0]
+            self._submit(patience.started - self._left_at > _WORTH_A_HANDOVER)
+            if not feed.admit(entry.ticket, patience):
+                return END
+            try:
+                return self._deliver(entry), entry.ticket
+            except Overwritten:
+                continue
+            except CancelledError:
+                if self._closed:
+                    return END
+                raise
+
+    def _fill(self, batch_size: int) -> None:
+        progress, pending = self.progress, self.progress.pending
+        ahead = self._settings.prefetch if batch_size == progress.batch_size else 0
+        while len(pending) <= ahead:
+            after = (pending[-1].number + 1, pending[-1].cursor) if pending else progress.done
+            entry = self._plan(*after, batch_size, True)
+            if entry is None:
+                return
+            pending.append(entry)
+
+    def _submit(self, consumer_was_busy: bool) -> None:
+        settings, feed = self._settings, self.feed
+        if settings.workers:
+            self._check_workers()
+        elif (
+            not settings.prefetch
+            or (self._bare and feed.on_device)
+            or (self._bare and not feed.slow and not consumer_was_busy)
+        ):
+            return
+        for entry in self.progress.pending:
+            if entry.future is None:
+                key = 0 if self._bare else self._stage_key(entry.number)
+                entry.future = self._pipeline.submit(self._job(entry.ticket, key), key)
+
+    def _job(self, ticket: Ticket, key: int) -> Any:
+        if self._workers is not None:
+            return functools.partial(
+                _via_worker, self._workers, self._settings.seconds, ticket, key
+            )
+        return functools.partial(ticket.fetch, self._pinned)
+
+    def _check_workers(self) -> None:
+        settings, feed = self._settings, self.feed
+        if self._workers is None:
+            self._copy_version = feed.copy_version()
+            answer = functools.partial(_in_worker, feed, settings.stages, {})
+            key = self._stage_key(self.progress.done[0])
+            seeds = [int(derive(key, -1 - worker)) for worker in range(settings.workers)]
+            self._workers = Workers(answer, seeds, settings.start_method)
+        elif feed.copy_version() != self._copy_version:
+            raise RuntimeError(
+                "The buffer was written during this pass, and the loader's workers have only a "
+                "stale copy of it. Create the storage with shared=True, or use num_workers=0."
+            )
+
+    def _deliver(self, entry: Pending) -> Any:
+        """Wait for the batch. Its own error uses up its place in the pass; Ctrl-C does not."""
+        progress, future = self.progress, entry.future
+        try:
+            if future is not None:
+                batch = future.result()
+            elif self._bare:
+                batch = entry.ticket.fetch()
+            else:
+                key = self._stage_key(entry.number)
+                batch = self._pipeline.run(self._job(entry.ticket, key), key)
+        except CancelledError:
+            raise
+        except Exception:
+            progress.done = entry.number + 1, entry.cursor
+            progress.pending.popleft()
+            raise
+        if self._workers is not None:
+            self._check_workers()
+        progress.done = entry.number + 1, entry.cursor
+        progress.pending.popleft()
+        return batch if self._bare else self._receive(batch)
+
+    def stop(self, wait: bool = True) -> None:
+        """End the threads and workers. The planned batches stay, to be fetched again."""
+        for entry in list(self.progress.pending):
+            future, entry.future = entry.future, None
+            if future is not None:
+                future.cancel()
+        workers, self._workers = self._workers, None
+        if workers is not None:
+            workers.stop()
+        self._pipeline.stop(wait)
+
+    def close(self, wait: bool = True) -> None:
+        """Stop for good, from any thread. A consumer who is waiting gets ``END``."""
+        self._closed = True
+        self.feed.wake()
+        self.stop(wait)

@@ -1,0 +1,1 @@
+"""Running stages over batches, in order. It knows nothing of replay."""

@@ -1,0 +1,1 @@
+"""Which rows make a batch: an order picks anchors, and windows widen them."""

@@ -1,0 +1,128 @@
+"""The fields that slices and n-step returns add to a gathered batch."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from rbpipe.arguments import Key, spell
+from rbpipe.batch import new_batch
+from rbpipe.sampling.planner import Plan
+from rbpipe.sampling.samplers import SliceSampler
+from rbpipe.sampling.views import NStep
+from rbpipe.schema import Schema, Shape, lookup
+
+REWARD, TERMINATED = ("next", "reward"), ("next", "terminated")
+MASK, SLICE_END = ("collector", "mask"), ("collector", "slice_end")
+STEPS = "steps_to_next_obs"
+
+Upload: TypeAlias = Callable[[np.ndarray], torch.Tensor]
+
+
+def _claim(schema: Schema, key: Key, mend: str) -> None:
+    blocked = any(key[:end] in schema.fields for end in range(len(key) + 1))
+    if blocked or key in schema.nodes:
+        raise ValueError(f"Batches would get a field {spell(key)}, which the rows have. {mend}")
+
+
+def _put(batch: Any, key: Key, value: torch.Tensor) -> None:
+    for name in key[:-1]:
+        if name not in batch.keys():  # noqa: SIM118
+            batch.set(name, new_batch({}, batch.batch_size, batch.device))
+        batch = batch.get(name)
+    batch.set(key[-1], value)
+
+
+class NStepMarks:
+    """Folds the ``n`` gathered rewards of each row into their sum."""
+
+    def __init__(self, schema: Schema, view: NStep) -> None:
+        reward = schema.field(REWARD, "NStep")
+        schema.field(TERMINATED, "NStep, to tell termination from truncation,")
+        _claim(schema, (view.discount_key,), "Choose another with NStep(discount_key=...).")
+        _claim(schema, (STEPS,), "Store single steps: NStep sums them when a batch is read.")
+        if schema.nodes[("next",)]:
+            raise ValueError("NStep needs rows with no batch dimensions. Use ndim=2 for streams.")
+        self._view = view
+        self._dtype = reward.dtype if reward.dtype.is_floating_point else torch.float32
+        self._powers = view.gamma ** np.arange(view.n + 1)
+
+    def apply(self, batch: Any, plan: Plan, upload: Upload) -> None:
+        assert plan.steps is not None
+        following, steps = batch.get("next"), plan.steps
+        rewards = following.get("reward")
+        exact = np.float64 if self._dtype is torch.float64 else np.float32
+        weights = (self._powers[:-1] * (np.arange(self._view.n) < steps[:, None])).astype(exact)
+        scale = upload(weights.reshape(*weights.shape, *[1] * (rewards.ndim - 2)))
+        # Steps beyond the last repeat it, and 0 times an infinite reward would be NaN.
+        total = torch.where(scale > 0, rewards * scale, 0).sum(1).to(self._dtype)
+        following.set("reward", total)
+        terminated = following.get("terminated")
+        per_row = (len(steps), *[1] * (terminated.ndim - 1))
+        discount = upload(self._powers[steps].astype(exact).reshape(per_row))
+        batch.set(self._view.discount_key, discount * terminated.logical_not())
+        batch.set(STEPS, upload(steps.reshape(len(steps), *[1] * (total.ndim - 1)).copy()))
+
+
+class SliceMarks:
+    """Marks each slice's first and last step, and its padding, under TorchRL's keys."""
+
+    def __init__(self, schema: Schema, slices: SliceSampler) -> None:
+        self._schema, self._slices = schema, slices
+        self._row_dims = schema.nodes.get((), ())
+        self._init = slices.init_key and lookup(slices.init_key, schema.fields)
+        self._last: list[Key] = []
+        self._blank: list[Key] = []
+        self._flag_shape: Shape = (*self._row_dims, 1)
+        if slices.truncated_key is not None:
+            truncated = lookup(slices.truncated_key, schema.fields) or slices.truncated_key
+            done, terminated = ((*truncated[:-1], flag) for flag in ("done", "terminated"))
+            stored = [schema.fields[k] for k in (truncated, done, terminated) if k in schema.fields]
+            fresh_shape = (*schema.nodes.get(truncated[:-1], self._row_dims), 1)
+            self._flag_shape = stored[0].shape if stored else fresh_shape
+            self._last, self._blank = [truncated, done], [terminated]
+        for key in (*self._last, *self._blank):
+            if key not in schema.fields:
+                _claim(schema, key, "Pass truncated_key=None.")
+        if slices.output_layout == "batch_time":
+            _claim(schema, SLICE_END, "Rename yours, or leave it out.")
+        if not slices.strict_length:
+            _claim(schema, MASK, "Rename yours, or write only the steps where it is true.")
+
+    def apply(self, batch: Any, plan: Plan, upload: Upload) -> None:
+        assert plan.steps is not None
+        fields = self._schema.fields
+        lead = batch.batch_size[: batch.ndim - len(self._row_dims)]
+        time = np.arange(len(plan.ids) // len(plan.steps))
+        last = time == plan.steps[:, None] - 1
+
+        def flags(by_step: np.ndarray, shape: Shape) -> torch.Tensor:
+            return upload(by_step.repeat(math.prod(shape)).reshape(*lead, *shape))
+
+        def mark(key: Key, by_step: np.ndarray) -> None:
+            if key in fields:
+                batch.get(key).masked_fill_(flags(by_step, fields[key].shape), 1)
+            else:
+                _put(batch, key, flags(by_step, self._flag_shape))
+
+        for key in self._blank:
+            if key not in fields:
+                self._infer_terminated(batch, key, flags(np.zeros_like(last), self._flag_shape))
+        for key in self._last:
+            mark(key, last)
+        if self._init:
+            mark(self._init, np.broadcast_to(time == 0, last.shape))
+        if not self._slices.strict_length:
+            _put(batch, MASK, flags(time < plan.steps[:, None], self._row_dims))
+        if self._slices.output_layout == "batch_time":
+            _put(batch, SLICE_END, flags(last, (*self._row_dims, 1)))
+            batch.names = [None, "time", *[None] * len(self._row_dims)]
+
+    def _infer_terminated(self, batch: Any, key: Key, unset: torch.Tensor) -> None:
+        """Marking ``done`` would hide the real ends, so they are kept as ``terminated`` first."""
+        truncated, done = (batch.get(flag, None) for flag in self._last)
+        if done is not None:
+            unset = done != 0 if truncated is None else (done != 0) & (truncated == 0)
+        _put(batch, key, unset)

@@ -1,0 +1,81 @@
+"""The orders that need no state: uniform draws, and a keyed permutation for epochs."""
+
+import numpy as np
+
+from rbpipe.native import derive, kernel, random_fraction, scramble
+from rbpipe.timeline import HEAD, TAIL
+
+_ROUNDS = 6
+_LEAST_BITS = 8  # on fewer, a Feistel network reaches some orders far more often than others
+
+
+@kernel
+def draw_uniform(clock: np.ndarray, key: int, position: int, count: int) -> np.ndarray:
+    """Row ids, or none if no row is held."""
+    ends = np.cumsum(clock[:, HEAD] - clock[:, TAIL])
+    key, total = derive(key, position), ends[-1]
+    ids = np.empty(count if total else 0, np.int64)
+    for i in range(len(ids)):
+        pick = int(random_fraction(key, i) * total)
+        stream = np.searchsorted(ends, pick, side="right") if len(clock) > 1 else 0
+        ids[i] = (clock[stream, HEAD] - ends[stream] + pick) * len(clock) + stream
+    return ids
+
+
+@kernel
+def permute(key: int, size: int, values: np.ndarray) -> None:
+    """Replace each value by its image under the permutation of ``range(size)`` named ``key``.
+
+    A Feistel network permutes the next power of two; an image beyond ``size`` goes through again.
+    """
+    bits = _LEAST_BITS
+    while 1 << bits < size:
+        bits += 1
+    low_bits = np.uint64(bits // 2)
+    low_mask, high_mask = np.uint64((1 << bits // 2) - 1), np.uint64((1 << bits - bits // 2) - 1)
+    work, origin, left = values.astype(np.uint64), np.arange(len(values)), len(values)
+    while left:
+        for step in range(0, _ROUNDS, 2):
+            first, second = np.uint64(derive(key, step)), np.uint64(derive(key, step + 1))
+            for i in range(left):
+                low = work[i] & low_mask
+                high = (work[i] >> low_bits) ^ (scramble(low + first) & high_mask)
+                work[i] = (high << low_bits) | (low ^ (scramble(high + second) & low_mask))
+        outside = 0
+        for i in range(left):
+            image = np.int64(work[i])
+            values[origin[i]] = image
+            work[outside], origin[outside] = work[i], origin[i]
+            outside += image >= size
+        left = outside
+
+
+@kernel
+def draw_epoch(
+    clock: np.ndarray,
+    span: np.ndarray,
+    id_step: int,
+    key: int,
+    shuffle: bool,
+    start: int,
+    stop: int,
+    stride: int,
+) -> np.ndarray:
+    """The anchors at ``range(start, stop, stride)`` of an epoch, less those overwritten by now.
+
+    ``span`` lists the epoch's anchors as runs: each one's first row id, and their running count.
+    """
+    firsts, ends = span[0], span[1]
+    picks = np.arange(start, stop, stride)
+    for i, pick in enumerate(picks):
+        picks[i] = pick if pick < ends[-1] else pick % ends[-1]
+    if shuffle:
+        permute(key, ends[-1], picks)
+    held = 0
+    for pick in picks:
+        run = np.searchsorted(ends, pick, side="right") if len(ends) > 1 else 0
+        row = firsts[run] + (pick - (ends[run - 1] if run else 0)) * id_step
+        stream = row % len(clock) if len(clock) > 1 else 0
+        picks[held] = row
+        held += row >= clock[stream, TAIL] * len(clock)
+    return picks[:held]

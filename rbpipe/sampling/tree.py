@@ -1,0 +1,288 @@
+"""The order by weight: a tree over the slots, for priorities and for the rows that start a slice.
+
+A leaf's *mass* is ``(priority + eps) ** alpha`` if its row may be an anchor, and otherwise 0. Each
+node has eight children, one cache line, and is always recomputed from them, so no error builds up.
+``nodes[MASS]`` holds sums, ``nodes[HIGH]`` the priorities and their maxima, and ``low`` the least
+positive masses above the leaves.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from rbpipe.native import address_of, derive, kernel, long_kernel, prefetch, random_fraction
+from rbpipe.storage.arena import Directory
+from rbpipe.timeline import HEAD, TAIL, Timeline, id_in_slot
+
+FAN = 8
+MASS, HIGH = range(2)
+ALPHA, EPS, WINDOW, PADDED = range(4)  # the settings that the masses were computed with
+LARGEST_PRIORITY = float(np.finfo(np.float32).max)
+
+
+@kernel
+def _refresh(nodes: Any, low: Any, levels: Any, level: int, node: int) -> None:
+    child, at = levels[level - 1] + node * FAN, levels[level] + node
+    total, highest, least = 0.0, 0.0, np.inf
+    for c in range(FAN):
+        i = np.uint64(child + c)
+        mass = nodes[MASS, i]
+        total += mass
+        highest = max(highest, nodes[HIGH, i])
+        if level == 1:
+            least = min(least, mass if mass > 0 else np.inf)
+        else:
+            least = min(least, low[np.uint64(child + c - levels[1])])
+    nodes[MASS, at], nodes[HIGH, at], low[at - levels[1]] = total, highest, least
+
+
+@kernel
+def _refresh_rows(
+    nodes: Any, low: Any, levels: Any, length: int, stream: int, start: int, stop: int
+) -> None:
+    """Recompute the nodes above positions ``start`` to ``stop`` of a stream."""
+    while start < stop:
+        first = stream * length + start % length
+        count = min(stop - start, length - start % length)
+        last = first + count - 1
+        for level in range(1, len(levels)):
+            first, last = first // FAN, last // FAN
+            for node in range(first, last + 1):
+                _refresh(nodes, low, levels, level, node)
+        start += count
+
+
+@kernel
+def _weigh(
+    nodes: Any,
+    low: Any,
+    legal: Any,
+    levels: Any,
+    settings: Any,
+    edges: Any,
+    clock: Any,
+    length: int,
+    stream: int,
+    start: int,
+    stop: int,
+) -> None:
+    """Decide which rows from ``start`` to ``stop`` may be anchors, and set their masses."""
+    cells, window, tail = len(edges) // len(clock), int(settings[WINDOW]), clock[stream, TAIL]
+    start, stop = max(start, tail), min(stop, clock[stream, HEAD])
+    ahead, priority, mass = 0, -1.0, 0.0
+    for position in range(min(stop + window - 1, clock[stream, HEAD]) - 1, start - 1, -1):
+        opens = position == tail or edges[stream * cells + position % cells] != 0
+        ahead += 1
+        if position < stop:
+            slot = stream * length + position % length
+            if nodes[HIGH, slot] != priority:
+                priority = nodes[HIGH, slot]
+                mass = (priority + settings[EPS]) ** settings[ALPHA]
+            legal[slot] = ahead >= window or (opens and settings[PADDED] > 0)
+            nodes[MASS, slot] = mass if legal[slot] else 0.0
+        if opens:
+            ahead = 0
+    _refresh_rows(nodes, low, levels, length, stream, start, stop)
+
+
+@kernel
+def _admit(
+    nodes: Any,
+    low: Any,
+    legal: Any,
+    levels: Any,
+    settings: Any,
+    edges: Any,
+    clock: Any,
+    length: int,
+    admitted: Any,
+    streams: Any,
+) -> None:
+    """Give the rows written since the last call the largest priority among the others."""
+    root = levels[-1]
+    for stream in streams:
+        start, head = max(admitted[stream], clock[stream, TAIL]), clock[stream, HEAD]
+        evicted = 0.0
+        for position in range(start, head):
+            slot = stream * length + position % length
+            evicted, nodes[HIGH, slot] = max(evicted, nodes[HIGH, slot]), 0.0
+        if evicted >= nodes[HIGH, root] > 0:
+            _refresh_rows(nodes, low, levels, length, stream, start, head)
+    priority = nodes[HIGH, root] or 1.0
+    tree = (nodes, low, legal, levels, settings, edges, clock, length)
+    for stream in streams:
+        tail, head = clock[stream, TAIL], clock[stream, HEAD]
+        start = max(admitted[stream], tail)
+        for position in range(start, head):
+            nodes[HIGH, stream * length + position % length] = priority
+        _weigh(*tree, stream, start - int(settings[WINDOW]) + 1, head)
+        if settings[PADDED]:
+            _weigh(*tree, stream, tail, tail + 1)
+        admitted[stream] = head
+
+
+@long_kernel
+def _weigh_all(
+    nodes: Any,
+    low: Any,
+    legal: Any,
+    levels: Any,
+    settings: Any,
+    edges: Any,
+    clock: Any,
+    length: int,
+) -> None:
+    for stream in range(len(clock)):
+        tail, head = clock[stream, TAIL], clock[stream, HEAD]
+        for position in range(head, tail + length):
+            slot = stream * length + position % length
+            if nodes[MASS, slot] or nodes[HIGH, slot]:  # leaves the pages of an empty ring alone
+                nodes[MASS, slot] = nodes[HIGH, slot] = 0.0
+        _refresh_rows(nodes, low, levels, length, stream, head, tail + length)
+        _weigh(nodes, low, legal, levels, settings, edges, clock, length, stream, tail, head)
+
+
+@kernel
+def first_invalid(priorities: np.ndarray) -> int:
+    for i, priority in enumerate(priorities):
+        if not 0 <= priority <= LARGEST_PRIORITY:
+            return i
+    return -1
+
+
+@kernel
+def _update(
+    nodes: Any,
+    low: Any,
+    legal: Any,
+    levels: Any,
+    settings: Any,
+    clock: Any,
+    length: int,
+    ids: Any,
+    priorities: Any,
+) -> None:
+    touched, count = np.empty(len(ids), np.int64), 0
+    for i, row in enumerate(ids):
+        position, stream = divmod(row, len(clock)) if len(clock) > 1 else (row, 0)
+        touched[i] = -1
+        if clock[stream, TAIL] <= position < clock[stream, HEAD]:
+            touched[i] = stream * length + position % length
+            prefetch(address_of(nodes) + 8 * touched[i])
+            prefetch(address_of(nodes) + 8 * (touched[i] + nodes.shape[1]))
+    for i, slot in enumerate(touched):
+        if slot >= 0:
+            nodes[HIGH, slot] = priority = np.float64(priorities[i])
+            if settings[WINDOW] == 1 or legal[slot]:
+                nodes[MASS, slot] = (priority + settings[EPS]) ** settings[ALPHA]
+            touched[count] = slot
+            count += 1
+    for level in range(1, len(levels)):
+        size = (levels[level] - levels[level - 1]) // FAN
+        if size <= count:
+            for node in range(size):
+                _refresh(nodes, low, levels, level, node)
+        else:
+            for i in range(count):
+                touched[i] //= FAN
+                _refresh(nodes, low, levels, level, touched[i])
+
+
+@kernel
+def _draw(
+    nodes: Any, levels: Any, clock: Any, length: int, key: int, position: int, masses: Any
+) -> np.ndarray:
+    """Row ids by mass, with those masses put in ``masses``; or no ids if no row has any."""
+    mass, key = nodes[MASS], derive(key, position)
+    picks = np.zeros(len(masses) if mass[levels[-1]] > 0 else 0, np.int64)
+    for i in range(len(picks)):
+        masses[i] = random_fraction(key, i) * mass[levels[-1]]
+    # All draws descend together, so each one's next line arrives while the others work.
+    for level in range(len(levels) - 2, -1, -1):
+        for i in range(len(picks)):
+            first, target = levels[level] + picks[i] * FAN, masses[i]
+            running, below, child = 0.0, 0.0, 0
+            for c in range(FAN - 1):
+                running += mass[np.uint64(first + c)]
+                child += running <= target
+                below = running if running <= target else below
+            while mass[first + child] == 0:  # rounding can point past the last child with mass
+                child -= 1
+            picks[i], masses[i] = picks[i] * FAN + child, target - below
+            if level:
+                prefetch(address_of(mass) + 8 * (levels[level - 1] + picks[i] * FAN))
+    for i, slot in enumerate(picks):
+        masses[i], picks[i] = mass[slot], id_in_slot(clock, length, slot)
+    return picks
+
+
+class Tree:
+    """The caller holds the arena's lock."""
+
+    def __init__(self, directory: Directory, timeline: Timeline, eps: float, padded: bool) -> None:
+        self._timeline = timeline
+        slots, starts = timeline.streams * timeline.length, [0]
+        size = slots
+        while size > 1 or len(starts) == 1:
+            size = -(-size // FAN)
+            starts.append(starts[-1] + size * FAN)
+        self._levels, fresh = np.array(starts, np.int64), "tree" not in directory.arrays
+        self._nodes = directory.array("tree", (2, starts[-1] + FAN), np.float64)
+        self._low = directory.array("tree_low", (starts[-1] + FAN - starts[1],), np.float64)
+        self._settings = directory.array("tree_settings", (4,), np.float64)
+        self._admitted = directory.array("tree_admitted", (timeline.streams,), np.int64)
+        legal = directory.array("tree_legal", (slots,), np.bool_)
+        self._state = (self._nodes, self._low, legal, self._levels, self._settings)
+        self._rows = (timeline.edges, timeline.clock, timeline.length)
+        if fresh:
+            self._low[:] = np.inf
+            self._settings[:] = 0, eps, 1, padded
+
+    @property
+    def mass(self) -> float:
+        return float(self._nodes[MASS, self._levels[-1]])
+
+    @property
+    def least_mass(self) -> float:
+        return float(self._low[-FAN])
+
+    @property
+    def highest_priority(self) -> float:
+        return float(self._nodes[HIGH, self._levels[-1]])
+
+    @property
+    def spread(self) -> float:
+        """How many times likelier the highest priority is than the least likely anchor."""
+        settings = self._settings
+        return float((self.highest_priority + settings[EPS]) ** settings[ALPHA] / self.least_mass)
+
+    def is_tuned(self, alpha: float, window: int) -> bool:
+        return bool(self._settings.item(ALPHA) == alpha and self._settings.item(WINDOW) == window)
+
+    def tune(self, alpha: float, window: int) -> None:
+        self._settings[ALPHA], self._settings[WINDOW] = alpha, window
+        if len(self._timeline):
+            self.rebuild()
+
+    def admit(self, streams: np.ndarray) -> None:
+        _admit(*self._state, *self._rows, self._admitted, streams)
+
+    def rebuild(self) -> None:
+        _weigh_all(*self._state, *self._rows)
+        self.admit(np.arange(self._timeline.streams))
+
+    def edges_changed(self, ids: np.ndarray) -> None:
+        window = int(self._settings[WINDOW])
+        for position, stream in zip(*np.divmod(ids, self._timeline.streams), strict=True):
+            _weigh(*self._state, *self._rows, stream, position - window + 1, position + 2)
+
+    def update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        """Set the priorities of those rows that are still held. For a repeat, the last wins."""
+        _update(*self._state, *self._rows[1:], ids, priorities)
+
+    def priorities(self, ids: np.ndarray) -> np.ndarray:
+        return self._nodes[HIGH, self._timeline.slots_of(ids)]
+
+    def draw(self, key: int, position: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        masses = np.empty(count)
+        return _draw(self._nodes, self._levels, *self._rows[1:], key, position, masses), masses

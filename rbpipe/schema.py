@@ -1,0 +1,238 @@
+"""What a row consists of, and the check that every write passes."""
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase, is_non_tensor, is_tensorclass
+
+from rbpipe.arguments import Key, KeyLike, as_key, spell
+from rbpipe.batch import BOOKKEEPING, BUFFER_ID, Batch
+from rbpipe.values import as_array, as_dtype, cast, dtype_name
+
+MAX_DEPTH = 32
+MAX_FIELDS = 4096
+
+Shape: TypeAlias = tuple[int, ...]
+# One entry a field, with the rows along the first axis: a tensor, or an object array of strings.
+Columns: TypeAlias = dict[Key, Any]
+
+
+@dataclass(frozen=True)
+class Field:
+    """One leaf of a row. Text is stored as int64 ids."""
+
+    key: Key
+    dtype: torch.dtype
+    shape: Shape
+    text: bool = False
+    declared: bool = False
+
+    @cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def describe(self) -> str:
+        return f"{'str' if self.text else dtype_name(self.dtype)}{list(self.shape)}"
+
+
+class Rows:
+    """A write taken apart: its leaves, and the batch size of each TensorDict in it."""
+
+    def __init__(self, data: Any) -> None:
+        self.leaves: dict[Key, tuple[Any, torch.dtype | None]] = {}
+        self.nodes: dict[Key, Shape | None] = {}
+        self._walk((), data)
+        if not self.leaves:
+            raise ValueError("A row needs at least one field, and this write has none.")
+
+    @classmethod
+    def pick(cls, batch: Any, keys: Iterable[Key]) -> Self:
+        """Only these fields of a batch, whatever else it carries."""
+        picked: dict[str, Any] = {}
+        for key in keys:
+            source, target = batch, picked
+            try:
+                for name in key[:-1]:
+                    source, target = source[name], target.setdefault(name, {})
+                target[key[-1]] = source[key[-1]]
+            except KeyError:
+                raise ValueError(f"The batch has no {spell(key)} to write back.") from None
+        return cls(picked)
+
+    def _walk(self, key: Key, value: Any) -> None:
+        if len(key) > MAX_DEPTH:
+            raise ValueError(f"Rows may be nested {MAX_DEPTH} deep, and {key[0]!r} goes deeper.")
+        if len(self.leaves) >= MAX_FIELDS or len(self.nodes) > MAX_FIELDS * MAX_DEPTH:
+            raise ValueError(f"A row may have {MAX_FIELDS} fields. Stack some into one tensor.")
+        if isinstance(value, torch.Tensor | np.ndarray) or is_non_tensor(value):
+            self.leaves[key] = as_array(key, value)
+            return
+        if is_tensorclass(value):
+            value = value.to_tensordict(retain_none=False)
+        if not isinstance(value, Mapping):
+            self.leaves[key] = as_array(key, value)
+            return
+        self.nodes[key] = tuple(value.batch_size) if isinstance(value, TensorDictBase) else None
+        sampled = not key and isinstance(value, Batch)
+        for name, child in value.items():
+            if not isinstance(name, str):
+                raise TypeError(f"Keys must be strings, and {spell(key)} has the key {name!r}.")
+            if not (sampled and name in BOOKKEEPING):
+                self._walk((*key, name), child)
+
+    def leading(self, dims: int) -> Shape:
+        """The first ``dims`` sizes, which count rows and so must be the same for every leaf."""
+        first_key, (first, _) = next(iter(self.leaves.items()))
+        sizes = tuple(first.shape[:dims])
+        for key, (leaf, _) in self.leaves.items():
+            if leaf.ndim < dims:
+                axes = "[rows]" if dims == 1 else "[streams, time]"
+                raise ValueError(
+                    f"{spell(key)} has shape {list(leaf.shape)}, but in this write every field "
+                    f"must begin with {axes}. Write one row with add(), and to one stream with "
+                    "stream=."
+                )
+            if tuple(leaf.shape[:dims]) != sizes:
+                raise ValueError(
+                    f"{spell(key)} begins with {list(leaf.shape[:dims])} but {spell(first_key)} "
+                    f"with {list(sizes)}. Every field needs the same number of rows."
+                )
+        return sizes
+
+
+class Schema:
+    """The fields of a row, and the batch size within one row of each level of nesting."""
+
+    def __init__(self, fields: Iterable[Field], nodes: Mapping[Key, Shape]) -> None:
+        self.fields = {field.key: field for field in fields}
+        self.nodes = dict(nodes)
+        self.bare = () in self.fields
+
+    @classmethod
+    def infer(cls, rows: Rows, dims: int, dtypes: Mapping[Key, torch.dtype]) -> Self:
+        for name in BOOKKEEPING:
+            if name != BUFFER_ID and ((name,) in rows.leaves or (name,) in rows.nodes):
+                raise ValueError(
+                    f"The row has a field {name!r}, and batches use that name for their own "
+                    f"bookkeeping. Rename yours, or leave it out: rows.exclude({name!r})."
+                )
+        declared = {find(key, rows.leaves, "dtypes"): dtype for key, dtype in dtypes.items()}
+        fields = []
+        for key, (leaf, dtype) in rows.leaves.items():
+            if dtype is None and key in declared:
+                raise ValueError(f"{spell(key)} holds strings. Leave it out of dtypes.")
+            column = declared.get(key, dtype or torch.int64)
+            fields.append(Field(key, column, tuple(leaf.shape[dims:]), not dtype, key in declared))
+        nodes: dict[Key, Shape] = {}
+        for key, size in rows.nodes.items():
+            nodes[key] = nodes.get(key[:-1], ()) if size is None else size[dims:]
+        return cls(fields, nodes)
+
+    def conform(self, rows: Rows, lead: Shape, keys: Iterable[Key] | None = None) -> Columns:
+        """The write's leaves in their columns' types, contiguous, with ``lead`` flattened."""
+        if keys is None:
+            keys = self.fields
+            if rows.leaves.keys() != self.fields.keys():
+                raise self._mismatch(rows)
+        size, columns = math.prod(lead), {}
+        for key in keys:
+            field, (leaf, dtype) = self.fields[key], rows.leaves[key]
+            if tuple(leaf.shape) != lead + field.shape:
+                raise ValueError(
+                    f"{spell(key)} has shape {list(leaf.shape)}, but this write needs "
+                    f"{list(lead + field.shape)}: a row of it is {field.describe()}. Reshape it; "
+                    "for rows of varying shape use ListStorage."
+                )
+            if field.text != (dtype is None):
+                raise TypeError(
+                    f"{spell(key)} holds {'numbers' if dtype else 'strings'}, but its column is "
+                    f"{field.describe()}. Write the same kind of value as in the first row."
+                )
+            if not field.text:
+                leaf = cast(key, leaf, field.dtype, field.declared).contiguous()
+            columns[key] = leaf if len(lead) == 1 else leaf.reshape((size, *field.shape))
+        return columns
+
+    def stack(self, rows: Iterable[Any]) -> Columns:
+        """Like ``conform``, for rows that come one by one."""
+        each = [self.conform(Rows(row), ()) for row in rows]
+        return {
+            key: (np.concatenate if field.text else torch.cat)([row[key] for row in each])
+            for key, field in self.fields.items()
+        }
+
+    def _mismatch(self, rows: Rows) -> ValueError:
+        missing = [spell(key) for key in self.fields if key not in rows.leaves]
+        extra = [spell(key) for key in rows.leaves if key not in self.fields]
+        faults = [f"lacks {', '.join(missing)}"] if missing else []
+        faults += [f"has the extra {', '.join(extra)}"] if extra else []
+        return ValueError(
+            f"This write {' and '.join(faults)}. The first write fixed the buffer's fields: "
+            "give every row the same keys."
+        )
+
+    def field(self, key: KeyLike, wanted_by: str) -> Field:
+        return self.fields[find(as_key(key), self.fields, wanted_by)]
+
+    def differences(self, other: "Schema") -> list[str]:
+        def describe(schema: Schema, key: Key) -> str:
+            return schema.fields[key].describe() if key in schema.fields else "absent"
+
+        return [
+            f"{spell(key)} is {describe(self, key)} here and {describe(other, key)} there"
+            for key in self.fields | other.fields
+            if describe(self, key) != describe(other, key)
+        ]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "fields": [
+                {
+                    "key": list(field.key),
+                    "dtype": dtype_name(field.dtype),
+                    "shape": list(field.shape),
+                    "text": field.text,
+                    "declared": field.declared,
+                }
+                for field in self.fields.values()
+            ],
+            "nodes": [[list(key), list(size)] for key, size in self.nodes.items()],
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        fields = (
+            Field(
+                tuple(f["key"]), as_dtype(f["dtype"]), tuple(f["shape"]), f["text"], f["declared"]
+            )
+            for f in data["fields"]
+        )
+        return cls(fields, {tuple(key): tuple(size) for key, size in data["nodes"]})
+
+
+def lookup(key: Key, known: Mapping[Key, Any]) -> Key | None:
+    """``key`` if it is known, or else its reading as a dotted path, the way YAML spells keys."""
+    dotted = tuple(".".join(key).split("."))
+    return key if key in known else dotted if dotted in known else None
+
+
+def find(key: Key, known: Mapping[Key, Any], wanted_by: str) -> Key:
+    found = lookup(key, known)
+    if found is not None:
+        return found
+    names = [spell(other) for other in known]
+    closest = difflib.get_close_matches(spell(key), names, n=8, cutoff=0)
+    raise ValueError(
+        f"{wanted_by} names the field {spell(key)}, which the rows do not have. "
+        f"Write it with every row, or name one of: {', '.join(closest)}."
+    )
+
+
+def declared_dtypes(dtypes: Mapping[Any, Any] | None) -> dict[Key, torch.dtype]:
+    return {(as_key(key) if key != () else ()): as_dtype(to) for key, to in (dtypes or {}).items()}

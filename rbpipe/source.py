@@ -1,0 +1,341 @@
+"""What a buffer, a mixture and a cluster's client have in common: iterating, sampling and saving."""
+
+import os
+import sys
+import time
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
+
+from rbpipe.arguments import amount, count, optional_count
+from rbpipe.checkpoint import folder
+from rbpipe.feed import Feed, SavedRows
+from rbpipe.iterators import AsyncBatchIterator, BatchIterator, close_with
+from rbpipe.limiter import BufferFinished
+from rbpipe.native import derive
+from rbpipe.passes import END, Pass, Progress, Settings
+from rbpipe.pipeline.adapters import BatchPipe
+from rbpipe.pipeline.stage import Stage, Transform, as_stages
+from rbpipe.pipeline.transfer import can_pin
+from rbpipe.storage.kinds import available_device
+
+if TYPE_CHECKING:
+    from torchdata.nodes import BaseNode
+
+_SAMPLE_BRANCH = -2
+_RATE_WINDOW = 1.0
+
+
+def choose_seed(seed: int | None, generator: torch.Generator | None) -> int:
+    if seed is not None and generator is not None:
+        raise ValueError("Give seed or generator, not both.")
+    if seed is not None:
+        return count("seed", seed, least=0) % 2**63
+    device = "cpu" if generator is None else generator.device
+    return int(torch.randint(2**62, (), generator=generator, device=device))
+
+
+class ReplaySource(IterableDataset[Any]):
+    """The base of ``ReplayBuffer``, ``Mixture`` and ``RayReplayBuffer``."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        *,
+        batch_size: int | None,
+        prefetch: int | None,
+        transform: Transform,
+        pin_memory: bool,
+        device: str | torch.device | None,
+        seed: int,
+    ) -> None:
+        self._feed, self._seed = feed, seed
+        self._batch_size = optional_count("batch_size", batch_size)
+        self._prefetch = optional_count("prefetch", prefetch, least=0)
+        self._stages = as_stages(transform)
+        self._check_stages(self._stages)
+        self._pin_memory = can_pin(pin_memory)
+        self._device = None if device is None else available_device(device)
+        if self._batch_size is not None:
+            feed.check_batch_size(self._batch_size)
+        self._next_epoch = 0
+        self._worker_seed: int | None = None
+        self._forget_passes()
+
+    def _forget_passes(self) -> None:
+        self._process = os.getpid()
+        self._latest: Progress | None = None  # of the pass that began last
+        self._resume: Progress | None = None  # from a checkpoint, for the next pass
+        self._sampled: Progress | None = None  # of sample(), which is one endless pass
+        self._sampling: Pass | None = None
+        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._marks = [(time.monotonic(), *self._feed.totals())] * 2
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**self.__dict__, "_sampling": None, "_passes": None, "_process": None}
+        passes = {name: state[name] and state[name].save() for name in ("_resume", "_sampled")}
+        return {**state, "_latest": None, **passes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _passes=weakref.WeakSet(), _process=os.getpid())
+        for name in ("_resume", "_sampled"):
+            setattr(self, name, state[name] and Progress.revive(state[name], self._feed))
+        if self._feed.shared:
+            self._sampled = None
+
+    @property
+    def batch_size(self) -> int | None:
+        return self._batch_size
+
+    def __len__(self) -> int:
+        """The number of rows held. For the number of batches, use a ``ReplayLoader``."""
+        return len(self._feed)
+
+    def _check_stages(self, stages: tuple[Stage, ...]) -> None:
+        widest = max((stage.concurrency for stage in stages), default=1)
+        if self._prefetch is not None and widest > self._prefetch + 1:
+            raise ValueError(
+                f"A stage has concurrency={widest}, but prefetch={self._prefetch} allows only "
+                f"{self._prefetch + 1} batches in the pipeline. Raise prefetch, or leave it unset."
+            )
+
+    def append_transform(self, transform: Transform) -> Self:
+        """Add stages after the others, for ``sample()`` and for passes that begin from now on."""
+        stages = self._stages + as_stages(transform)
+        self._check_stages(stages)
+        self._stages = stages
+        self._stop_sampling()
+        return self
+
+    def _settings(self) -> Settings:
+        prefetch = self._prefetch
+        if prefetch is None:
+            widest = max((stage.concurrency for stage in self._stages), default=1)
+            prefetch = widest if widest > 1 else 0
+        return Settings(prefetch, self._stages, self._pin_memory, self._device, self._seconds)
+
+    def _required_batch_size(self) -> int:
+        if self._batch_size is None:
+            raise ValueError(
+                "No batch size is set. Pass batch_size= when you create the buffer, or to sample()."
+            )
+        return self._batch_size
+
+    def _own_seed(self) -> int:
+        if self._process != os.getpid():  # forked: the parent's threads are not here
+            resume, sampled = self._resume, self._sampled
+            self._forget_passes()
+            self._resume = resume and Progress.revive(resume.save(), self._feed)
+            if sampled is not None and not self._feed.shared:
+                self._sampled = Progress.revive(sampled.save(), self._feed)
+        lane = 0 if get_worker_info() else self._feed.lane()
+        return int(derive(self._seed, lane)) if lane else self._seed
+
+    def _run(self, progress: Progress, settings: Settings) -> Pass:
+        running = Pass(self._feed, progress, settings)
+        self._passes.add(running)
+        return running
+
+    def _claim_epoch(self, at_least: int = 0) -> int:
+        with self._feed.still():
+            epoch = max(self._next_epoch, at_least)
+            self._next_epoch = epoch + 1
+        return epoch
+
+    def _begin_pass(self) -> Pass:
+        seed, batch_size, info = self._own_seed(), self._required_batch_size(), get_worker_info()
+        settings, worker = self._settings(), (0, 1)
+        if info is not None:
+            # Workers cannot share a count of epochs, but they all know their loader's seed, which
+            # is new each time that they are.
+            if self._worker_seed is None:
+                self._worker_seed = (info.seed - info.id) % 2**63
+            seed, worker = derive(seed, self._worker_seed), (info.id, info.num_workers)
+            if settings.pin_memory or settings.device is not None or self._feed.on_device:
+                raise ValueError(
+                    "A DataLoader's workers cannot pin batches or put them on a device. Use "
+                    "ReplayLoader, or give pin_memory=True to the DataLoader instead."
+                )
+            self._feed.forget_copy_checks()
+            self._check_copy()
+        progress, self._resume = self._resume, None
+        plain = progress and (progress.world, progress.worker, progress.limit) == (1, worker, None)
+        if progress is None or not plain or progress.finished(self._feed):
+            progress = Progress(seed, self._claim_epoch(), batch_size, worker=worker)
+        self._latest = progress
+        return self._run(progress, settings)
+
+    def _check_copy(self) -> None:
+        info = get_worker_info()
+        self._feed.check_copy(split=info is not None and info.num_workers > 1)
+
+    def __iter__(self) -> Iterator[Any]:
+        """A new pass, which begins at its first ``next``."""
+        return BatchIterator(
+            self._begin_pass, after=self._check_copy if get_worker_info() else None
+        )
+
+    def __aiter__(self) -> AsyncBatchIterator:
+        return AsyncBatchIterator(BatchIterator(self._begin_pass, joins=False))
+
+    def sample(
+        self, batch_size: int | None = None, return_info: bool = False, timeout: float | None = None
+    ) -> Any:
+        """One batch. A sampler that runs out goes on to its next epoch.
+
+        Args:
+            batch_size: In place of the buffer's own. Such a batch is not prefetched.
+            return_info: Return ``(batch, info)``, with ``index`` and its kin in a dict.
+            timeout: Seconds to wait for rows or for the limiter, before a ``TimeoutError``.
+        """
+        if batch_size is None:
+            batch_size = self._batch_size or self._required_batch_size()
+        elif type(batch_size) is not int or batch_size < 1:
+            batch_size = count("batch_size", batch_size)
+        running = self._sampling
+        if running is None or self._process != os.getpid():
+            running = self._begin_sampling(batch_size)
+        taken = running.take(batch_size, timeout and amount("timeout", timeout), True)
+        if taken is END:
+            raise BufferFinished("The buffer is finished or closed, and has no batch left to give.")
+        return (taken[0], taken[1].info()) if return_info else taken[0]
+
+    def _begin_sampling(self, batch_size: int) -> Pass:
+        seed = derive(self._own_seed(), _SAMPLE_BRANCH)
+        with self._feed.still():
+            if self._sampling is None:
+                if self._sampled is None:
+                    self._sampled = Progress(seed, 0, self._batch_size or batch_size, cycle=True)
+                self._sampling = self._run(self._sampled, self._settings())
+                self._close_sampling = close_with(self, self._sampling)
+            return self._sampling
+
+    def _stop_sampling(self) -> None:
+        if self._sampling is not None:
+            self._sampling = None
+            self._close_sampling()
+
+    def as_datapipe(self) -> IterDataPipe[Any]:
+        """The batches as a ``torch.utils.data.IterDataPipe``, already split among any workers."""
+        return BatchPipe(self)
+
+    def as_node(self) -> "BaseNode[Any]":
+        """The batches as a ``torchdata.nodes`` node. Each ``reset`` begins a pass."""
+        from rbpipe.pipeline.node import BatchNode
+
+        return BatchNode(self, lambda: self._state("none"), self.load_state_dict)
+
+    def _parts(self, rows: SavedRows, progress: Progress | None, extra: Any = None) -> Any:
+        self._own_seed()
+        # In a stock DataLoader's worker, priorities are the parent's to save.
+        yield from self._feed.parts("0/", rows, priorities=get_worker_info() is None)
+        position = {
+            "seed": self._seed,
+            "worker_seed": self._worker_seed,
+            "next_epoch": self._next_epoch,
+            "signature": [self._batch_size, self._feed.signature()],
+            "pass": progress and progress.save(),
+            "sample": self._sampled and self._sampled.save(),
+            "loader": extra,
+        }
+        yield "position", position
+
+    def _state(self, rows: SavedRows, progress: Progress | None = None, extra: Any = None) -> Any:
+        with self._feed.still():
+            return folder.to_state(
+                self._parts(rows, progress or self._resume or self._latest, extra)
+            )
+
+    def _dump(
+        self,
+        path: str | Path,
+        rows: SavedRows,
+        progress: Progress | None = None,
+        extra: Any = None,
+        earlier: Path | None = None,
+    ) -> None:
+        with self._feed.still():
+            parts = self._parts(rows, progress or self._resume or self._latest, extra)
+            stats = self._feed.stats()
+            folder.save(
+                path, parts, int(stats["bytes"] * stats["rows"] / stats["capacity"]), earlier
+            )
+
+    def _restore(self, saved: Mapping[str, Any]) -> Any:
+        """Take on a checkpoint, and return what a loader added to it."""
+        self._own_seed()
+        position = saved["position"]
+        same_use = position["signature"] == [self._batch_size, self._feed.signature()]
+        with self._feed.restoring(saved, "0/") as same_places:
+            pass
+        self._stop_sampling()
+        self._seed, self._next_epoch = position["seed"], position["next_epoch"]
+        self._worker_seed = position["worker_seed"]
+        self._latest = self._resume = self._sampled = None
+        if same_use and same_places:
+            self._resume = position["pass"] and Progress.revive(position["pass"], self._feed)
+            self._sampled = position["sample"] and Progress.revive(position["sample"], self._feed)
+        elif position["pass"] or position["sample"]:
+            # A fresh seed, or sample() would repeat the saved run's draws.
+            self._seed = derive(self._seed, self._feed.totals()[1])
+            warnings.warn(
+                "The checkpoint was saved with another sampler, view, batch size or capacity. Its "
+                "rows are loaded, and sampling begins afresh.",
+                stacklevel=3,
+            )
+        self._marks = [(time.monotonic(), *self._feed.totals())] * 2
+        return position["loader"]
+
+    def dumps(self, path: str | Path) -> None:
+        """Save everything to a folder, atomically. Saving there again writes only what changed."""
+        self._dump(path, "all")
+
+    def loads(self, path: str | Path) -> None:
+        """Replace everything with a saved state, or fail and change nothing."""
+        with folder.opened(path) as saved:
+            self._restore(saved)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What ``dumps`` saves, as plain containers and tensors."""
+        # torchdata asks for the state at every step or checkpoint, and offers no way to say what
+        # for. It gets a fingerprint in place of rows that do not change.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torchdata."):
+            return self._state("none" if get_worker_info() else "live")  # type: ignore[no-any-return]
+        return self._state("all")  # type: ignore[no-any-return]
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._restore(folder.from_state(state))
+
+    def stats(self) -> dict[str, float]:
+        """The buffer's health. Rates cover the time since an earlier call, a second or more ago."""
+        stats, now = self._feed.stats(), time.monotonic()
+        if now - self._marks[1][0] >= _RATE_WINDOW:
+            self._marks = [self._marks[1], (now, stats["written"], stats["sampled"])]
+        since, written, sampled = self._marks[0]
+        stats["fill"] = stats["rows"] / stats["capacity"]
+        stats["writes_per_second"] = (stats["written"] - written) / (now - since)
+        stats["samples_per_second"] = (stats["sampled"] - sampled) / (now - since)
+        stats["replay_ratio"] = stats["sampled"] / max(stats["written"], 1)
+        seconds = dict(self._seconds)
+        stats["wait_seconds"] = seconds.pop("", 0.0)
+        return stats | {f"stage_seconds/{name}": spent for name, spent in seconds.items()}
+
+    def close(self) -> None:
+        """End every pass, with its threads and workers."""
+        self._own_seed()
+        self._stop_sampling()
+        for running in list(self._passes):
+            running.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,260 @@
+"""Where a buffer's arrays live: this process's memory, or a file for the large ones."""
+
+import errno
+import math
+import mmap
+import os
+import shutil
+import tempfile
+import threading
+from multiprocessing import context, reduction
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import psutil
+
+from rbpipe.arguments import spell_bytes
+from rbpipe.storage.counters import COUNTERS, ROW_VERSION, VERSION
+
+_HUGE_PAGE = 2 << 20
+
+
+class FileRegion(mmap.mmap):
+    """A mapping that remembers its place, so that another process can map it too."""
+
+    file: IO[bytes]
+    offset: int
+
+
+def map_region(file: IO[bytes], offset: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    region = FileRegion(file.fileno(), array_bytes(shape, dtype), offset=offset)
+    region.file, region.offset = file, offset
+    return np.ndarray(shape, dtype, region)
+
+
+def map_file(path: Any, mode: Any, shape: tuple[int, ...] | None) -> np.ndarray:
+    return np.asarray(np.memmap(path, np.uint8, mode, shape=shape))
+
+
+def array_bytes(shape: tuple[int, ...], dtype: Any) -> int:
+    return max(math.prod(shape) * np.dtype(dtype).itemsize, 1)
+
+
+def scratch_file(folder: Path | None) -> IO[bytes]:
+    """A file with no name: it cannot clash with another, and no crash can leave it behind."""
+    if folder is not None:
+        folder.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(dir=folder, buffering=0)
+
+
+def reserve(file: IO[bytes], folder: Path | None, offset: int, size: int, mend: str) -> None:
+    """Claim the blocks now: a write to a mapped page that the disk cannot back is a SIGBUS."""
+    where = folder or tempfile.gettempdir()
+    free = shutil.disk_usage(where).free
+    try:
+        if size > free:
+            raise OSError(errno.ENOSPC, f"{spell_bytes(free)} is free")
+        os.posix_fallocate(file.fileno(), offset, size)
+    except OSError as error:
+        file.truncate(offset)
+        message = f"The storage needs {spell_bytes(size)} in {where}: {error.strerror}. {mend}"
+        raise OSError(error.errno, message) from None
+
+
+class FileHandle:
+    """Pickles as an open file of the receiving process."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (reduction.DupFd(self.file.fileno()),)
+
+
+def _reopen(duplicate: Any) -> IO[bytes]:
+    return open(duplicate.detach(), "r+b", buffering=0)
+
+
+class _Call:
+    """Pickles as the result of a call."""
+
+    def __init__(self, function: Any, *args: Any) -> None:
+        self.call = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.call
+
+
+def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = array_bytes(shape, dtype)
+    if size < _HUGE_PAGE:
+        return np.zeros(shape, dtype)
+    memory = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        memory.madvise(mmap.MADV_HUGEPAGE)  # random reads otherwise miss the TLB on every row
+    return np.ndarray(shape, dtype, memory)
+
+
+def _from_pages(shape: tuple[int, ...], dtype: Any, pages: dict[int, np.ndarray]) -> np.ndarray:
+    array = zeros(shape, dtype)
+    for start, page in pages.items():
+        array.reshape(-1).view(np.uint8)[start : start + len(page)] = page
+    return array
+
+
+class Directory:
+    """One consistent set of named arrays, and the plain data that describes them.
+
+    It is a draft until the arena publishes it, so a failed first write or load leaves no trace.
+    """
+
+    def __init__(self, arena: "Arena", meta: dict[str, Any]) -> None:
+        self.arena = arena
+        self.meta = meta
+        self.arrays: dict[str, Any] = {}
+        self.published = False
+
+    def array(self, name: str, shape: tuple[int, ...], dtype: Any, bulk: bool = False) -> Any:
+        """The array of that name, zeroed if it is new. ``bulk`` arrays may go to disk."""
+        if name not in self.arrays:
+            self.replace(**{name: self.arena.allocate(shape, dtype, bulk)})
+        return self.arrays[name]
+
+    def replace(self, **arrays: np.ndarray) -> None:
+        self.arrays.update(arrays)
+        if self.published:
+            self.arena.publish(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        arrays = {name: self.arena.portable(array) for name, array in self.arrays.items()}
+        return {**self.__dict__, "arrays": arrays}
+
+
+class Arena:
+    """Memory that belongs to one process.
+
+    Copies of it end up in other processes, by fork or by spawn. A *beacon*, a scrap of shared
+    memory, lets them see that the original has changed since.
+    """
+
+    shared = False
+    on_disk = False
+
+    def __init__(self) -> None:
+        self.counters: Any = [0] * COUNTERS
+        self.lock: Any = threading.RLock()
+        self._beacons: dict[str, np.ndarray] = {}
+        self._original: np.ndarray | None = None
+
+    def allocate(self, shape: tuple[int, ...], dtype: Any, bulk: bool = False) -> np.ndarray:
+        size = array_bytes(shape, dtype)
+        if size > 32 * _HUGE_PAGE and size > (free := psutil.virtual_memory().available):
+            raise MemoryError(
+                f"The storage needs {spell_bytes(size)} of memory and {spell_bytes(free)} is "
+                "available. Lower max_size, use LazyMemmapStorage, store narrower types with "
+                "dtypes=, or store observations once with share_next=True and FrameStack."
+            )
+        return zeros(shape, dtype)
+
+    def publish(self, directory: Directory) -> None:
+        directory.published = True
+
+    def discard(self, directory: Directory) -> None:
+        """Release a draft's arrays, even while a traceback still refers to it."""
+        directory.arrays.clear()
+
+    def announce_change(self) -> None:
+        """Call before anything changes, so that a copy never trusts what it read meanwhile."""
+        if self._original is not None:
+            self._diverge()
+        self.counters[VERSION] += 1
+        if self._beacons:
+            for beacon in self._beacons.values():
+                beacon[:] = self._versions()
+
+    def _diverge(self) -> None:
+        self._original = None
+
+    @property
+    def stale(self) -> bool:
+        return self._original is not None and self._original[0] != self.counters[VERSION]
+
+    @property
+    def stale_rows(self) -> bool:
+        return self._original is not None and self._original[1] != self.counters[ROW_VERSION]
+
+    def _versions(self) -> tuple[int, int]:
+        return self.counters[VERSION], self.counters[ROW_VERSION]
+
+    def _beacon(self, start_method: str) -> np.ndarray:
+        if self._original is not None:
+            return self._original
+        if start_method not in self._beacons:
+            if start_method == "fork":
+                beacon = np.ndarray(2, np.int64, mmap.mmap(-1, 16))
+            else:
+                file = scratch_file(None)
+                file.write(bytes(16))
+                beacon = map_region(file, 0, (2,), np.int64)
+            beacon[:] = self._versions()
+            self._beacons[start_method] = beacon
+        return self._beacons[start_method]
+
+    def before_fork(self) -> None:
+        self.lock.acquire()  # the child must not begin in the middle of another thread's write
+        self._beacon("fork")
+
+    def after_fork(self, in_child: bool) -> None:
+        if in_child:
+            self._original, self._beacons = self._beacon("fork"), {}
+        self.lock.release()
+
+    def portable(self, array: Any) -> Any:
+        """What to pickle in place of an array: its file for a child, else its pages in use."""
+        if not isinstance(array, np.ndarray):
+            return array
+        if isinstance(region := array.base, FileRegion) and context.get_spawning_popen():
+            handle = FileHandle(region.file)
+            return _Call(map_region, handle, region.offset, array.shape, array.dtype)
+        if isinstance(mapped := array.base, np.memmap) and mapped.mode == "r":
+            return _Call(map_file, mapped.filename, "r", array.shape)
+        flat = array.reshape(-1).view(np.uint8)
+        pages = {at: flat[at : at + _HUGE_PAGE] for at in range(0, len(flat), _HUGE_PAGE)}
+        used = {at: page.copy() for at, page in pages.items() if page.max()}
+        return _Call(_from_pages, array.shape, array.dtype, used)
+
+    def __getstate__(self) -> dict[str, Any]:
+        original = self.portable(self._beacon("spawn")) if context.get_spawning_popen() else None
+        return {**self.__dict__, "lock": None, "_beacons": {}, "_original": original}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, lock=threading.RLock())
+
+
+class DiskArena(Arena):
+    """Rows in a scratch file, the rest in memory."""
+
+    on_disk = True
+
+    def __init__(self, folder: Path | None) -> None:
+        super().__init__()
+        self.folder = folder
+
+    def allocate(self, shape: tuple[int, ...], dtype: Any, bulk: bool = False) -> np.ndarray:
+        if not bulk:
+            return super().allocate(shape, dtype)
+        file = scratch_file(self.folder)
+        try:
+            mend = "Lower max_size, free some space, or set scratch_dir to a larger disk."
+            reserve(file, self.folder, 0, array_bytes(shape, dtype), mend)
+        except OSError:
+            file.close()
+            raise
+        return map_region(file, 0, shape, dtype)
+
+    def _diverge(self) -> None:
+        raise RuntimeError(
+            "This LazyMemmapStorage belongs to another process, whose rows a write from here "
+            "would corrupt. Create it with shared=True."
+        )

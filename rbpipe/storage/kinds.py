@@ -1,0 +1,148 @@
+"""The storages that users choose from: a capacity, a shape and a place."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from rbpipe.arguments import Key, KeyLike, as_key, count, optional_count
+from rbpipe.storage.arena import Arena, Directory, DiskArena
+from rbpipe.storage.device import DeviceTable
+from rbpipe.storage.objects import ObjectTable
+from rbpipe.storage.shared import SHARED_MEMORY, SharedArena
+from rbpipe.storage.table import Table
+
+_MOST_ROWS = 1 << 48
+
+
+class Storage:
+    """Says how many rows a buffer holds and where. Each buffer needs one of its own."""
+
+    holds_objects = False
+    device: torch.device | None = None
+
+    def __init__(
+        self,
+        max_size: int,
+        ndim: int = 1,
+        streams: int | None = None,
+        shared: bool = False,
+        share_next: bool | Sequence[KeyLike] = False,
+    ) -> None:
+        self.max_size = count("max_size", max_size)
+        self.ndim = count("ndim", ndim)
+        self.streams = optional_count("streams", streams)
+        self.shared = shared
+        names = [share_next] if isinstance(share_next, str) else share_next
+        self.share_next: bool | list[Key] = (
+            names if isinstance(names, bool) else [as_key(name) for name in names]
+        )
+        self.in_use = False
+        if self.max_size > _MOST_ROWS:
+            raise ValueError(f"max_size may be at most 2**48, not {max_size}.")
+        if self.ndim > 2:
+            raise ValueError(f"ndim is 1 for [time] or 2 for [streams, time], not {ndim}.")
+        if self.streams is not None and self.ndim == 1:
+            raise ValueError("streams= needs ndim=2, where the data is [streams, time].")
+        if self.streams is not None and self.streams > self.max_size:
+            raise ValueError(f"max_size={max_size} leaves no row for each of {streams} streams.")
+
+    def _arena(self) -> Arena:
+        return Arena()
+
+    def _contents(self, arena: Arena) -> Directory | None:
+        """The rows that the storage comes with, which are then read-only."""
+        return None
+
+    def _table(self, directory: Directory) -> Table:
+        return Table(directory)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.max_size})"
+
+
+class LazyTensorStorage(Storage):
+    """Rows in memory, allocated at the first write.
+
+    Args:
+        max_size: How many rows to hold, over all streams. The oldest are overwritten.
+        device: Keep the rows on this accelerator, and gather batches there.
+        ndim: 1, or 2 for data shaped ``[streams, time]``, with a write head for each stream.
+        streams: With ``ndim=2``, how many streams. By default, as many as in the first write.
+        shared: Let several processes write and read the buffer.
+        share_next: Store a field and its twin under ``"next"`` once: every such field, or a list.
+    """
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        device: str | torch.device = "cpu",
+        ndim: int = 1,
+        streams: int | None = None,
+        shared: bool = False,
+        share_next: bool | Sequence[KeyLike] = False,
+    ) -> None:
+        super().__init__(max_size, ndim, streams, shared, share_next)
+        if torch.device(device).type != "cpu":
+            self.device = available_device(device)
+            if shared or share_next:
+                raise ValueError(
+                    "shared and share_next need the rows in RAM. Pass device= to the buffer "
+                    "instead, which moves each batch."
+                )
+
+    def _arena(self) -> Arena:
+        return SharedArena(SHARED_MEMORY, on_disk=False) if self.shared else Arena()
+
+    def _table(self, directory: Directory) -> Table:
+        return Table(directory) if self.device is None else DeviceTable(directory, self.device)
+
+
+class LazyMemmapStorage(Storage):
+    """Rows in a memory-mapped file, for data larger than RAM.
+
+    The file has no name and goes when the buffer does. To keep the rows, use ``dumps``.
+
+    Args:
+        scratch_dir: A folder on the disk to use. By default, the system's temporary folder.
+
+    The other arguments are those of ``LazyTensorStorage``.
+    """
+
+    def __init__(
+        self,
+        max_size: int,
+        *,
+        scratch_dir: str | Path | None = None,
+        ndim: int = 1,
+        streams: int | None = None,
+        shared: bool = False,
+        share_next: bool | Sequence[KeyLike] = False,
+    ) -> None:
+        super().__init__(max_size, ndim, streams, shared, share_next)
+        self.scratch_dir = None if scratch_dir is None else Path(scratch_dir).expanduser().resolve()
+
+    def _arena(self) -> Arena:
+        folder = self.scratch_dir
+        return SharedArena(folder, on_disk=True) if self.shared else DiskArena(folder)
+
+
+class ListStorage(Storage):
+    """Rows of any shape or type, each kept as a copy. Batches are lists."""
+
+    holds_objects = True
+
+    def __init__(self, max_size: int) -> None:
+        super().__init__(max_size)
+
+    def _table(self, directory: Directory) -> Table:
+        return ObjectTable(directory)
+
+
+def available_device(device: str | torch.device) -> torch.device:
+    found = torch.device(device)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if found.type not in ("cpu", "meta", getattr(accelerator, "type", None)):
+        raise ValueError(f"device={str(device)!r} is not available on this machine. Use 'cpu'.")
+    return found

@@ -1,0 +1,79 @@
+"""A short cut for ``add``: a row that needs no conversion goes straight to a record's bytes."""
+
+import struct
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from rbpipe.arguments import Key
+from rbpipe.schema import Schema
+from rbpipe.values import NUMPY_DTYPES
+
+# For each column type, the Python scalar that it takes. `pack` raises on one that is out of range.
+_SCALARS = {
+    torch.float32: (float, struct.Struct("=f").pack),
+    torch.float64: (float, struct.Struct("=d").pack),
+    torch.int64: (int, struct.Struct("=q").pack),
+    torch.bool: (bool, struct.Struct("=?").pack),
+}
+
+
+def compile_packer(schema: Schema, order: Iterable[Key]) -> Callable[[Any], bytes | None] | None:
+    """A function from a row to its record, or to None if the row needs the full check."""
+    fields = [schema.fields[key] for key in order]
+    if schema.bare or any(field.text or field.dtype not in NUMPY_DTYPES for field in fields):
+        return None
+    numbers = {key: number for number, key in enumerate(schema.nodes)}
+    children = [0] * len(numbers)
+    for key in (*schema.nodes, *schema.fields):
+        if key:
+            children[numbers[key[:-1]]] += 1
+    branches = [(numbers[key[:-1]], key[-1], children[n]) for key, n in numbers.items() if key]
+    leaves = [
+        (
+            numbers[field.key[:-1]],
+            field.key[-1],
+            NUMPY_DTYPES[field.dtype],
+            field.shape,
+            *(_SCALARS.get(field.dtype, (None, None)) if not field.shape else (None, None)),
+        )
+        for field in fields
+    ]
+    ndarray, tensor, generic = np.ndarray, torch.Tensor, np.generic
+
+    def pack(row: Any) -> bytes | None:
+        if type(row) is TensorDict:
+            row = dict(row.items())
+        if type(row) is not dict or len(row) != children[0]:
+            return None
+        nodes, parts = [row], []
+        try:
+            for parent, name, size in branches:
+                node = nodes[parent][name]
+                if type(node) is TensorDict:
+                    node = dict(node.items())
+                if type(node) is not dict or len(node) != size:
+                    return None
+                nodes.append(node)
+            for parent, name, dtype, shape, scalar, pack_scalar in leaves:
+                value = nodes[parent][name]
+                kind = type(value)
+                if kind is not ndarray:
+                    if kind is scalar:
+                        parts.append(pack_scalar(value))  # type: ignore[misc]
+                        continue
+                    if kind is tensor:
+                        value = value.numpy()
+                    elif not isinstance(value, generic):
+                        return None
+                if value.shape != shape or (value.dtype is not dtype and value.dtype != dtype):
+                    return None
+                parts.append(value.tobytes())
+        except (KeyError, TypeError, RuntimeError, OverflowError, struct.error):
+            return None
+        return b"".join(parts)
+
+    return pack

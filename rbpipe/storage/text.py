@@ -1,0 +1,116 @@
+"""The strings behind a buffer's text ids."""
+
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from rbpipe.storage.arena import Directory
+
+# The log opens with its end, its count of strings and the count at which to sweep; each entry is
+# an id, a length and that many bytes of UTF-8.
+_END, _COUNT, _LIMIT = range(3)
+_HEADER = 24
+_ENTRY = struct.Struct("<qq")
+
+
+def _encode(string: str) -> bytes:
+    return string.encode("utf-8", "surrogatepass")
+
+
+def _entry(text_id: int, string: str) -> bytes:
+    encoded = _encode(string)
+    return _ENTRY.pack(text_id, len(encoded)) + encoded
+
+
+class TextTable:
+    """An append-only log in the arena, read into a dict by each process that needs it.
+
+    An id is the string's hash, so it means the same in every buffer, process and checkpoint.
+    """
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._strings: dict[int, str] = {}
+        self._swept: dict[int, str] = {}  # a batch in flight may still refer to these
+        self._read_to = 0
+        self._adopt(directory.array("text", (1024,), np.uint8))
+
+    def _adopt(self, log: np.ndarray) -> None:
+        self._log, self._header = log, log[:_HEADER].view(np.int64)
+
+    def __len__(self) -> int:
+        return int(self._header[_COUNT])
+
+    def _catch_up(self) -> None:
+        end = int(self._header[_END])
+        fresh, at = self._log[_HEADER + self._read_to : _HEADER + end].tobytes(), 0
+        while at < len(fresh):
+            text_id, size = _ENTRY.unpack_from(fresh, at)
+            at += _ENTRY.size + size
+            self._strings[text_id] = fresh[at - size : at].decode("utf-8", "surrogatepass")
+        self._read_to = end
+
+    def intern(self, strings: np.ndarray) -> np.ndarray:
+        self._catch_up()
+        items = strings.ravel().tolist()
+        ids = {string: xxhash.xxh3_64_intdigest(_encode(string)) >> 1 for string in set(items)}
+        fresh: dict[int, str] = {}
+        for string, text_id in ids.items():
+            known = self._strings.get(text_id)
+            if known is None:
+                known = fresh.setdefault(text_id, string)
+            if known != string:
+                raise ValueError(f"{string!r} has the same hash as {known!r}. Alter one of them.")
+        if fresh:
+            self._append(b"".join(map(_entry, fresh, fresh.values())), len(fresh))
+        return np.array([ids[string] for string in items], np.int64).reshape(strings.shape)
+
+    def _append(self, entries: bytes, count: int) -> None:
+        start = _HEADER + int(self._header[_END])
+        if start + len(entries) > len(self._log):
+            self._switch(self._log[:start], 2 * (start + len(entries)))
+        self._log[start : start + len(entries)] = np.frombuffer(entries, np.uint8)
+        self._header[_END] += len(entries)
+        self._header[_COUNT] += count
+
+    def _switch(self, content: np.ndarray, size: int) -> None:
+        log = self._directory.arena.allocate((size,), np.uint8)
+        log[: len(content)] = content
+        self._directory.replace(text=log)
+        self._adopt(log)
+
+    def lookup(self, ids: np.ndarray) -> Any:
+        """The strings, in nested lists shaped like ``ids``."""
+        self._catch_up()
+        strings, swept = self._strings, self._swept
+        try:
+            found = [strings[i] if i in strings else swept[i] for i in ids.ravel().tolist()]
+        except KeyError as error:
+            raise ValueError(
+                f"{error} is not the id of a string in this buffer. An id can be decoded while a "
+                "row holds it, so decode a batch before its rows are overwritten."
+            ) from None
+        return found if ids.ndim == 1 else np.array(found, object).reshape(ids.shape).tolist()
+
+    @property
+    def overgrown(self) -> bool:
+        return bool(self._header[_COUNT] > self._header[_LIMIT])
+
+    def sweep(self, in_use: Iterable[int], rows: int) -> None:
+        """Drop unused strings. The next sweep waits for enough new ones to pay for its scan."""
+        self._catch_up()
+        kept = {text_id: self._strings[text_id] for text_id in in_use}
+        limit = 2 * len(kept) + rows // 16 + 8
+        if len(kept) == len(self._strings):
+            self._header[_LIMIT] = limit
+            return
+        entries = b"".join(map(_entry, kept, kept.values()))
+        content = struct.pack("<qqq", len(entries), len(kept), limit) + entries
+        self._switch(np.frombuffer(content, np.uint8), 2 * len(content))
+        self._swept, self._strings, self._read_to = self._strings, kept, len(entries)
+
+    def used(self) -> np.ndarray:
+        return self._log[: _HEADER + self._header[_END]]

@@ -1,0 +1,121 @@
+"""Turning what users write into tensors, without changing a value."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import is_non_tensor
+
+from rbpipe.arguments import Key, spell
+
+_NUMPY_NAMES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
+    "float16 float32 float64 complex64 complex128"
+)
+NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split()}
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def as_dtype(dtype: Any) -> torch.dtype:
+    """A torch dtype from itself, its name or a NumPy type."""
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    name = dtype.removeprefix("torch.") if isinstance(dtype, str) else np.dtype(dtype).name
+    found = getattr(torch, name, None)
+    if not isinstance(found, torch.dtype):
+        raise TypeError(f"{dtype!r} is not a dtype. Use one such as torch.float32 or 'uint8'.")
+    return found
+
+
+def as_array(key: Key, value: Any) -> tuple[Any, torch.dtype | None]:
+    """A leaf as a tensor, with the dtype that a new column would get; or as strings, with None."""
+    if isinstance(value, torch.Tensor):
+        if value.is_nested or value.layout is not torch.strided or value.is_quantized:
+            raise _unsupported(key, "a nested, sparse or quantized tensor")
+        return value.detach().resolve_conj().resolve_neg(), value.dtype
+    if is_non_tensor(value):
+        value = value.tolist()
+    from_python = not isinstance(value, np.ndarray | np.generic)
+    if from_python or value.dtype.kind in "OUT":
+        items = np.asarray(value, dtype=object) if not _holds_arrays(value) else None
+        if items is not None and items.size and all(isinstance(item, str) for item in items.flat):
+            return items, None
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise _unsupported(key, f"a {type(value).__name__} that is no array ({error})") from None
+    if array.dtype.name not in _NUMPY_NAMES.split():
+        raise _unsupported(key, f"a {type(value).__name__} of NumPy type {array.dtype}")
+    tensor = _from_numpy(array)
+    if not from_python or _holds_arrays(value):
+        return tensor, tensor.dtype
+    if array.dtype.kind == "f" and not np.all((items == array) | (array != array)):
+        raise ValueError(
+            f"{spell(key)} mixes integers and other numbers that no one type holds exactly. "
+            "Pass an array of the type you mean."
+        )
+    # Python's floats get torch's usual width; the cast still refuses one that overflows it.
+    return tensor, _NARROWER.get(tensor.dtype, tensor.dtype)
+
+
+def _holds_arrays(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+        if isinstance(value, np.ndarray | np.number | torch.Tensor):
+            return True
+    return False
+
+
+def _from_numpy(array: np.ndarray) -> torch.Tensor:
+    array = np.asarray(array, dtype=np.dtype(array.dtype.name), order="C")
+    if array.flags.writeable and min(array.strides, default=0) >= 0:
+        return torch.from_numpy(array)
+    if array.nbytes < 1 << 20 or min(array.strides) < 0:
+        return torch.from_numpy(array.copy())
+    with warnings.catch_warnings():  # it is only read, and too large to copy for a warning's sake
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
+def _unsupported(key: Key, what: str) -> TypeError:
+    return TypeError(
+        f"{spell(key)} is {what}. Columns hold numbers, booleans and strings of one shape: "
+        "convert it, leave it out, or use ListStorage for ragged rows and Python objects."
+    )
+
+
+def cast(key: Key, tensor: torch.Tensor, dtype: torch.dtype, declared: bool) -> torch.Tensor:
+    """``tensor`` as ``dtype``, or an error if that would change a value by more than is allowed.
+
+    Floats may be rounded from 64 to 32 bits, or to a type that the user ``declared``.
+    """
+    if tensor.dtype is dtype:
+        return tensor
+    if tensor.is_complex() and not dtype.is_complex:
+        raise ValueError(f"{spell(key)} is complex, but its column is {dtype_name(dtype)}.")
+    result = tensor.to(dtype)
+    rounds = (tensor.is_floating_point() or tensor.is_complex()) and (
+        dtype in _NARROWER.values() or (declared and dtype.is_floating_point)
+    )
+    if rounds:
+        wide = torch.complex128 if dtype.is_complex else torch.float64
+        changed = torch.isfinite(tensor.to(wide)) & ~torch.isfinite(result.to(wide))
+    else:
+        # The way back can undo a wrap-around (-1 to 255 to -1), so sizes are compared as well.
+        wide = torch.complex128 if dtype.is_complex else torch.float64
+        before, after = tensor.to(wide), result.to(wide)
+        back = (result.real if dtype.is_complex else result).to(tensor.dtype)
+        changed = ((back != tensor) | (before != after)) & ~(before.isnan() & after.isnan())
+    if changed.any():
+        first = int(changed.flatten().nonzero()[0])
+        raise ValueError(
+            f"{spell(key)} holds {tensor.flatten()[first].item()!r}, which its {dtype_name(dtype)} "
+            "column cannot hold. A column gets its type from the first write, unless you set it: "
+            f"pass dtypes={{{spell(key) if key else '()'}: ...}} to the buffer, with a wider type."
+        )
+    return result
