@@ -1,0 +1,58 @@
+"""NumPy ``.npz`` archives: one array a field, with a row for each step."""
+
+import math
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from rbpipe.datasets.readers.common import Notes, Run, reading
+from rbpipe.datasets.readers.table import read_table
+
+
+def read(path: Path, notes: Notes, **options: Any) -> Iterator[Run]:
+    with ExitStack() as files:
+        with reading(path, "the archive"):
+            archive = files.enter_context(zipfile.ZipFile(path))
+            arrays = {
+                name.removesuffix(".npy"): _Member(files.enter_context(archive.open(name)))
+                for name in archive.namelist()
+                if name.endswith(".npy")
+            }
+        for name, array in arrays.items():
+            if array.dtype.hasobject:
+                raise ValueError(
+                    f"{path}: {name!r} holds pickled Python objects, and loading those can run any "
+                    "code. Save the file again with plain arrays that have one row a step, joining "
+                    "episodes with np.concatenate."
+                )
+        yield from read_table(path, arrays, notes, **options)
+
+
+class _Member:
+    """An array in the archive that reads only the rows asked for, where ``np.load`` reads all."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        major, _ = npy.read_magic(file)
+        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+        self.shape, self._column_major, self.dtype = read_header(file)
+        self._data_start = file.tell()
+
+    @cached_property
+    def _whole(self) -> np.ndarray:
+        self._file.seek(0)
+        return npy.read_array(self._file, allow_pickle=False)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        if self._column_major:  # a row's values lie all over the file
+            return self._whole[rows]
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        self._file.seek(self._data_start + rows.start * row_bytes)
+        data = self._file.read((rows.stop - rows.start) * row_bytes)
+        return np.frombuffer(data, self.dtype).reshape(rows.stop - rows.start, *self.shape[1:])
