@@ -59,7 +59,7 @@ class DQN(LightningModule):
             self.target_network.load_state_dict(self.network.state_dict())
         values = self.network(batch["observation"]).gather(-1, batch["action"].reshape(-1, 1))
         td_error = (self._targets(batch) - values).squeeze(-1)
-        losses = nn.functional.huber_loss(td_error, torch.zeros_like(td_error), reduction="none")
+        losses = td_error.square()
         if "priority_weight" in batch:
             losses = losses * batch["priority_weight"]
             self._update_priorities(batch, td_error)
@@ -70,7 +70,7 @@ class DQN(LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.network.parameters(), self.learning_rate, fused=True)
+        return torch.optim.Adam(self.network.parameters(), self.learning_rate)
 
     @torch.no_grad()
     def _targets(self, batch: TensorDict) -> Tensor:

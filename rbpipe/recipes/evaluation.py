@@ -131,7 +131,6 @@ class Evaluation(Callback):
             self.on_train_end(trainer, pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Reports here, when the progress bar has made way."""
         returns, self._final_returns = self._final_returns, None
         if returns is None:
             return
@@ -139,6 +138,8 @@ class Evaluation(Callback):
         folder = Path(trainer.log_dir or trainer.default_root_dir)  # Every rank has to ask.
         if not trainer.is_global_zero:
             return
+        if trainer.progress_bar_callback is not None:  # It would redraw itself below the report.
+            trainer.progress_bar_callback.teardown(trainer, pl_module, stage)
         if stage == TrainerFn.FITTING:
             path = folder / "learning_curve.png"
             save_learning_curve(path, self._curve, (self._batches, returns.tolist()))

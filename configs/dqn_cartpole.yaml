@@ -1,0 +1,1 @@
+../rbpipe/cli/demo.yaml

@@ -1,0 +1,52 @@
+# Double DQN on CartPole with prioritized replay and 3-step returns.
+seed_everything: 0
+
+data:
+  buffer:
+    class_path: rbpipe.ReplayBuffer
+    init_args:
+      storage:
+        class_path: rbpipe.LazyTensorStorage
+        # n-step returns follow an episode, so each environment needs its own stream.
+        init_args: {max_size: 100_000, ndim: 2}
+      sampler:
+        class_path: rbpipe.PrioritizedSampler
+        init_args: {alpha: 0.6, beta: 0.4}
+      views:
+        - class_path: rbpipe.NStep
+          init_args: {n: 3, gamma: 0.99}
+      batch_size: 128
+  collector:
+    class_path: rbpipe.GymCollector
+    init_args:
+      env: CartPole-v1
+      num_envs: 4
+      warmup_steps: 1000
+      steps_per_batch: 4
+  batches_per_epoch: 1000
+
+model:
+  class_path: rbpipe.recipes.dqn.DQN
+  init_args:
+    network:
+      class_path: rbpipe.recipes.networks.MLP
+      init_args: {inputs: 4, outputs: 2, hidden: [128, 128]}
+    learning_rate: 1e-3
+    target_update_batches: 25
+    exploration_batches: 3000
+    beta_batches: 20_000
+
+trainer:
+  accelerator: cpu
+  max_epochs: 40
+  logger:
+    class_path: lightning.pytorch.loggers.CSVLogger
+    init_args: {save_dir: runs, name: dqn_prioritized_nstep}
+  callbacks:
+    - class_path: rbpipe.recipes.evaluation.Evaluation
+      init_args:
+        env: CartPole-v1
+        num_envs: 20
+        episodes: 20
+        every_n_batches: 500
+        stop_at_return: 490
