@@ -1,0 +1,27 @@
+"""rbpipe's benchmarks. Each group is a module whose ``run()`` returns rows of the results table."""
+
+import importlib
+
+import torch
+
+from benchmarks.results import Result
+
+GROUPS = (
+    "sampling",
+    "writing",
+    "pixels",
+    "pipeline",
+    "text",
+    "scale",
+    "processes",
+    "checkpoints",
+    "startup",
+    "training",
+    "datasets",
+    "cluster",
+)
+
+
+def run_group(name: str) -> list[Result]:
+    torch.manual_seed(0)
+    return importlib.import_module(f"benchmarks.{name}").run()
