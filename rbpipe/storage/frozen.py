@@ -1,85 +1,150 @@
 """Rows written once to plain files, then mapped read-only: the form of a dataset cache."""
 
+import contextlib
 import json
+import math
 import os
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, Self
 
 import numpy as np
 import xxhash
 
+from rbpipe.arguments import Key
 from rbpipe.episodes import EpisodeRule
-from rbpipe.schema import Rows, Schema, declared_dtypes
+from rbpipe.schema import Columns, Rows, Schema, declared_dtypes
 from rbpipe.storage.arena import Arena, Directory, map_file
 from rbpipe.storage.kinds import Storage
-from rbpipe.storage.table import Table, describe, record_layout
+from rbpipe.storage.table import Table, as_bytes, describe, record_layout
+from rbpipe.storage.twins import twin_keys
 from rbpipe.timeline import CLOSED, HEAD, Geometry
 
-_STAGING_BYTES = 4 << 20
+_BLOCK_BYTES = 2 << 20
+_NARROWEST_TWIN = 256  # below this, following a link costs more than reading the copy
 _STREAM = np.zeros(1, np.int64)
+_FILES = ("records", "edges", "text", "spill", "spill_links", "meta.json")
 
 
 class FrozenWriter:
-    """Streams rows into an empty folder, through a small ring. A clean exit makes it whole."""
+    """Streams rows into an empty folder. A clean exit makes it whole.
+
+    Rows are packed into a ring of two blocks, of which one fills while a thread writes the other.
+    Wide fields are stored once with their twins under ``"next"``, as with ``share_next``.
+    """
 
     def __init__(self, folder: str | Path, dtypes: Mapping[Any, Any] | None = None) -> None:
         self._folder = Path(folder)
         self._dtypes = declared_dtypes(dtypes)
         self._ring: Table | None = None
-        self._files: dict[str, IO[bytes]] = {}
-        self._digest = xxhash.xxh3_128()
+        self._rows = self._spilled = 0
+        self._records_digest, self._spill_digest = xxhash.xxh3_128(), xxhash.xxh3_128()
+        self._writing: Future[None] | None = None
 
     def __enter__(self) -> Self:
-        for name in ("records", "edges", "text", "meta.json"):
-            self._files[name] = (self._folder / name).open("xb")
+        with contextlib.ExitStack() as stack:
+            self._files: dict[str, IO[bytes]] = {
+                name: stack.enter_context((self._folder / name).open("xb")) for name in _FILES
+            }
+            self._thread = stack.enter_context(ThreadPoolExecutor(1, "rbpipe-import"))
+            self._resources = stack.pop_all()
         return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        with self._resources:
+            if error is None:
+                self._finish()
 
     def append(self, rows: Any) -> None:
         parsed = Rows(rows)
         (count,) = parsed.leading(1)
-        if self._ring is None:
-            schema = Schema.infer(parsed, 1, self._dtypes)
-            length = max(_STAGING_BYTES // max(record_layout(schema, [])[1], 1), 2)
-            rule = EpisodeRule.resolve(schema, None, None)
-            meta = describe(Geometry(1, length, length), schema, [], rule)
-            self._ring = Table(Directory(Arena(), meta))
-        ring, timeline = self._ring, self._ring.timeline
-        columns, done = ring.encode(ring.schema.conform(parsed, (count,))), 0
+        ring = self._ring = self._ring or self._lay_out(Schema.infer(parsed, 1, self._dtypes))
+        columns, done = ring.encode(self._schema.conform(parsed, (count,))), 0
+        if self._twins and count:
+            self._spill(columns, count)
         while done < count:
-            cell = int(timeline.clock[0, HEAD]) % timeline.length
-            # Never a whole ring, since a row's edge depends on the row before.
-            step = min(count - done, timeline.length - max(cell, 1))
+            step = min(count - done, self._block - self._rows % self._block)
             ring.append(columns, _STREAM, _STREAM + done, step)
-            self._files["records"].write(records := ring.records[cell : cell + step].data)
-            self._digest.update(records)
-            self._files["edges"].write(timeline.edges[cell : cell + step].data)
-            done += step
+            done, self._rows = done + step, self._rows + step
+            if not self._rows % self._block:
+                self._hand_over(ring, self._block)
 
     def end_episode(self) -> None:
         if self._ring is not None:
             self._ring.timeline.clock[0, CLOSED] = 1
 
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        try:
-            if error is None:
-                self._finish()
-        finally:
-            for file in self._files.values():
-                file.close()
+    def _lay_out(self, schema: Schema) -> Table:
+        self._schema, self._twins = schema, _wide_twins(schema)
+        offsets, width = record_layout(schema, self._twins)
+        self._block = max(_BLOCK_BYTES // (width + 1), 1)
+        stored = Schema([schema.fields[key] for key in offsets], schema.nodes)
+        geometry = Geometry(1, 2 * self._block, 2 * self._block)
+        rule = EpisodeRule.resolve(schema, None, None)
+        return Table(Directory(Arena(), describe(geometry, stored, [], rule)))
+
+    def _spill(self, columns: Columns, count: int) -> None:
+        """Write the ``next`` values that the following row does not hold, and the links to them."""
+        spills, following = np.arange(count) == count - 1, []
+        for key in self._twins:
+            current, successor = (as_bytes(columns[k]).numpy() for k in (key, ("next", *key)))
+            if current[1:].ctypes.data != successor.ctypes.data:  # else both view one array
+                spills[:-1] |= (current[1:] != successor[:-1]).any(axis=1)
+            following.append(successor)
+        entries = np.concatenate([values[spills] for values in following], axis=1)
+        links = (self._spilled + np.cumsum(spills, dtype=np.int64)) * spills
+        self._spilled += len(entries)
+        for name, values in (("spill", entries), ("spill_links", links)):
+            self._files[name].write(values.data)
+            self._spill_digest.update(values.data)
+
+    def _hand_over(self, ring: Table, count: int) -> None:
+        """Start writing the newest ``count`` rows, once the other block is free again."""
+        self._wait()
+        start = (self._rows - count) % (2 * self._block)
+        self._files["edges"].write(ring.timeline.edges[start : start + count].data)
+        self._writing = self._thread.submit(self._write, ring.records[start : start + count])
+
+    def _write(self, records: np.ndarray) -> None:
+        file = self._files["records"]
+        start = file.tell()
+        file.write(records.data)
+        self._records_digest.update(records.data)
+        # On fresh pages this only starts the disk's work, so that little is left for the sync.
+        os.posix_fadvise(file.fileno(), start, records.nbytes, os.POSIX_FADV_DONTNEED)
+
+    def _wait(self) -> None:
+        if self._writing is not None:
+            self._writing.result()
 
     def _finish(self) -> None:
-        ring = self._ring
-        if ring is None or not (rows := int(ring.timeline.clock[0, HEAD])):
+        ring, rows = self._ring, self._rows
+        if ring is None or not rows:
             raise ValueError("The dataset has no rows.")
+        if rest := rows % self._block:
+            self._hand_over(ring, rest)
+        self._wait()
+        meta = describe(Geometry(1, rows, rows), self._schema, self._twins, ring.rule)
+        shapes = meta["files"] = {"records": [rows, ring.width], "edges": [rows]}
         if ring.text is not None:
-            self._files["text"].write(ring.text.used().data)
-        meta = {**ring.directory.meta, "geometry": [1, rows, rows]}
-        meta["digest"] = self._digest.hexdigest()  # spares each reader a pass over the rows
+            shapes["text"] = [self._files["text"].write(ring.text.used().data)]
+        if self._twins:
+            width = sum(self._schema.fields[key].nbytes for key in self._twins)
+            shapes |= {"spill": [self._spilled, width], "spill_links": [8 * rows]}
+        # This spares each reader a pass over the rows.
+        meta["digest"] = self._records_digest.hexdigest() + self._spill_digest.hexdigest()
         self._files["meta.json"].write(json.dumps(meta).encode())
         for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())
+
+
+def _wide_twins(schema: Schema) -> list[Key]:
+    try:
+        twins = twin_keys(schema, True)
+    except ValueError:  # it has none
+        return []
+    return [key for key in twins if schema.fields[key].nbytes >= _NARROWEST_TWIN]
 
 
 class FrozenStorage(Storage):
@@ -91,19 +156,14 @@ class FrozenStorage(Storage):
         super().__init__(self._meta["geometry"][1])
 
     def _contents(self, arena: Arena) -> Directory:
-        directory, rows = Directory(arena, dict(self._meta)), self.max_size
-        schema = Schema.from_json(self._meta["schema"])
-        shapes = {"records": (rows, record_layout(schema, [])[1]), "edges": (rows,), "text": None}
-        for name, shape in shapes.items():
-            if shape or any(field.text for field in schema.fields.values()):
-                directory.arrays[name] = _map(self.folder / name, shape)
-        directory.array("clock", (1, 4), np.int64)[0, HEAD] = rows
+        directory = Directory(arena, dict(self._meta))
+        for name, shape in self._meta["files"].items():
+            path = self.folder / name
+            if path.stat().st_size != math.prod(shape):
+                raise ValueError(f"{path} has the wrong size. Delete {self.folder.parent}.")
+            # The kernels are compiled for writable arrays. Copy-on-write would be charged against
+            # the machine's memory, though, so the bulk stays read-only, with a gather of its own.
+            array = map_file(path, "r" if name in ("records", "spill") else "c", tuple(shape))
+            directory.arrays[name] = array.view(np.int64) if name == "spill_links" else array
+        directory.array("clock", (1, 4), np.int64)[0, HEAD] = self.max_size
         return directory
-
-
-def _map(path: Path, shape: tuple[int, ...] | None) -> np.ndarray:
-    if shape is not None and path.stat().st_size != np.prod(shape):
-        raise ValueError(f"{path} has the wrong size. Delete {path.parent} to have it rebuilt.")
-    # The kernels are compiled for writable arrays. Copy-on-write would be charged against the
-    # machine's memory, though, so the records stay read-only, and get a gather of their own.
-    return map_file(path, "r" if path.name == "records" else "c", shape)
