@@ -1,5 +1,6 @@
 """Folders that are derived from a source: built once, whole or not at all, and never stale."""
 
+import errno
 import json
 import os
 import shutil
@@ -21,7 +22,7 @@ def cache_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
 
 
 def cached(cache_dir: Path, source: Path, recipe: Any, build: Callable[[Path], None]) -> Path:
-    """The folder that ``build`` fills from ``source``. ``recipe`` is JSON for what it depends on."""
+    """The folder that ``build`` fills from ``source``. ``recipe`` is its options, as JSON."""
     if cache_dir.is_relative_to(source):
         raise ValueError(f"The cache {cache_dir} lies inside {source}. Pass another cache_dir.")
     name, state = _digest([str(source), recipe]), _state_of(source)
@@ -46,8 +47,13 @@ def cached(cache_dir: Path, source: Path, recipe: Any, build: Callable[[Path], N
             for outdated in cache_dir.glob(f"{name}-*"):
                 shutil.rmtree(outdated)
             partial.rename(entry)
-        except BaseException:
+        except BaseException as error:
             shutil.rmtree(partial, ignore_errors=True)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                mend = "Free some space, or pass a cache_dir on a larger disk."
+                raise OSError(
+                    error.errno, f"{source} does not fit in {cache_dir}. {mend}"
+                ) from error
             raise
     return entry
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,6 +40,8 @@ def locate(dataset_id: str, root: str | os.PathLike[str] | None, download: bool)
 def _download(dataset_id: str, root: Path) -> None:
     purpose = f"{dataset_id!r} is not in {root}, and downloading it"
     minari = require("minari", "minari", purpose)
+    for abandoned in root.glob(".download-*"):  # by a process that was killed
+        shutil.rmtree(abandoned)
     # Minari downloads in place, and would later take an interrupted download for a dataset.
     with tempfile.TemporaryDirectory(prefix=".download-", dir=root) as staging:
         try:

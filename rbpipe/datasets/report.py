@@ -17,9 +17,10 @@ from rbpipe.datasets.summary import Summary, summarize
 def main(argv: list[str]) -> None:
     options = vars(_parser().parse_args(argv))
     source, plot, as_json = options.pop("source"), options.pop("plot"), options.pop("json")
+    options["keys"] = dict(options["keys"])
     try:
         with redirect_stdout(sys.stderr):  # Minari prints while it downloads
-            dataset = Dataset(source, **options | {"keys": dict(options["keys"])})
+            dataset = Dataset(source, **options)
         summary = summarize(dataset.rows)
         if plot is not None:
             _save_plot(summary, source, plot.expanduser())

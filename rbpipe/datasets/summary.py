@@ -34,7 +34,9 @@ def summarize(rows: Path) -> Summary:
             "shape": list(leaf.shape[1:]),
             "bytes": leaf.nbytes * int(lengths.sum()),
         }
-        for key, leaf in example.items()
+        for key, leaf in sorted(
+            example.items(), key=lambda item: (item[0][:1] == ("next",), item[0])
+        )
     ]
     reward_keys = [key for key in _REWARD_KEYS if isinstance(example.get(key), torch.Tensor)]
     if not reward_keys:

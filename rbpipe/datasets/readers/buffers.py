@@ -1,6 +1,7 @@
 """Rows out of an rbpipe buffer: one restored from a checkpoint, or a dataset being split."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,13 @@ MARKER = "rbpipe.json"
 
 
 def read(path: Path, notes: Notes) -> Iterator[Run]:
-    with ReplayBuffer(storage=storage_for(path)) as buffer:
-        buffer.loads(path)
+    with ExitStack() as stack:
+        try:
+            buffer = stack.enter_context(ReplayBuffer(storage=storage_for(path)))
+            buffer.loads(path)
+        except (ValueError, TypeError) as error:
+            message = f"{path} must be a whole checkpoint of one buffer with rows of one shape."
+            raise ValueError(f"{message} {error}") from error
         yield from episode_runs(buffer, progress(buffer.episodes(), path, " episodes"))
 
 

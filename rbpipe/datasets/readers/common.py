@@ -44,7 +44,7 @@ def spans(start: int, stop: int, row_bytes: int) -> list[slice]:
 
 
 def progress(items: Iterable[Item], path: Path, unit: str) -> Iterable[Item]:
-    return tqdm(items, desc=f"Importing {path.name}", unit=unit, delay=0.5)
+    return tqdm(items, desc=f"Importing {path.name}", unit=unit, delay=0.5, mininterval=0.5)
 
 
 def require(module: str, package: str, purpose: str) -> ModuleType:

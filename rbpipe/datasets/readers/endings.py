@@ -20,7 +20,7 @@ class Endings(NamedTuple):
 def find_endings(
     marks: dict[str, np.ndarray], rows: int, limit: int | None, notes: Notes
 ) -> Endings:
-    """``marks`` holds those of ``MARKS`` that the file has; ``limit`` is an episode's most steps."""
+    """``marks`` holds those of ``MARKS`` that the file has; ``limit`` is the time limit."""
     unset = np.zeros(rows, bool)
     terminated, truncated = marks.get("terminated", unset), marks.get("truncated", unset)
     done = terminated | truncated | marks.get("done", unset)

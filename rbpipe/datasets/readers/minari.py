@@ -41,6 +41,8 @@ def read(path: Path, notes: Notes) -> Iterator[Run]:
             fields = _transitions(episode, steps, f"{path}: {place}") | _infos(
                 episode, steps, notes
             )
+            if fields["next", "done"][:-1].any():
+                notes.add("Some episodes go on after an end flag, and count as several episodes.")
             yield Run(fields, place, ends_episode=True)
     if total_steps != dataset.total_steps:
         raise ValueError(

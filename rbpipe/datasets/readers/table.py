@@ -48,6 +48,11 @@ def read_table(
                 "episode's last row has none: it repeats its own observation and has "
                 "('next', 'observed') unset. Do not bootstrap from it."
             )
+        elif drop_unobserved:
+            raise ValueError(
+                f"{path} has neither next observations nor episode ends, so drop_unobserved would "
+                "drop every row. Give the ends with keys= or max_episode_steps=."
+            )
         else:
             notes.add("Without next observations or episode ends, rows get no next observation.")
     if drop_unobserved and observed is not None:

@@ -105,12 +105,15 @@ def _json(file: Path) -> Any:
 
 
 def _pytree_columns(folder: Path, entries: dict[str, Any]) -> Fields:
-    columns: Fields = {}
-    for name, entry in entries.items():
-        parts = name.split(".")
-        key = () if name == _BARE_TENSOR else tuple(part.replace("_<dot>_", ".") for part in parts)
-        columns[key] = _Column(folder / f"{'/'.join(parts).lstrip('/')}.memmap", entry)
-    return columns
+    # A name joins its keys with dots, so only the files tell nesting from a dot within a key.
+    files = {
+        file.relative_to(folder).with_suffix("").parts: file for file in folder.rglob("*.memmap")
+    }
+    keys = {".".join(key): key for key in files}
+    return {
+        () if name == _BARE_TENSOR else keys[name]: _Column(files[keys[name]], entry)
+        for name, entry in entries.items()
+    }
 
 
 def _shared_sizes(shapes: list[tuple[int, ...]]) -> list[int]:

@@ -1,0 +1,82 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from rbpipe import LazyTensorStorage, ReplayBuffer
+from rbpipe.cli import main
+
+
+@pytest.fixture
+def inspect(capsys):
+    def inspect(*arguments):
+        main(["inspect", *map(str, arguments)])
+        return capsys.readouterr().out
+
+    return inspect
+
+
+def test_json_has_fields_lengths_and_returns(inspect, episodes_file):
+    report = json.loads(inspect(episodes_file, "--json"))
+    assert (report["format"], report["episodes"], report["rows"]) == ("npz", 20, 230)
+    lengths = np.arange(2, 22)
+    assert report["lengths"] == {"mean": 11.5, "std": lengths.std(), "min": 2, "max": 21}
+    assert report["returns"] == {"mean": 5.75, "std": lengths.std() / 2, "min": 1, "max": 10.5}
+    observation = {"key": ["observation"], "dtype": "float32", "shape": [2], "bytes": 1840}
+    assert observation in report["fields"]
+    assert report["bytes"] == 230 * (8 + 8 + 8 + 4 + 3) and report["notes"] == []
+
+
+def test_returns_count_every_step_of_a_file_without_next_observations(inspect, tmp_path):
+    starts = np.array([1, 0, 0, 1, 0, 0, 0, 1], bool)
+    arrays = {"obs": np.zeros((8, 4)), "u": np.zeros(8), "rewards": np.ones(8)}
+    np.savez(tmp_path / "expert.npz", **arrays, episode_starts=starts)
+    for _ in range(2):
+        text = inspect(tmp_path / "expert.npz", "--key", "action=u")
+        assert "3 episodes, 8 rows" in text and "mean return 2.67 " in text
+        assert "Note: The file has no next observations" in text
+
+
+@pytest.mark.parametrize("data_format", ["hdf5"])
+def test_a_minari_id_with_text(inspect, babyai):
+    report = json.loads(inspect(babyai.id, "--json"))
+    assert report["returns"]["mean"] == pytest.approx(np.mean([sum(e.rewards) for e in babyai]))
+    types = {tuple(field["key"]): field["dtype"] for field in report["fields"]}
+    assert types["observation", "mission"] == "str"
+
+
+def test_rows_without_rewards_have_no_returns(inspect, tmp_path):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(4))
+    buffer.extend({"x": np.zeros(3)})
+    buffer.dumps(tmp_path / "saved")
+    assert json.loads(inspect(tmp_path / "saved", "--json"))["returns"] is None
+    assert "mean return" not in inspect(tmp_path / "saved", "--plot", tmp_path / "plot.png")
+
+
+@pytest.mark.parametrize("rewards", [[1.0, np.nan], [np.inf, np.inf], [0.3, 0.1 + 0.2]])
+def test_odd_returns_still_give_json_and_a_plot(inspect, tmp_path, rewards):
+    source = tmp_path / r"costs $\nocommand$.npz"
+    np.savez(source, obs=[0, 1], actions=[0, 1], rewards=rewards, dones=[1, 1])
+    output = inspect(source, "--json", "--plot", tmp_path / "new folder" / "plot.png")
+    assert json.loads(output, parse_constant=pytest.fail)["episodes"] == 2
+    with Image.open(tmp_path / "new folder" / "plot.png") as picture:
+        assert picture.format == "PNG"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["typo.npz"], "typo.npz does not exist"),
+        (["no/such-v0", "--no-download"], "no Minari dataset 'no/such-v0'"),
+        (["episodes.npz", "--plot", "plot.xyz"], "'xyz' is not supported"),
+        (["episodes.npz", "--key", "action"], "observation=states"),
+        (["episodes.npz", "--max-episode-steps", "0"], "at least 1"),
+    ],
+)
+def test_bad_input_is_a_short_message(episodes_file, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(episodes_file.parent)
+    with pytest.raises(SystemExit, match="2"):
+        main(["inspect", *arguments])
+    output = capsys.readouterr()
+    assert message in output.err and not output.out
