@@ -8,21 +8,21 @@ data:
       storage:
         class_path: rbpipe.LazyTensorStorage
         # n-step returns follow an episode, so each environment needs its own stream.
-        init_args: {max_size: 100_000, ndim: 2}
+        init_args: {max_size: 200_000, ndim: 2}
       sampler:
         class_path: rbpipe.PrioritizedSampler
         init_args: {alpha: 0.6, beta: 0.4}
       views:
         - class_path: rbpipe.NStep
-          init_args: {n: 3, gamma: 0.99}
+          init_args: {n: 3, gamma: 0.997}
       batch_size: 128
   collector:
     class_path: rbpipe.GymCollector
     init_args:
       env: CartPole-v1
-      num_envs: 4
+      num_envs: 32
       warmup_steps: 1000
-      steps_per_batch: 4
+      steps_per_batch: 32
   batches_per_epoch: 1000
 
 model:
@@ -31,14 +31,14 @@ model:
     network:
       class_path: rbpipe.recipes.networks.MLP
       init_args: {inputs: 4, outputs: 2, hidden: [128, 128]}
-    learning_rate: 1e-3
-    target_update_batches: 25
-    exploration_batches: 3000
-    beta_batches: 20_000
+    learning_rate: 3e-3
+    target_update_batches: 10
+    exploration_batches: 1500
+    beta_batches: 10_000
 
 trainer:
   accelerator: cpu
-  max_epochs: 40
+  max_epochs: 25
   logger:
     class_path: lightning.pytorch.loggers.CSVLogger
     init_args: {save_dir: runs, name: dqn_prioritized_nstep}

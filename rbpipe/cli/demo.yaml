@@ -7,16 +7,16 @@ data:
     init_args:
       storage:
         class_path: rbpipe.LazyTensorStorage
-        init_args: {max_size: 100_000}
+        init_args: {max_size: 200_000}
       sampler: rbpipe.RandomSampler
       batch_size: 128
   collector:
     class_path: rbpipe.GymCollector
     init_args:
       env: CartPole-v1
-      num_envs: 4
+      num_envs: 32
       warmup_steps: 1000
-      steps_per_batch: 4
+      steps_per_batch: 32
   batches_per_epoch: 1000
 
 model:
@@ -25,14 +25,14 @@ model:
     network:
       class_path: rbpipe.recipes.networks.MLP
       init_args: {inputs: 4, outputs: 2, hidden: [128, 128]}
-    learning_rate: 1e-3
+    learning_rate: 3e-3
     gamma: 0.99
-    target_update_batches: 25
-    exploration_batches: 3000
+    target_update_batches: 10
+    exploration_batches: 1500
 
 trainer:
   accelerator: cpu
-  max_epochs: 40
+  max_epochs: 25
   logger:
     class_path: lightning.pytorch.loggers.CSVLogger
     init_args: {save_dir: runs, name: dqn_cartpole}
