@@ -40,23 +40,31 @@ def in_turns(
     rounds: int = 31,
     turn: float = 0.015,
     settle: Job = lambda: None,
+    lead_in: int = 0,
 ) -> dict[str, float]:
     """Seconds a call, from turns of about ``turn`` seconds each.
 
-    A contender may bring a list of settings, and its fastest counts.
+    A contender may bring a list of settings, and its fastest counts. Each turn begins with
+    ``lead_in`` untimed calls, which use up whatever was prefetched during the others' turns.
     """
+
+    def take_turn(job: Job, calls: int) -> float:
+        for _ in range(lead_in):
+            job()
+        return seconds(job, calls, settle)
+
     trials = {}
     for name, settings in contenders.items():
         for number, job in enumerate(settings if isinstance(settings, list) else [settings]):
-            trials[name, number] = partial(seconds, job, _calls_in(turn, job, settle), settle)
+            trials[name, number] = partial(take_turn, job, _calls_in(turn, partial(take_turn, job)))
     times = medians(trials, rounds)
     return {name: min(t for (of, _), t in times.items() if of == name) for name in contenders}
 
 
-def _calls_in(turn: float, job: Job, settle: Job) -> int:
-    seconds(job, 1, settle)  # the first call compiles and allocates
+def _calls_in(turn: float, time_each: Callable[[int], float]) -> int:
+    time_each(1)  # the first call compiles and allocates
     calls = 1
-    while (each := seconds(job, calls, settle)) * calls < turn / 2:
+    while (each := time_each(calls)) * calls < turn / 2:
         calls *= 2
     return max(round(turn / each), 1)
 

@@ -43,7 +43,8 @@ def _with_and_without_prefetch(rows: TensorDict, size: int, **options: Any) -> d
 
 def _flat_out(what: str, rows: TensorDict, stage: Any) -> Result:
     passes = _with_and_without_prefetch(rows, ROWS, transform=stage)
-    times = in_turns({name: batches.__next__ for name, batches in passes.items()}, turn=0.03)
+    contenders = {name: batches.__next__ for name, batches in passes.items()}
+    times = in_turns(contenders, turn=0.03, lead_in=PREFETCH)
     return overhead(f"{what}: prefetch", times, "no prefetch", 2, ours="prefetch")
 
 
@@ -98,5 +99,5 @@ def _worker(rows: TensorDict) -> list[Result]:
             "a stock DataLoader": iter(stock).__next__,
             "rbpipe": iter(rbpipe.ReplayLoader(buffer, **one_worker)).__next__,
         }
-        times = in_turns(contenders, rounds=9, turn=0.2)
+        times = in_turns(contenders, rounds=9, turn=0.2, lead_in=PREFETCH)
     return speedups("A batch from a worker", times, {"a stock DataLoader": 3})

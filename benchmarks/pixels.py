@@ -28,10 +28,12 @@ def run() -> list[Result]:
 
 def _sample(where: str, rows: TensorDict, storage: Any, peer_storage: Any) -> list[Result]:
     fields = list(rows.values(include_nested=True, leaves_only=True))
+    outputs = [field[:BATCH].clone() for field in fields]  # fresh ones would cost page faults
 
-    def index_select() -> list[torch.Tensor]:
+    def index_select() -> None:
         index = torch.randint(PIXEL_ROWS, (BATCH,))
-        return [field.index_select(0, index) for field in fields]
+        for field, output in zip(fields, outputs, strict=True):
+            torch.index_select(field, 0, index, out=output)
 
     contenders = {
         "rbpipe": full_rbpipe(rows, PIXEL_ROWS, storage(PIXEL_ROWS)).sample,

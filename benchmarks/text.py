@@ -7,7 +7,7 @@ from benchmarks.measure import in_turns
 from benchmarks.results import Result, overhead, speedups
 from benchmarks.workloads import full_rbpipe, full_torchrl, transitions
 
-SIZE, MISSIONS = 100_000, 1000
+SIZE, MISSIONS = 20_000, 1000
 
 
 def run() -> list[Result]:
