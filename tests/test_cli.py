@@ -131,6 +131,7 @@ def test_a_resume_keeps_the_rows_and_the_curve_and_is_repeatable():
         ("inputs: 4", "inputs: 5", "inputs=5"),
         ("max_epochs: 1", "max_epochs: 1\n  max_epochs: 2", "line 24 and again on line 25"),
         ("  max_epochs", "\tmax_epochs", "line 24"),
+        pytest.param(CONFIG, "", "holds no settings", id="empty"),
     ],
 )
 def test_a_bad_config_gets_a_short_message(right, wrong, message, capsys):

@@ -11,6 +11,8 @@ _WRAPPERS = ("Parser key ", "Does not validate against ", "Problem with given cl
 def describe(error: BaseException) -> str:
     """jsonargparse lists every type that it tried at every level. The innermost cause suffices."""
     from_parsing = isinstance(error, jsonargparse.ArgumentError)
+    if from_parsing and str(error).startswith("Unexpected config"):
+        return "The config holds no settings. It needs the keys data, model and trainer."
     path: list[str] = []
     while str(error).startswith(_WRAPPERS) and error.__cause__ is not None:
         message, error = str(error), error.__cause__
