@@ -199,6 +199,9 @@ class ReplayBuffer(ReplaySource):
             return rows
         return rows.unflatten(0, shape) if shape else rows[0]
 
+    def __setitem__(self, slots: Any, rows: Any) -> None:
+        raise TypeError("Read the rows, change their fields, and pass them to update_rows().")
+
     def episodes(self) -> list[torch.Tensor]:
         """The slots of each run of consecutive steps: stream by stream, oldest first."""
         with self._contents.lock:

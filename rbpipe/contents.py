@@ -15,7 +15,7 @@ from rbpipe.sampling.samplers import PrioritizedSampler, Sampler
 from rbpipe.sampling.views import FrameStack, NStep, View
 from rbpipe.schema import Schema
 from rbpipe.storage.arena import Directory
-from rbpipe.storage.counters import DIRTY, DRAWN, LIVE, ROW_VERSION, WRITTEN
+from rbpipe.storage.counters import DIRTY, DRAWN, LIVE, WRITTEN
 from rbpipe.storage.kinds import Storage
 from rbpipe.storage.shared import SharedArena
 from rbpipe.storage.table import Table, describe
@@ -181,7 +181,6 @@ class Contents:
     def change(self, action: Callable[..., Result], *args: Any) -> Result:
         """Run ``action`` so that an interruption leaves a mark. The caller holds the lock."""
         counters = self.counters
-        self.arena.announce_change()
         counters[DIRTY] = 1
         try:
             result = action(*args)
@@ -199,7 +198,7 @@ class Contents:
             if self.tickets:
                 for ticket in list(self.tickets):
                     ticket.protect(appending)
-        counters[ROW_VERSION] += 1
+        self.arena.announce_change(to_rows=True)
 
     def repair(self) -> None:
         """Derive everything afresh from the rows, after a change that stopped part-way."""

@@ -49,6 +49,7 @@ class BatchIterator:
             self._before()
         taken = running.take(running.progress.batch_size)
         if taken is END:
+            running.progress.ended = not self._over
             self.close()
             raise StopIteration
         if self._after is not None:

@@ -15,6 +15,10 @@ class BufferFinished(RuntimeError):
     """``finish()`` was called: a write is refused, or ``sample()`` would wait for ever."""
 
 
+class WaitTimeout(TimeoutError):
+    """A wait ran out, as opposed to a ``TimeoutError`` that a stage raised."""
+
+
 class RateLimiter:
     """Holds sampling back until there are enough rows, and keeps both sides near a ratio.
 
@@ -108,7 +112,7 @@ class Waiters:
                 while (result := attempt()) is None:
                     left = None if deadline is None else deadline - time.monotonic()
                     if left is not None and left <= 0:
-                        raise TimeoutError(f"Timed out waiting for {what}.")
+                        raise WaitTimeout(f"Timed out waiting for {what}.")
                     self._changed.wait(min(pause, left or pause) if self._polls else left)
                     pause = min(2 * pause, _LONGEST_POLL)
                 return result

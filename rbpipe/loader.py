@@ -92,6 +92,7 @@ class ReplayLoader:
         self._resuming = False
         self._fixed_epoch: int | None = None  # for validation, which repeats one epoch
         self._before_batch: Callable[[], None] | None = None
+        self._mid_epoch: Callable[[], bool] | None = None  # asks the trainer, after a resume
 
     def _place(self) -> tuple[int, int]:
         return rank_and_world() if self._shard else (0, 1)
@@ -146,9 +147,11 @@ class ReplayLoader:
             progress.rank = rank
             progress.pending.clear()
         self._progress = progress
+        # A trainer knows best, for it may have ended the epoch early.
+        if self._mid_epoch is not None:
+            return progress if self._mid_epoch() else None
         epoch, saved_epoch = self.sampler.epoch, self._trainer_epoch if resuming else None
         if epoch is not None and saved_epoch is not None:
-            # The trainer knows best, for it may have ended the epoch early, or not yet.
             return progress if epoch == saved_epoch else None
         return None if progress.finished(buffer._feed) else progress
 

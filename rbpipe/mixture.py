@@ -95,7 +95,7 @@ class _MixedTicket(Ticket):
         mixed = _join(batches)
         self._info = {
             k: mixed[k].clone() for k in ("index", ROW_ID, WEIGHT, BUFFER_ID) if k in mixed.keys()
-        }  # noqa: SIM118
+        }
         return mixed
 
     def info(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import torch
 
 from rbpipe.batch import loadable
 from rbpipe.feed import Feed, Overwritten, Patience, Ticket
+from rbpipe.limiter import WaitTimeout
 from rbpipe.native import derive
 from rbpipe.pipeline.engine import Pipeline
 from rbpipe.pipeline.stage import Stage
@@ -61,6 +62,7 @@ class Progress:
     done: tuple[int, Any] = (0, None)  # batches handed out and the cursor after them, set as one
     pending: deque[Pending] = field(default_factory=deque)
     era: tuple[int, int] | None = None
+    ended: bool = False  # its consumer has been told so
     dry: bool = False  # it ended early, because the feed was finished
 
     def finished(self, feed: Feed) -> bool:
@@ -75,6 +77,7 @@ class Progress:
         pending, (count, cursor) = list(self.pending), self.done
         names = ("seed", "epoch", "batch_size", "rank", "world", "cycle", "limit", "worker")
         return {name: getattr(self, name) for name in names} | {
+            "ended": self.ended,
             "done": (count, cursor),
             "pending": [
                 (p.number, p.cursor, p.ticket.save()) for p in pending if p.number >= count
@@ -99,12 +102,18 @@ def _in_worker(feed: Feed, stages: tuple[Stage, ...], local: dict[str, Any], *jo
 def _via_worker(
     workers: Workers, seconds: defaultdict[str, float], ticket: Ticket, key: int
 ) -> Any:
+    # If this process writes meanwhile, the worker may read the new rows, or find none left. The
+    # ticket has then taken a copy, which is sent in their place.
     while True:
         settled = ticket.settled
-        batch, spent = workers.call(ticket.save(), key)
+        try:
+            batch, spent = workers.call(ticket.save(), key)
+        except (Overwritten, NothingToSample):
+            if ticket.settled == settled:
+                raise
+            continue
         for name, amount in spent.items():
             seconds[name] += amount
-        # If this process wrote meanwhile, the worker may have read the new rows. Send the copy.
         if ticket.settled == settled:
             return batch
 
@@ -144,10 +153,10 @@ class Pass:
             taken = self._take_now(batch_size)
         else:
             if not self._lock.acquire(timeout=-1 if timeout is None else timeout):
-                raise TimeoutError("Timed out waiting for another thread's batch.")
+                raise WaitTimeout("Timed out waiting for another thread's batch.")
             try:
                 taken = self._take_queued(batch_size, Patience(timeout, started, self._is_closed))
-            except TimeoutError:
+            except WaitTimeout:
                 raise
             except BaseException:
                 self.stop()  # the traceback keeps this pass alive; a later call starts it again

@@ -47,6 +47,11 @@ class Rows:
     def __init__(self, data: Any) -> None:
         self.leaves: dict[Key, tuple[Any, torch.dtype | None]] = {}
         self.nodes: dict[Key, Shape | None] = {}
+        if isinstance(data, tuple):
+            raise TypeError(
+                "A tuple could be several rows or the fields of one. Pass a list of rows, or a "
+                "dict of fields."
+            )
         self._walk((), data)
         if not self.leaves:
             raise ValueError("A row needs at least one field, and this write has none.")

@@ -167,7 +167,9 @@ class ReplaySource(IterableDataset[Any]):
             self._check_copy()
         progress, self._resume = self._resume, None
         plain = progress and (progress.world, progress.worker, progress.limit) == (1, worker, None)
-        if progress is None or not plain or progress.finished(self._feed):
+        # A worker must not skip to the next epoch while another has batches of this one to go.
+        over = progress and (progress.finished(self._feed) if info is None else progress.ended)
+        if progress is None or not plain or over:
             progress = Progress(seed, self._claim_epoch(), batch_size, worker=worker)
         self._latest = progress
         return self._run(progress, settings)

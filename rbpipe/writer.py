@@ -121,7 +121,7 @@ class Writer:
                 )
             objects = [independent(row) for row in data]
             return Schema([], {}) if objects else None, {OBJECTS: objects}, (len(objects),)
-        if time_dims and isinstance(data, list | tuple):
+        if time_dims and isinstance(data, list):
             if not data:
                 return None, {}, (0,)
             if isinstance(data[0], Mapping) or is_tensor_collection(data[0]):
@@ -260,6 +260,7 @@ class Writer:
                 if len(vacant := slots[(ids == PADDING) & (slots != PADDING)]):
                     raise IndexError(f"Slot {vacant[0]} holds no row, so it has no priority.")
             assert planner.tree is not None
+            contents.arena.announce_change()
             contents.change(planner.tree.update, ids, priorities)
 
     def end_episodes(self, stream: Any) -> None:

@@ -99,8 +99,7 @@ class Snapshots:
                 if rebuild and parts is not None:
                     contents.arena.discard(parts.table.directory)
                 raise
-            if rebuild:
-                contents.counters[names.ROW_VERSION] += 1
+            contents.arena.announce_change(to_rows=rebuild)
             contents.change(self._commit, header, parts if rebuild else None, priorities, shift)
         contents.waiters.wake()
 

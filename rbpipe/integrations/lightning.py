@@ -14,7 +14,7 @@ from tensordict import TensorDict
 from rbpipe.arguments import amount
 from rbpipe.datasets import load_dataset, split_dataset
 from rbpipe.integrations.gymnasium import GymCollector
-from rbpipe.integrations.resume import Resume
+from rbpipe.integrations.resume import Resume, leave_finished_epoch
 from rbpipe.loader import ReplayLoader, from_all_ranks
 from rbpipe.mixture import Mixture
 from rbpipe.pipeline.stage import Stage
@@ -49,7 +49,6 @@ class _Batches:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        self.loader.sampler.set_epoch(epoch)
         if self._on_epoch is not None:
             self._on_epoch()
 
@@ -60,6 +59,13 @@ class _Batches:
         self.close()
         self._iterator = iter(self.loader)
         return self._iterator  # type: ignore[no-any-return]
+
+    # Without these two, Lightning warns on a resume that the loader cannot follow.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The DataModule has restored the position."""
 
     def close(self) -> None:
         if self._iterator is not None:
@@ -80,6 +86,9 @@ class _Monitor(Callback):
 
     def __init__(self) -> None:
         self._batches = 0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        leave_finished_epoch(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
         self._batches += 1

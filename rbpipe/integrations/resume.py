@@ -58,6 +58,23 @@ def _set_random_state(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
 
 
+def leave_finished_epoch(trainer: Trainer) -> None:
+    """Under ``max_steps``, Lightning resumes *inside* an epoch that had ended, for one more batch.
+
+    This puts it on the path that it takes under ``max_epochs``.
+    """
+    loop = trainer.fit_loop
+    epochs, batches = loop.epoch_progress.total, loop.epoch_loop.batch_progress
+    complete = batches.is_last_batch or batches.current.ready >= trainer.num_training_batches
+    closed = epochs.processed == epochs.started and not loop.epoch_loop.restarted_on_train_batch_end
+    if loop.restarting and complete and closed:
+        loop.epoch_loop.restarting = False
+        loop.epoch_loop.on_iteration_done()
+        loop.on_iteration_done()
+        if epochs.completed < epochs.processed:
+            loop.epoch_progress.increment_completed()
+
+
 class Resume:
     """The state of one DataModule, which Lightning files under ``name``."""
 
@@ -97,6 +114,9 @@ class Resume:
         state, self._loaded = self._loaded, None
         if state is None:
             return
+        if trainer is not None:
+            loop = trainer.fit_loop.epoch_loop
+            loader._mid_epoch = lambda: loop.batch_progress.current.ready > 0
         rank, world = rank_and_world()
         own = state["ranks"][min(rank, len(state["ranks"]) - 1)]
         if state["token"] is None:

@@ -9,6 +9,16 @@ import torch
 from rbpipe.arguments import count
 
 
+def _acts_on_writes(fn: Any) -> bool:
+    """TorchRL's transforms can have an inverse half, which would be skipped without a word."""
+    if not hasattr(fn, "in_keys_inv"):
+        return False
+    inner = getattr(fn, "transforms", None)
+    if inner is not None:
+        return any(map(_acts_on_writes, inner))
+    return bool(fn.in_keys_inv) or type(fn).__name__ == "MultiStepTransform"
+
+
 class Stage:
     """A function from a batch to a batch, plain or ``async def``. Batches keep their order.
 
@@ -22,6 +32,11 @@ class Stage:
     def __init__(self, fn: Callable[..., Any], concurrency: int = 1, rng: bool = False) -> None:
         if not callable(fn):
             raise TypeError(f"A stage needs a function, not {fn!r}.")
+        if _acts_on_writes(fn):
+            raise ValueError(
+                f"{type(fn).__name__} acts when rows are written, and stages run only when they "
+                "are read. Apply it before you write; for n-step returns use views=[NStep(...)]."
+            )
         self.fn, self.rng = fn, rng
         self.concurrency = count("concurrency", concurrency)
         self._name: str = getattr(fn, "__name__", type(fn).__name__)

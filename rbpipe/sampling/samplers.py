@@ -127,7 +127,7 @@ class SliceSampler(Sampler):
         strict_length: Skip episodes shorter than a slice. Otherwise they are padded, and
             ``("collector", "mask")`` is true on real steps.
         truncated_key: A flag to set, with the ``done`` beside it, on each slice's last step; or
-            None. ``"auto"`` is ``("next", "truncated")`` for flat output and otherwise None.
+            None. ``"auto"`` is ``("next", "truncated")``, or None for unpadded ``"batch_time"``.
         init_key: A flag to set on each slice's first step, if the rows have it; or None.
         output_layout: ``"flat"``, or ``"batch_time"`` for ``[num_slices, slice_len]``, which marks
             last steps in ``("collector", "slice_end")``.
@@ -150,7 +150,9 @@ class SliceSampler(Sampler):
         if output_layout not in ("flat", "batch_time"):
             raise ValueError(f"output_layout is 'flat' or 'batch_time', not {output_layout!r}.")
         if truncated_key == "auto":
-            truncated_key = ("next", "truncated") if output_layout == "flat" else None
+            truncated_key = (
+                ("next", "truncated") if output_layout == "flat" or not strict_length else None
+            )
         self.num_slices = optional_count("num_slices", num_slices)
         self.slice_len = optional_count("slice_len", slice_len)
         self.traj_key, self.end_key, self.truncated_key, self.init_key = (

@@ -164,11 +164,12 @@ class Arena:
         """Release a draft's arrays, even while a traceback still refers to it."""
         directory.arrays.clear()
 
-    def announce_change(self) -> None:
+    def announce_change(self, to_rows: bool = False) -> None:
         """Call before anything changes, so that a copy never trusts what it read meanwhile."""
         if self._original is not None:
             self._diverge()
         self.counters[VERSION] += 1
+        self.counters[ROW_VERSION] += to_rows
         if self._beacons:
             for beacon in self._beacons.values():
                 beacon[:] = self._versions()

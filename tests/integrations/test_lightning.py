@@ -1,0 +1,356 @@
+import shutil
+
+import pytest
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+
+from rbpipe import (
+    CheckpointError,
+    GymCollector,
+    LazyTensorStorage,
+    NStep,
+    PrioritizedSampler,
+    RateLimiter,
+    ReplayBuffer,
+    ReplayDataModule,
+    ReplayLoader,
+    SamplerWithoutReplacement,
+)
+from tests.ranks import on_two_ranks
+from tests.support import epochs_of, filled, leftovers, numbered, transitions
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+
+
+class Learner(LightningModule):
+    """Its dropout makes the weights depend on torch's global generator too."""
+
+    def __init__(self, after_step=None):
+        super().__init__()
+        self.layers = torch.nn.Sequential(
+            torch.nn.Linear(1, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1)
+        )
+        self.seen, self.after_step = [], after_step
+
+    def training_step(self, batch):
+        self.seen.append((self.current_epoch, batch["x"].tolist()))
+        if self.after_step is not None:
+            self.after_step(self.trainer.datamodule.buffer, batch)
+        return self.layers(batch["x"][:, None].to(self.dtype) / 10).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01)
+
+
+class Validated(Learner):
+    def on_validation_start(self):
+        self.seen.append(("validation", []))
+
+    def validation_step(self, batch):
+        self.seen[-1][1].extend(batch["x"].tolist())
+
+
+def trainer_for(folder, **keywords):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet |= {"enable_checkpointing": "callbacks" in keywords, "accelerator": "cpu"}
+    return Trainer(default_root_dir=folder, **{**quiet, **keywords})
+
+
+def test_r2_epochs_validation_and_accumulation_count_batches(tmp_path):
+    model, trainer = Validated(), trainer_for(tmp_path, max_epochs=2, accumulate_grad_batches=4)
+    data = ReplayDataModule(
+        epochs_of(103, 10, prefetch=3), val_buffer=epochs_of(35, 10, prefetch=3)
+    )
+    trainer.fit(model, datamodule=data)
+    assert (trainer.num_training_batches, trainer.global_step) == (11, 6)
+    for epoch in range(2):
+        assert sorted(x for e, rows in model.seen if e == epoch for x in rows) == list(range(103))
+    sanity, *checks = [rows for when, rows in model.seen if when == "validation"]
+    assert (len(sanity), len(checks), checks[0] == checks[1]) == (20, 2, True)
+    assert sorted(checks[0]) == list(range(35))
+    assert not leftovers()
+
+
+def test_bf16_true_casts_floats_and_keeps_batch_sizes_integers_and_text(tmp_path):
+    batches = []
+    buffer = filled(transitions(300).set("word", ["w"] * 300), batch_size=4)
+    trainer = trainer_for(tmp_path, max_steps=1, precision="bf16-true")
+    trainer.fit(
+        Learner(lambda _, batch: batches.append(batch)), datamodule=ReplayDataModule(buffer)
+    )
+    (batch,) = batches
+    assert batch.batch_size == batch["next"].batch_size == (4,)
+    assert (batch["next", "reward"].dtype, batch["index"].dtype) == (torch.bfloat16, torch.int64)
+    assert batch["word"] == ["w"] * 4
+
+
+def favour_sevens(buffer, batch):
+    buffer.update_priority(batch, (batch["x"] == 7) + 0.001)
+
+
+def test_priorities_flow_back_under_prefetch_and_health_is_logged(tmp_path):
+    buffer = filled(numbered(10), sampler=PrioritizedSampler(alpha=1), batch_size=8, prefetch=3)
+    model, logger = Learner(favour_sevens), CSVLogger(tmp_path)
+    trainer = trainer_for(tmp_path, max_steps=20, logger=logger, log_every_n_steps=10)
+    trainer.fit(model, datamodule=ReplayDataModule(buffer))
+    assert sum(rows.count(7) for _, rows in model.seen[-5:]) >= 38
+    names, *lines = (line.split(",") for line in open(f"{logger.log_dir}/metrics.csv"))  # noqa: SIM115
+    last = dict(zip(map(str.strip, names), map(float, lines[-1]), strict=True))
+    assert {f"replay/{name}" for name in buffer.stats()} <= set(last)
+    assert (len(lines), last["replay/replay_ratio"], last["replay/fill"]) == (2, 16, 1)
+
+
+def write_more(buffer, batch):
+    favour_sevens(buffer, batch)
+    buffer.extend(numbered(3, start=buffer.stats()["written"]))
+
+
+def prioritized(**keywords):
+    return filled(numbered(10), sampler=PrioritizedSampler(), batch_size=3, prefetch=2, **keywords)
+
+
+SETUPS = {
+    "epochs": (lambda seed: ReplayDataModule(epochs_of(10, 3, prefetch=2, seed=seed)), None),
+    "workers": (
+        lambda seed: ReplayDataModule(epochs_of(10, 3, seed=seed), num_workers=seed + 1),
+        None,
+    ),
+    "part epochs": (
+        lambda seed: ReplayDataModule(epochs_of(17, 3, seed=seed), batches_per_epoch=4),
+        None,
+    ),
+    "priorities": (
+        lambda seed: ReplayDataModule(prioritized(seed=seed), batches_per_epoch=4),
+        favour_sevens,
+    ),
+    "live": (
+        lambda seed: ReplayDataModule(prioritized(seed=seed), batches_per_epoch=4),
+        write_more,
+    ),
+    "endless": (lambda seed: ReplayDataModule(prioritized(seed=seed)), write_more),
+}
+
+
+def fit(folder, setup, seed=0, resume=None, kind=Learner, **keywords):
+    make, after_step = SETUPS[setup]
+    torch.manual_seed(seed)
+    model, data = kind(after_step), make(seed)
+    if kind is Validated:
+        data = ReplayDataModule(data.buffer, val_buffer=epochs_of(3, 3))
+    trainer_for(folder, **keywords).fit(model, datamodule=data, ckpt_path=resume)
+    seen = [(epoch, rows) for epoch, rows in model.seen if epoch != "validation"]
+    return seen, [weights.tolist() for weights in model.parameters()]
+
+
+def savers(folder):
+    return [
+        ModelCheckpoint(folder, "batch-{step}", every_n_train_steps=1, save_top_k=-1),
+        ModelCheckpoint(folder, "epoch-{step}", every_n_epochs=1, save_top_k=-1),
+    ]
+
+
+def assert_resumes(folder, setup, cuts, **keywords):
+    batches, weights = fit(folder, setup, callbacks=savers(folder), **keywords)
+    for cut in cuts:
+        when, step = cut.split()
+        resumed = fit(folder, setup, seed=1, resume=folder / f"{when}-step={step}.ckpt", **keywords)
+        assert resumed == (batches[int(step) :], weights), cut
+
+
+CUTS = ["batch 1", "batch 2", "batch 4", "epoch 4", "batch 6"]
+
+
+@pytest.mark.parametrize("end", [{"max_epochs": 3}, {"max_steps": 12}])
+@pytest.mark.parametrize("setup", list(SETUPS)[:-1])
+def test_a_resumed_fit_ends_with_the_same_weights(tmp_path, setup, end):
+    assert_resumes(tmp_path, setup, CUTS, **end)
+
+
+@pytest.mark.parametrize("end", [{"max_epochs": 3}, {"max_steps": 9}])
+@pytest.mark.parametrize("kind", [Learner, Validated])
+def test_it_also_does_with_validation_and_epochs_that_the_trainer_cuts_short(tmp_path, kind, end):
+    cuts = ["batch 1", "batch 3", "epoch 3", "batch 5"]
+    assert_resumes(tmp_path, "epochs", cuts, kind=kind, limit_train_batches=3, **end)
+
+
+@pytest.mark.parametrize("interval", [2, 4])
+def test_it_also_does_from_the_end_of_a_validation(tmp_path, interval):
+    settings = {"kind": Validated, "val_check_interval": interval, "max_epochs": 2}
+    assert_resumes(tmp_path, "epochs", [f"epoch {interval}"], **settings)
+
+
+@pytest.mark.parametrize("stop", [2, 4, 5])
+@pytest.mark.parametrize("setup", ["epochs", "live"])
+def test_a_fit_that_ran_to_max_steps_can_be_saved_and_taken_further(tmp_path, setup, stop):
+    make, after_step = SETUPS[setup]
+    torch.manual_seed(0)
+    trainer = trainer_for(tmp_path, max_steps=stop)
+    trainer.fit(Learner(after_step), datamodule=make(0))
+    trainer.save_checkpoint(tmp_path / "end.ckpt")
+    batches, weights = fit(tmp_path, setup, max_steps=11)
+    resumed = fit(tmp_path, setup, seed=1, resume=tmp_path / "end.ckpt", max_steps=11)
+    # Lightning counts an epoch that max_steps cut short, so only the numbers of epochs differ.
+    assert [rows for _, rows in resumed[0]] == [rows for _, rows in batches[stop:]]
+    assert resumed[1] == weights
+
+
+def test_it_also_does_without_epochs(tmp_path):
+    assert_resumes(tmp_path, "endless", ["batch 1", "batch 5"], max_steps=9)
+
+
+@pytest.mark.parametrize("cut", ["batch-step=2", "batch-step=4", "epoch-step=4"])
+def test_a_bare_loader_resumes_its_order(tmp_path, cut):
+    unbroken, resumed = Learner(), Learner()
+    trainer = trainer_for(tmp_path, max_epochs=3, callbacks=savers(tmp_path))
+    trainer.fit(unbroken, ReplayLoader(epochs_of(10, 3, prefetch=2)))
+    trainer = trainer_for(tmp_path, max_epochs=3)
+    trainer.fit(resumed, ReplayLoader(epochs_of(10, 3)), ckpt_path=tmp_path / f"{cut}.ckpt")
+    assert resumed.seen == unbroken.seen[int(cut[-1]) :]
+
+
+def test_fixed_rows_are_not_copied_and_other_ones_are_noticed(tmp_path):
+    trainer = trainer_for(tmp_path, max_steps=1, callbacks=savers(tmp_path)[:1])
+    trainer.fit(Learner(), datamodule=ReplayDataModule(epochs_of(200_000, 3)))
+    (saved,) = tmp_path.iterdir()
+    assert saved.stat().st_size < 100_000
+    other = filled(numbered(200_000, start=1), sampler=SamplerWithoutReplacement(), batch_size=3)
+    with pytest.raises(CheckpointError, match="not those"):
+        trainer_for(tmp_path, max_steps=2).fit(
+            Learner(), datamodule=ReplayDataModule(other), ckpt_path=saved
+        )
+
+
+@pytest.mark.parametrize("last", [True, "link"])
+def test_live_rows_come_move_and_go_with_their_checkpoint(tmp_path, last):
+    saver = ModelCheckpoint(tmp_path / "a", "{step}", every_n_train_steps=2, save_last=last)
+    batches, _ = fit(tmp_path, "live", max_steps=7, callbacks=[saver])
+    folders = sorted((tmp_path / "a").glob("*.replay"))
+    assert [f.name for f in folders] == ["last.ckpt.replay", "step=6.ckpt.replay"][last == "link" :]
+    assert all(len(list(folder.iterdir())) == 1 for folder in folders)
+    moved = shutil.move(tmp_path / "a", tmp_path / "b")
+    assert fit(tmp_path, "live", max_steps=7, resume=moved / "step=6.ckpt")[0] == batches[6:]
+    shutil.rmtree(moved / "step=6.ckpt.replay")
+    with pytest.raises(CheckpointError, match="rows are missing"):
+        fit(tmp_path, "live", max_steps=7, resume=moved / "step=6.ckpt")
+
+
+def test_a_checkpoint_that_fails_to_be_overwritten_keeps_its_own_rows(tmp_path):
+    class Unsavable(Callback):
+        def on_save_checkpoint(self, trainer, module, checkpoint):
+            checkpoint["fault"] = (lambda: 0) if trainer.global_step == 3 else None
+
+    saver = ModelCheckpoint(tmp_path, "only", every_n_train_steps=1, enable_version_counter=False)
+    with pytest.raises(AttributeError, match="pickle"):
+        fit(tmp_path, "live", max_steps=8, callbacks=[saver, Unsavable()])
+    resumed = fit(tmp_path, "live", max_steps=8, resume=tmp_path / "only.ckpt")
+    assert resumed[0] == fit(tmp_path, "live", max_steps=8)[0][2:]
+
+
+def test_an_unfinished_episode_is_not_joined_to_the_rows_written_after_a_resume(tmp_path):
+    def run(**keywords):
+        buffer = filled(transitions(2, episode=99), capacity=20, batch_size=1, views=NStep(2, 1))
+        model = Learner(lambda buffer, _: buffer.extend(transitions(1, episode=99)))
+        trainer = trainer_for(tmp_path, max_steps=3, callbacks=savers(tmp_path)[:1])
+        trainer.fit(model, datamodule=ReplayDataModule(buffer), **keywords)
+        return list(map(len, buffer.episodes()))
+
+    assert run() == [5]
+    assert run(ckpt_path=tmp_path / "batch-step=1.ckpt") == [3, 2]
+
+
+def test_training_stops_when_a_finished_buffer_has_no_more(tmp_path):
+    model, trainer = Learner(lambda buffer, _: buffer.finish()), trainer_for(tmp_path, max_steps=50)
+    trainer.fit(model, datamodule=ReplayDataModule(prioritized(), batches_per_epoch=4))
+    assert len(model.seen) == 1
+
+
+def test_an_exception_in_a_step_leaves_no_worker(tmp_path):
+    data = ReplayDataModule(epochs_of(99, 3), num_workers=1)
+    with pytest.raises(ZeroDivisionError):
+        trainer_for(tmp_path, max_steps=5).fit(Learner(lambda *_: 1 / 0), datamodule=data)
+    assert not leftovers()
+
+
+def online(**keywords):
+    return ReplayBuffer(storage=LazyTensorStorage(9), batch_size=2, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: ReplayDataModule(), "either a buffer or a dataset"),
+        (lambda: ReplayDataModule(online(), batch_size=3), "batch_size goes with dataset"),
+        (lambda: ReplayDataModule(filled(numbered(1))), "No batch size"),
+        (
+            lambda: ReplayDataModule(
+                online(), collector=GymCollector("CartPole-v1"), num_workers=1
+            ),
+            "stale",
+        ),
+        (
+            lambda: ReplayDataModule(
+                online(limiter=RateLimiter()), collector=GymCollector("CartPole-v1")
+            ),
+            "limiter",
+        ),
+    ],
+)
+def test_misuse_names_its_cause(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
+
+
+class StartedElsewhere(LightningEnvironment):
+    creates_processes_externally = True
+
+
+def ddp_runs(rank, folder):
+    def ddp():
+        strategy = DDPStrategy(cluster_environment=StartedElsewhere())
+        return {"strategy": strategy, "devices": 2, "max_epochs": 2}
+
+    def own_rows(seed):
+        buffer = filled(
+            numbered(10, 100 * rank),
+            sampler=PrioritizedSampler(),
+            batch_size=3,
+            prefetch=2,
+            seed=seed,
+        )
+        return ReplayDataModule(buffer, batches_per_epoch=3, shard=False)
+
+    SETUPS["sharded"] = lambda seed: ReplayDataModule(epochs_of(17, 3, prefetch=2, seed=seed)), None
+    SETUPS["own"] = own_rows, write_more
+    results = {}
+    for setup in ("sharded", "own"):
+        whole = fit(folder, setup, seed=rank, callbacks=savers(folder / setup)[:1], **ddp())
+        saved = folder / setup / "batch-step=2.ckpt"
+        assert fit(folder, setup, seed=5, resume=saved, **ddp()) == (whole[0][2:], whole[1])
+        results[setup] = [rows for _, rows in whole[0]]
+    return results
+
+
+def test_two_ranks_share_epochs_or_keep_their_own_rows_and_resume_exactly(tmp_path):
+    first, second = on_two_ranks(ddp_runs, tmp_path, method="spawn")
+    assert sorted(x for rows in first["sharded"][:3] + second["sharded"][:3] for x in rows) == list(
+        range(17)
+    )
+    assert max(first["own"][0]) < 100 <= min(second["own"][0])
+    (token,) = (tmp_path / "own" / "batch-step=2.ckpt.replay").iterdir()
+    assert sorted(rank.name for rank in token.iterdir()) == ["rank0", "rank1"]
+
+
+@pytest.mark.gpu
+def test_batches_reach_lightning_already_on_its_gpu(tmp_path):
+    class Watcher(Learner):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            devices.append(batch["x"].device)
+            return batch
+
+    devices, trainer = [], trainer_for(tmp_path, max_steps=2, accelerator="gpu", devices=1)
+    trainer.fit(Watcher(), datamodule=ReplayDataModule(prioritized()))
+    assert devices == [trainer.strategy.root_device] * 2

@@ -1,0 +1,75 @@
+"""Rows and helpers that many tests use."""
+
+import asyncio
+import multiprocessing
+import threading
+import time
+
+import torch
+from tensordict import TensorDict
+
+from rbpipe import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
+
+
+def numbered(count, start=0):
+    return TensorDict({"x": torch.arange(start, start + count)}, [count])
+
+
+def transitions(count, start=0, episode=5):
+    """Row ``t`` observes ``t``, earns ``t + 1``, and ends an episode every ``episode`` steps."""
+    steps = torch.arange(start, start + count)
+    ends = (steps % episode == episode - 1)[:, None]
+    following = {
+        "observation": torch.where(ends, -steps[:, None], steps[:, None] + 1).float(),
+        "reward": steps[:, None] + 1.0,
+        "terminated": ends,
+        "truncated": torch.zeros_like(ends),
+        "done": ends.clone(),
+    }
+    fields = {"x": steps, "observation": steps[:, None].float(), "next": following}
+    return TensorDict(fields, [count])
+
+
+def filled(rows, capacity=None, **keywords):
+    keywords.setdefault("storage", LazyTensorStorage(capacity or len(rows)))
+    keywords.setdefault("seed", 0)
+    buffer = ReplayBuffer(**keywords)
+    buffer.extend(rows)
+    return buffer
+
+
+def epochs_of(count, batch_size, **keywords):
+    keywords.setdefault("sampler", SamplerWithoutReplacement())
+    return filled(numbered(count), batch_size=batch_size, **keywords)
+
+
+def values(batches, key="x"):
+    return [batch[key].tolist() for batch in batches]
+
+
+def flat(batches, key="x"):
+    return [value for batch in batches for value in batch[key].flatten().tolist()]
+
+
+def plain(batch):
+    """A batch as nested lists, for comparing exactly."""
+    return {
+        name: plain(v) if isinstance(v, TensorDict) else v.tolist() for name, v in batch.items()
+    }
+
+
+def leftovers():
+    threads = [thread for thread in threading.enumerate() if thread.name.startswith("rbpipe")]
+    return threads + multiprocessing.active_children()
+
+
+def eventually(condition):
+    """Wait for another thread or process. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+async def eventually_async(condition):
+    await asyncio.to_thread(eventually, condition)

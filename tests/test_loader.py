@@ -1,0 +1,122 @@
+import itertools
+import os
+import signal
+
+import pytest
+import torch
+
+from rbpipe import LazyTensorStorage, ReplayLoader, SamplerWithoutReplacement
+from tests.ranks import on_two_ranks
+from tests.support import epochs_of, filled, flat, leftovers, numbered, plain, values
+
+
+def test_len_counts_batches():
+    assert len(ReplayLoader(epochs_of(103, 10))) == 11
+    assert len(ReplayLoader(epochs_of(103, 10, sampler=SamplerWithoutReplacement(True)))) == 10
+    loader = ReplayLoader(filled(numbered(5), batch_size=2), batches_per_epoch=7)
+    assert len(loader) == len(list(loader)) == 7
+    with pytest.raises(TypeError, match="batches_per_epoch"):
+        len(ReplayLoader(loader.buffer))
+
+
+@pytest.mark.parametrize(
+    ("prefetch", "workers", "method"),
+    [(3, 0, None), (0, 1, "fork"), (None, 3, "fork"), (2, 1, "spawn")],
+)
+def test_batches_are_the_same_at_any_prefetch_depth_and_worker_count(prefetch, workers, method):
+    expected, buffer = epochs_of(23, 4), epochs_of(23, 4, prefetch=prefetch)
+    loader = ReplayLoader(buffer, num_workers=workers, multiprocessing_context=method)
+    for _ in range(1 if method == "spawn" else 2):
+        assert list(map(plain, loader)) == list(map(plain, expected))
+
+
+def test_new_loaders_on_one_buffer_do_not_repeat_an_order():
+    buffer = epochs_of(23, 4)
+    assert flat(ReplayLoader(buffer)) != flat(ReplayLoader(buffer))
+
+
+def test_epochs_of_a_set_length_go_on_where_the_last_stopped():
+    loader = ReplayLoader(epochs_of(12, 2, prefetch=2), batches_per_epoch=4)
+    rows = [x for _ in range(3) for x in flat(loader)]
+    assert sorted(rows[:12]) == sorted(rows[12:]) == list(range(12))
+
+
+def test_workers_say_when_their_copy_is_stale_and_get_a_new_one_each_epoch():
+    buffer = epochs_of(20, 2, capacity=99)
+    loader = ReplayLoader(buffer, num_workers=1)
+    with pytest.raises(RuntimeError, match=r"stale copy.*shared=True"):
+        for _ in loader:
+            buffer.add({"x": 20})
+    assert sorted(flat(loader)) == list(range(21))
+
+
+def test_workers_on_a_shared_buffer_written_by_the_training_thread_change_no_batch():
+    def run(workers):
+        buffer = filled(
+            numbered(6), storage=LazyTensorStorage(6, shared=True), batch_size=3, prefetch=3
+        )
+        for step, batch in enumerate(
+            ReplayLoader(buffer, batches_per_epoch=40, num_workers=workers)
+        ):
+            buffer.extend(numbered(4, start=6 + 4 * step))
+            yield batch
+
+    assert values(run(2)) == values(run(0))
+
+
+def test_a_worker_that_dies_is_an_error_and_not_a_hang():
+    buffer = epochs_of(9, 1, transform=lambda batch: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(RuntimeError, match=r"worker \d+ died"):
+        list(ReplayLoader(buffer, num_workers=2))
+    assert not leftovers()
+
+
+def test_workers_do_not_share_torchs_global_random_numbers():
+    buffer = epochs_of(8, 1, transform=lambda batch: torch.rand(()).item())
+    loader = ReplayLoader(buffer, num_workers=2)
+    assert len({*loader, *loader}) == 16
+
+
+SIZES = [(101, 10), (9, 2), (8, 2), (21, 10), (5, 1), (1, 4)]
+
+
+def epochs_by_size(rank):
+    found = {}
+    for rows, batch_size in SIZES:
+        loader = ReplayLoader(epochs_of(rows, batch_size, seed=rank, prefetch=2 * rank))
+        found[rows, batch_size] = len(loader), values(loader), values(loader)
+    return found
+
+
+def test_r6_ranks_get_equally_many_batches_and_every_row_once_though_seeded_differently():
+    ranks = on_two_ranks(epochs_by_size)
+    for (rows, batch_size), steps in zip(SIZES, [6, 3, 2, 2, 3, 1], strict=True):
+        for epoch in (1, 2):
+            batches = [batch for rank in ranks for batch in rank[rows, batch_size][epoch]]
+            assert {len(rank[rows, batch_size][epoch]) for rank in ranks} == {steps}
+            assert all(0 < len(batch) <= batch_size for batch in batches)
+            seen = list(itertools.chain(*batches))
+            assert (set(seen), len(seen)) == (set(range(rows)), max(rows, 2 * steps))
+        assert ranks[0][rows, batch_size][0] == steps
+    assert ranks[0][101, 10][1] != ranks[0][101, 10][2]
+
+
+def other_uses(rank):
+    errors = []
+    for rows in (numbered(8 + rank), numbered(8, start=rank)):
+        with pytest.raises(RuntimeError, match="shard=False") as caught:
+            next(iter(ReplayLoader(filled(rows, batch_size=2))))
+        errors.append(str(caught.value))
+    own = flat(ReplayLoader(epochs_of(30, 4), shard=False))
+    endless = flat(ReplayLoader(filled(numbered(999), batch_size=9), batches_per_epoch=2))
+    return errors, own, endless
+
+
+def test_ranks_that_disagree_fail_together_and_ranks_never_draw_alike():
+    first, second = on_two_ranks(other_uses)
+    assert first[0] == second[0]
+    assert "rows (8 and 9)" in first[0][0]
+    assert "contents" in first[0][1]
+    assert sorted(first[1]) == sorted(second[1]) == list(range(30))
+    assert first[1] != second[1]
+    assert first[2] != second[2]

@@ -1,0 +1,86 @@
+import itertools
+
+import pytest
+import torch
+
+from rbpipe import CheckpointError, Mixture, PrioritizedSampler, ReplayLoader, SliceSampler
+from tests.ranks import on_two_ranks
+from tests.support import epochs_of, filled, flat, numbered, plain, transitions
+
+
+def mixed(**keywords):
+    live = filled(numbered(9, start=100), capacity=20, sampler=PrioritizedSampler(alpha=1, eps=0))
+    return Mixture([epochs_of(10, None), live], [3, 1], 4, seed=0, **keywords)
+
+
+def test_every_batch_has_the_set_shares_and_epochs_run_on_across_batches():
+    batches = list(itertools.islice(mixed(prefetch=2), 10))
+    assert flat(batches, "buffer_id") == [0, 0, 0, 1] * 10
+    rows = flat(batch[:3] for batch in batches)
+    assert all(sorted(rows[at : at + 10]) == list(range(10)) for at in (0, 10, 20))
+    assert min(flat(batch[3:] for batch in batches)) >= 100
+
+
+def test_workers_change_no_batch():
+    runs = [ReplayLoader(mixed(), batches_per_epoch=5, num_workers=n) for n in (0, 2)]
+    assert list(map(plain, runs[0])) == list(map(plain, runs[1]))
+
+
+def test_priorities_and_fields_go_back_to_each_rows_own_buffer():
+    mixture = mixed()
+    batch = mixture.sample(400)
+    mixture.update_tensordict_priority(batch.set("td_error", (batch["x"] == 104).float()))
+    assert set(mixture.sample(400)[300:]["x"].tolist()) == {104}
+    assert mixture.sample()["priority_weight"].tolist() == [1] * 4
+    assert mixture.update_rows(batch.set("x", -batch["x"]), "x") == 19
+    assert flat([buffer[:2] for buffer in mixture.buffers]) == [0, -1, -100, -101]
+
+
+def test_a_batch_has_the_common_fields_after_each_buffers_own_transform():
+    first = {"r": torch.ones(2, dtype=torch.float64), "w": ["a", "a"], "only": [1, 2]}
+    second = {"r": torch.ones(2), "w": ["b", "b"]}
+    buffers = [filled(first, 2, transform=lambda b: b.set("r", b["r"] * 2)), filled(second, 2)]
+    batch = Mixture(buffers, [1, 1], 2).sample()
+    assert (batch["r"].tolist(), batch["r"].dtype, batch["w"]) == (
+        [2, 1],
+        torch.float32,
+        ["a", "b"],
+    )
+    assert "only" not in batch.keys()  # noqa: SIM118
+
+
+def test_shares_are_whole_slices():
+    buffers = [filled(transitions(9), sampler=SliceSampler(slice_len=3)) for _ in range(2)]
+    assert Mixture(buffers, [1, 1], 9).sample()["buffer_id"].tolist() == [0] * 6 + [1] * 3
+
+
+def test_a_load_that_one_buffer_refuses_changes_none(tmp_path):
+    mixed().dumps(tmp_path)
+    other = Mixture([filled(numbered(1), capacity=10), filled({"y": [1]}, capacity=20)], [1, 1], 2)
+    with pytest.raises(CheckpointError, match="do not fit"):
+        other.loads(tmp_path)
+    assert list(map(len, other.buffers)) == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda a, b: Mixture([a, b], [1], 4), "one weight for each"),
+        (lambda a, b: Mixture([a, b], [1, -1], 4), "weight"),
+        (lambda a, b: Mixture([a, b], [100, 1], 4), "some for each"),
+        (lambda a, b: Mixture([a, a], [1, 1], 4), "twice"),
+        (lambda a, b: Mixture([a, b], [1, 1], 4).sample(), "disagree on 'x'"),
+    ],
+)
+def test_misuse_names_its_cause(make, message):
+    with pytest.raises(ValueError, match=message):
+        make(filled(numbered(3)), filled({"x": torch.zeros(3, 2)}, 3))
+
+
+def demonstrations_seen(rank):
+    return flat(batch[:3] for batch in ReplayLoader(mixed(), batches_per_epoch=5))
+
+
+def test_ranks_split_each_epoch_of_a_mixed_buffer():
+    first, second = on_two_ranks(demonstrations_seen)
+    assert sorted(first + second) == sorted(list(range(10)) * 3)

@@ -1,0 +1,353 @@
+"""The buffer beside a slow, obvious model: a Python list of rows for each stream."""
+
+import copy
+import tempfile
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import rbpipe
+from rbpipe import FrameStack, LazyMemmapStorage, LazyTensorStorage, NothingToSample, NStep
+from rbpipe.storage.device import DeviceTable
+
+WINDOW, BATCH, GAMMA, FRAMES, ALPHA, BETA = 3, 6, 0.5, 3, 0.7, 0.5
+PRIORITIES = {"alpha": ALPHA, "beta": BETA, "eps": 0.0}
+SLICES = {"slice_len": WINDOW, "truncated_key": None}
+PADDED = {**SLICES, "strict_length": False}
+SAMPLERS = {
+    "uniform": lambda: rbpipe.RandomSampler(),
+    "epochs": lambda: rbpipe.SamplerWithoutReplacement(),
+    "prioritized": lambda: rbpipe.PrioritizedSampler(**PRIORITIES),
+    "slices": lambda: rbpipe.SliceSampler(**SLICES),
+    "padded": lambda: rbpipe.SliceSampler(**PADDED),
+    "slice epochs": lambda: rbpipe.SliceSamplerWithoutReplacement(**SLICES),
+    "tiles": lambda: rbpipe.SliceSamplerWithoutReplacement(overlap=False, **PADDED),
+    "prioritized slices": lambda: rbpipe.PrioritizedSliceSampler(**PRIORITIES, **SLICES),
+    "prioritized padded": lambda: rbpipe.PrioritizedSliceSampler(**PRIORITIES, **PADDED),
+}
+
+
+class TorchStorage(LazyTensorStorage):
+    """The accelerator's table, which is all torch calls, on the CPU."""
+
+    def _table(self, directory):
+        return DeviceTable(directory, torch.device("cpu"))
+
+
+STORAGES = {
+    "ram": LazyTensorStorage,
+    "twins": lambda *a, **k: LazyTensorStorage(*a, share_next=True, **k),
+    "disk": LazyMemmapStorage,
+    "shared": lambda *a, **k: LazyTensorStorage(*a, shared=True, share_next=True, **k),
+    "torch": TorchStorage,
+}
+
+
+@dataclass
+class Row:
+    serial: int
+    observation: int
+    following: int
+    end: str
+    cut: bool
+    reward: float
+    text: str
+    priority: float = 1.0
+
+
+def as_fields(row):
+    following = {
+        "observation": row.following,
+        "reward": row.reward,
+        "terminated": row.end == "terminated",
+        "truncated": row.end == "truncated",
+    }
+    return {
+        "serial": row.serial,
+        "observation": row.observation,
+        "text": row.text,
+        "next": following,
+    }
+
+
+def stacked(rows):
+    first = rows[0]
+    return {k: stacked([r[k] for r in rows]) for k in first} if isinstance(first, dict) else rows
+
+
+STEP = st.tuples(st.sampled_from(["", "", "", "", "terminated", "truncated"]), st.integers(0, 9))
+
+
+class Machine(RuleBasedStateMachine):
+    sampler = ""
+
+    @initialize(
+        length=st.integers(1, 9),
+        streams=st.sampled_from([None, 1, 2, 3]),
+        storage=st.sampled_from(list(STORAGES)),
+        nstep=st.booleans(),
+        frames=st.booleans(),
+        text=st.booleans(),
+    )
+    def start(self, length, streams, storage, nstep, frames, text):
+        self.length, self.streams, self.frames, self.text = length, streams, frames, text
+        self.window = WINDOW if SAMPLERS[self.sampler]().slices else 1
+        self.nstep = nstep and self.window == 1
+        self.prioritized = "prioritized" in self.sampler
+        self.history = [[] for _ in range(streams or 1)]
+        self.closed = [False] * len(self.history)
+        self.serial, self.batches, self.ids = 0, [], {}
+        self.buffer = self.make(storage)
+
+    def make(self, storage):
+        shape = {"ndim": 2, "streams": self.streams} if self.streams else {}
+        return rbpipe.ReplayBuffer(
+            storage=STORAGES[storage](self.length * len(self.history), **shape),
+            sampler=SAMPLERS[self.sampler](),
+            views=[NStep(WINDOW, GAMMA)] * self.nstep
+            + [FrameStack("observation", FRAMES)] * self.frames,
+            batch_size=BATCH,
+            seed=0,
+        )
+
+    def held(self):
+        """Each held row by its serial number, with its stream's history and its place there."""
+        return {
+            rows[at].serial: (rows, at)
+            for rows in self.history
+            for at in range(max(len(rows) - self.length, 0), len(rows))
+        }
+
+    def rows_held(self):
+        return [rows[at] for rows, at in self.held().values()]
+
+    @staticmethod
+    def continues(rows, at):
+        return 0 < at < len(rows) and not rows[at].cut and not rows[at - 1].end
+
+    def run_from(self, rows, at, most):
+        run = [rows[at]]
+        while len(run) < most and self.continues(rows, at + len(run)):
+            run.append(rows[at + len(run)])
+        return run
+
+    def anchors(self):
+        found = {}
+        for serial, (rows, at) in self.held().items():
+            into = 0
+            while self.continues(rows, at - into) and at - into > len(rows) - self.length:
+                into += 1
+            whole = len(self.run_from(rows, at, self.window)) == self.window
+            if self.sampler == "tiles":
+                legal = into % WINDOW == 0
+            else:
+                legal = whole or ("padded" in self.sampler and not into)
+            if legal:
+                found[serial] = rows[at]
+        return found
+
+    def new_row(self, stream, end, twist):
+        self.serial += 1
+        rows = self.history[stream]
+        observation = rows[-1].following if rows and not rows[-1].end and twist else -self.serial
+        text = f"é{self.serial}" if twist % 2 else "same"
+        row = Row(self.serial, observation, self.serial, end, self.closed[stream], twist / 4, text)
+        self.closed[stream] = False
+        rows.append(row)
+        fields = as_fields(row)
+        return fields if self.text else {k: v for k, v in fields.items() if k != "text"}
+
+    def after_write(self, serial_before):
+        old = [row.priority for row in self.rows_held() if row.serial <= serial_before]
+        for row in self.rows_held():
+            if row.serial > serial_before:
+                row.priority = max(old, default=1.0)
+
+    @rule(step=STEP, stream=st.integers(0, 2))
+    def add(self, step, stream):
+        stream, before = stream % len(self.history), self.serial
+        slot = self.buffer.add(self.new_row(stream, *step), stream=stream if self.streams else None)
+        assert self.buffer[slot]["serial"] == self.serial
+        self.after_write(before)
+
+    @rule(steps=st.lists(STEP, min_size=1, max_size=14), everywhere=st.booleans())
+    def extend(self, steps, everywhere):
+        before, everywhere = self.serial, everywhere and self.streams
+        streams = range(self.streams) if everywhere else [len(self.history) - 1]
+        each = [stacked([self.new_row(stream, *step) for step in steps]) for stream in streams]
+        if everywhere:
+            self.buffer.extend(stacked(each))
+        else:
+            self.buffer.extend(each[0], stream=streams[0] if self.streams else None)
+        self.after_write(before)
+
+    @precondition(lambda self: self.streams)
+    @rule(step=STEP, mask=st.lists(st.booleans(), min_size=3, max_size=3))
+    def add_masked(self, step, mask):
+        mask, before = [True, *mask[1 : self.streams]][::-1], self.serial
+        rows = {stream: self.new_row(stream, *step) for stream, on in enumerate(mask) if on}
+        filler = rows[self.streams - 1]
+        self.buffer.add(stacked([rows.get(s, filler) for s in range(self.streams)]), mask=mask)
+        self.after_write(before)
+
+    @precondition(lambda self: self.held())
+    @rule()
+    def refused_write(self):
+        with pytest.raises(ValueError, match="lacks"):
+            self.buffer.extend({"serial": [1, 2]}, stream=0 if self.streams else None)
+
+    @rule()
+    def end_episodes(self):
+        self.buffer.end_episodes()
+        self.closed = [True] * len(self.history)
+
+    @precondition(lambda self: self.serial % 3 == 0)
+    @rule()
+    def empty(self):
+        self.buffer.empty()
+        self.history = [[] for _ in self.history]
+
+    @rule(storage=st.sampled_from(list(STORAGES)), way=st.sampled_from(["disk", "state", "copy"]))
+    def save_and_load(self, storage, way):
+        old, self.buffer = self.buffer, self.make(storage)
+        if way == "disk":
+            with tempfile.TemporaryDirectory() as folder:
+                old.dumps(folder)
+                self.buffer.loads(folder)
+        elif way == "copy" and not old.storage.shared:
+            self.buffer = copy.deepcopy(old)
+        else:
+            self.buffer.load_state_dict(old.state_dict())
+        if self.anchors() and not old.sampler.exhausts:
+            assert self.buffer.sample()["row_id"].equal(old.sample()["row_id"])
+
+    @rule()
+    def draw(self):
+        anchors = self.anchors()
+        if not anchors:
+            with pytest.raises(NothingToSample):
+                next(iter(self.buffer))
+            return
+        exhausts = self.buffer.sampler.exhausts
+        batches = list(self.buffer) if exhausts else [self.buffer.sample(BATCH * 4)]
+        drawn = [s for batch in batches for s in batch["serial"][:: self.window].tolist()]
+        assert sorted(drawn) == sorted(anchors) if exhausts else set(drawn) <= set(anchors)
+        for batch in batches:
+            self.check(batch, anchors)
+        self.batches.append(batches[0])
+
+    def check(self, batch, anchors):
+        held, expected = self.held(), []
+        for serial in batch["serial"][:: self.window].tolist():
+            rows, at = held[serial]
+            real = len(self.run_from(rows, at, self.window))
+            for step in range(self.window):
+                fields = self.expected(rows, at + min(step, real - 1))
+                fields["row_id"] = self.ids[fields["serial"]] if step < real else -1
+                if self.sampler in ("padded", "tiles", "prioritized padded"):
+                    fields["collector", "mask"] = step < real
+                if self.prioritized:
+                    least = min(row.priority for row in anchors.values())
+                    weight = (least / rows[at].priority) ** (ALPHA * BETA)
+                    fields["priority_weight"] = pytest.approx(weight, rel=1e-5)
+                expected.append(fields)
+        for key in expected[0]:
+            assert batch.get(key).tolist() == [fields[key] for fields in expected], key
+
+    def expected(self, rows, at):
+        run = self.run_from(rows, at, WINDOW if self.nstep else 1)
+        last = run[-1]
+
+        def frames(at):
+            stack = [rows[at].observation]
+            while len(stack) < FRAMES:
+                at -= self.continues(rows, at)
+                stack.insert(0, rows[at].observation)
+            return stack
+
+        fields = {
+            "serial": rows[at].serial,
+            "observation": frames(at) if self.frames else rows[at].observation,
+            ("next", "observation"): (
+                [*frames(at + len(run) - 1)[1:], last.following] if self.frames else last.following
+            ),
+            ("next", "reward"): sum(row.reward * GAMMA**k for k, row in enumerate(run)),
+            ("next", "terminated"): last.end == "terminated",
+            ("next", "truncated"): last.end == "truncated",
+        }
+        if self.text:
+            fields["text"] = rows[at].text
+        if self.nstep:
+            fields["steps_to_next_obs"] = len(run)
+            fields["discount"] = 0 if last.end == "terminated" else GAMMA ** len(run)
+        return fields
+
+    def still_held(self, batch):
+        held = self.held()
+        pairs = zip(batch["serial"].tolist(), batch["row_id"].tolist(), strict=True)
+        places = [held.get(serial) if row_id >= 0 else None for serial, row_id in pairs]
+        return [(i, place[0][place[1]]) for i, place in enumerate(places) if place]
+
+    @precondition(lambda self: self.batches and self.prioritized)
+    @rule(data=st.data())
+    def update_priority(self, data):
+        batch = data.draw(st.sampled_from(self.batches))
+        priorities = (torch.arange(len(batch)) * data.draw(st.integers(1, 9)) % 7 + 1) / 2
+        self.buffer.update_priority(batch, priorities)
+        for i, row in self.still_held(batch):
+            row.priority = priorities[i].item()
+
+    @precondition(lambda self: self.batches)
+    @rule(data=st.data(), end=st.sampled_from([None, "", "truncated"]))
+    def update_rows(self, data, end):
+        batch = data.draw(st.sampled_from(self.batches))[:2].clone()
+        batch["next", "reward"] = torch.tensor([8.0, 16.0])[: len(batch)]
+        keys = [("next", "reward")]
+        if end == "truncated":
+            batch["next", "truncated"] = torch.ones(len(batch), dtype=torch.bool)
+            batch["next", "terminated"] = torch.zeros(len(batch), dtype=torch.bool)
+            keys += [("next", "truncated"), ("next", "terminated")]
+        self.buffer.update_rows(batch, keys)
+        for i, row in self.still_held(batch):
+            row.reward, row.end = 8.0 * (i + 1), end or row.end
+
+    @invariant()
+    def holds_the_same_rows(self):
+        rows = sorted(self.rows_held(), key=lambda row: row.serial)
+        assert len(self.buffer) == len(rows)
+        if not rows:
+            return
+        stored = self.buffer[:]
+        order = stored["serial"].argsort().tolist()
+        for key in stored.exclude("index", "row_id", "text").keys(True, True):
+            wanted = [
+                as_fields(r)[key] if isinstance(key, str) else as_fields(r)["next"][key[1]]
+                for r in rows
+            ]
+            assert stored[key][order].tolist() == wanted, key
+        for serial, row_id in zip(
+            stored["serial"].tolist(), stored["row_id"].tolist(), strict=True
+        ):
+            assert self.ids.setdefault(serial, row_id) == row_id
+        assert len(set(self.ids.values())) == len(self.ids)
+
+
+@pytest.mark.filterwarnings("ignore:share_next")
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("examples", [30, pytest.param(600, marks=pytest.mark.soak)])
+def test_the_buffer_behaves_like_a_list_of_rows(sampler, examples):
+    machine = type("Machine", (Machine,), {"sampler": sampler})
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=examples, stateful_step_count=25)
+    )
