@@ -1,0 +1,85 @@
+"""A rate limiter for all shards together. The first shard keeps the count, and clients poll."""
+
+import time
+from collections.abc import Callable
+
+from rbpipe.feed import Patience
+from rbpipe.integrations.ray.link import Link
+from rbpipe.limiter import BufferFinished, RateLimiter, deadline_after
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 2e-3, 5e-2
+
+
+class Gate:
+    def __init__(self, link: Link, limiter: RateLimiter | None) -> None:
+        self._link, self._limiter = link, limiter
+
+    @property
+    def finished(self) -> bool:
+        return any(status.finished for status in self._link.known())
+
+    def _held(self) -> int:
+        return sum(status.rows for status in self._link.known())
+
+    def _permits(self, writing: int, sampling: int) -> bool:
+        limiter = self._limiter
+        assert limiter is not None
+        if not limiter.samples_per_insert and writing:
+            return True
+        if self._held() < limiter.min_size:
+            self._link.survey()
+        held = self._held()
+        if limiter.samples_per_insert and (writing or sampling):
+            return bool(self._link.ask_one(0, "permit", held, writing, sampling))
+        return held >= limiter.min_size
+
+    def _poll(self, attempt: Callable[[], bool | None], deadline: float | None, what: str) -> bool:
+        pause = _FIRST_PAUSE
+        while (result := attempt()) is None:
+            left = pause if deadline is None else deadline - time.monotonic()
+            if left <= 0:
+                raise TimeoutError(f"Timed out waiting for {what}.")
+            time.sleep(min(pause, left))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            self._link.recent()
+        return result
+
+    def _deadline(self, patience: Patience) -> float | None:
+        timeout = patience.timeout
+        timeout = self._limiter.timeout if timeout is None and self._limiter else timeout
+        return None if timeout is None else patience.started + timeout
+
+    def let_write(self, rows: int) -> None:
+        def attempt() -> bool | None:
+            if self.finished:
+                self._link.survey()  # a checkpoint may have been loaded since
+            if self.finished:
+                raise BufferFinished("finish() was called, so the buffer takes no more rows.")
+            return self._limiter is None or self._permits(rows, 0) or None
+
+        deadline = deadline_after(self._limiter.timeout if self._limiter else None)
+        self._poll(attempt, deadline, "the rate limiter to allow a write; nothing was written")
+
+    def let_sample(self, rows: int, patience: Patience) -> bool:
+        def attempt() -> bool | None:
+            if patience.abandoned():
+                return False
+            finished = self.finished  # read first, so that the last writes are counted below
+            return self._permits(0, rows) or (False if finished else None)
+
+        return self._limiter is None or self._poll(
+            attempt, self._deadline(patience), "the rate limiter to allow a batch"
+        )
+
+    def await_rows(self, patience: Patience, written: int) -> bool:
+        def attempt() -> bool | None:
+            if patience.abandoned():
+                return False
+            if sum(status.written for status in self._link.survey()) != written:
+                return True
+            return (
+                False if self.finished or self._link.ask_one(0, "is_stuck", self._held()) else None
+            )
+
+        waits = self._limiter is not None or patience.timeout is not None
+        return waits and self._poll(attempt, self._deadline(patience), "rows to sample")

@@ -1,0 +1,165 @@
+"""One client's connection to the shards, and what it last heard from each."""
+
+import contextlib
+import os
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeAlias
+
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
+from rbpipe.integrations.ray.runtime import connect
+from rbpipe.integrations.ray.shard import GONE, Setup, Shard, Status
+
+Calls: TypeAlias = dict[int, Any]  # Ray's references to the answers, by shard
+
+_NAMESPACE = "rbpipe"
+_FRESH_SECONDS = 0.05
+# Enough to outlast the loss of a machine, and still an end to a call that kills its shard.
+_RETRIES = 100
+
+
+class Link:
+    """Ray runs one process's calls to a shard in the order of ``send``."""
+
+    def __init__(self, address: str, name: str, shards: int) -> None:
+        self._address, self._name, self.shards = address, name, shards
+        self.identity, self.closed = uuid.uuid4().hex, False
+        self.lock = threading.RLock()  # guards the members below, and is never held for an answer
+        self._process = os.getpid()
+        self._actors: list[Any] = []
+        self.created: list[int] = []
+        self.heard: dict[int, Status] = {}
+        self._heard_at = [0.0] * shards
+        self.era, self.rows_lost, self.restarts_seen = (0, 0), 0, 0
+        self.held_back: Callable[[], None] | None = None  # sends what must precede the next call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a client of its own, and finds the shards by name when it first needs them."""
+        return Link, (self._address, self._name, self.shards)
+
+    @classmethod
+    def open(cls, address: str | None, name: str, setup: Setup, options: Mapping[str, Any]) -> Self:
+        """Create the shards, or join those that have this name."""
+        link = cls(connect(address), name, setup.layout.shards)
+        defaults = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "enable_task_events": False}
+        actor = ray.remote(max_restarts=-1, max_task_retries=_RETRIES)(Shard)
+        link._actors = [
+            actor.options(
+                name=f"{name}/{shard}",
+                namespace=_NAMESPACE,
+                get_if_exists=True,
+                **{**defaults, **options},
+            ).remote(shard, setup)
+            for shard in range(link.shards)
+        ]
+        creators, descriptions = zip(*link.ask_all("introduce"), strict=True)
+        link.created = [shard for shard, by in enumerate(creators) if by == setup.creator]
+        if other := set(descriptions) - {setup.description}:
+            link.close()
+            raise ValueError(
+                f"The cluster already has a buffer named {name!r}, with {other.pop()}, and this "
+                f"one has {setup.description}. Give the same settings, or another name."
+            )
+        return link
+
+    def check_usable(self) -> None:
+        if self.closed:
+            raise RuntimeError("The buffer is closed. Use it before close(), or inside its `with`.")
+        if self._process != os.getpid():
+            raise RuntimeError(
+                "Ray does not work in a forked process. Start processes with 'spawn'; for a "
+                "loader's workers, use ReplayLoader."
+            )
+
+    def send(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> Calls:
+        self.check_usable()
+        with self.lock:
+            if not self._actors:
+                connect(self._address)
+                names = [f"{self._name}/{shard}" for shard in range(self.shards)]
+                try:
+                    self._actors = [ray.get_actor(name, _NAMESPACE) for name in names]
+                except ValueError:
+                    raise RuntimeError(GONE) from None
+            if not ray.is_initialized():  # a call would start a new Ray, with Ray's own defaults
+                raise RuntimeError(GONE)
+            earlier, self.held_back = self.held_back, None
+            if earlier is not None:
+                earlier()
+            return {
+                shard: self._actors[shard].call.remote(method, *args)
+                for shard, args in arguments.items()
+            }
+
+    def receive(self, calls: Calls) -> dict[int, tuple[Any, Status]]:
+        if not ray.is_initialized():
+            raise RuntimeError(GONE)
+        try:
+            answers = ray.get(list(calls.values()))
+        except RayTaskError as error:
+            raise error.cause from error
+        except RayActorError as error:
+            raise RuntimeError(GONE) from error
+        found = {s: (got, Status(*status)) for s, (got, status) in zip(calls, answers, strict=True)}
+        for shard, (_, status) in found.items():
+            self._hear(shard, status)
+        return found
+
+    def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        return {
+            shard: got for shard, (got, _) in self.receive(self.send(method, arguments)).items()
+        }
+
+    def ask_one(self, shard: int, method: str, *args: Any) -> Any:
+        return self.ask(method, {shard: args})[shard]
+
+    def ask_all(self, method: str, *args: Any) -> list[Any]:
+        return list(self.ask(method, dict.fromkeys(range(self.shards), args)).values())
+
+    def _hear(self, shard: int, status: Status) -> None:
+        with self.lock:
+            before = self.heard.get(shard, status)
+            if status[:2] < before[:2]:
+                return
+            self.heard[shard], self._heard_at[shard] = status, time.monotonic()
+            self.era = max(self.era, status.era)
+            if status.life == before.life:
+                return
+            lost = min(max(before.written - status.recovered, 0), before.rows)
+            self.rows_lost += lost
+            self.restarts_seen += 1
+        how = "from its last checkpoint" if status.recovered else "empty, with no checkpoint"
+        warnings.warn(
+            f"Shard {shard} died and was restarted {how}. At least {lost:,} rows were lost. "
+            "recovery_dir and recovery_seconds limit such a loss.",
+            stacklevel=2,
+        )
+
+    def survey(self) -> list[Status]:
+        """Every shard's status as of now."""
+        self.ask_all("tune")
+        return self.known()
+
+    def recent(self) -> list[Status]:
+        """The same, from the answers that came lately if there are any."""
+        stale = time.monotonic() - min(self._heard_at) > _FRESH_SECONDS
+        return self.survey() if stale or len(self.heard) < self.shards else self.known()
+
+    def known(self) -> list[Status]:
+        heard = dict(self.heard)  # no lock: a forked loader worker may ask
+        return [heard[shard] for shard in sorted(heard)]
+
+    def close(self) -> None:
+        """Stop the shards that this client created."""
+        if not self.closed and self._process == os.getpid() and ray.is_initialized():
+            self.held_back = None
+            with contextlib.suppress(RuntimeError):
+                self.ask("close", dict.fromkeys(self.created, ()))
+            for shard in self.created:
+                ray.kill(self._actors[shard])
+        self.closed = True

@@ -1,0 +1,327 @@
+"""The Ray actor: an ordinary buffer with one part of the rows, which runs one call at a time."""
+
+import contextlib
+import json
+import math
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+import torch
+from ray._private import state as cluster_state
+
+from rbpipe.arguments import Key
+from rbpipe.batch import INDEX, ROW_ID, new_batch
+from rbpipe.buffer import ReplayBuffer
+from rbpipe.checkpoint import folder
+from rbpipe.checkpoint.codec import pack
+from rbpipe.contents import Parts
+from rbpipe.integrations.ray import wire
+from rbpipe.integrations.ray.layout import Layout
+from rbpipe.limiter import RateLimiter
+from rbpipe.sampling.planner import NothingToSample, Plan, Request
+from rbpipe.schema import Schema
+from rbpipe.storage import counters as names
+
+GONE = (
+    "The buffer's shards are gone: the process that created it has closed it or ended, or the "
+    "cluster is down. Keep the creator open for as long as others use the buffer."
+)
+_WRITERS_REMEMBERED = 4096
+
+
+class Setup(NamedTuple):
+    """What every shard of a buffer is created with."""
+
+    creator: str
+    layout: Layout
+    buffer: dict[str, Any]  # keywords for ReplayBuffer, with the storage of the whole
+    limiter: RateLimiter | None
+    recovery_dir: Path | None
+    recovery_seconds: float
+    description: str  # equal for set-ups that may share shards
+
+
+class Status(NamedTuple):
+    """Comes with every answer. Of two, the later has the larger ``(life, version)``."""
+
+    life: int
+    version: int
+    recovered: int  # rows ever written, as of the checkpoint that this life began with
+    rows: int
+    written: int
+    sampled: int
+    finished: bool
+    live: bool
+    era: tuple[int, int]
+    alpha: float | None
+    window: int  # the slice length that the next two are for
+    mass: float  # the shard's claim on a batch: its rows, legal windows or priority mass
+    least_mass: float
+
+
+class Piece(NamedTuple):
+    """Consecutive rows of one writer."""
+
+    columns: dict[Key, np.ndarray]
+    streams: list[int] | None  # local; the columns are then [streams, time, ...]
+    continues: bool  # whether the writer's previous rows went to this shard too
+
+
+class Drawn(NamedTuple):
+    """A shard's share of several batches, one after the other."""
+
+    anchors: list[int]
+    form: wire.Form | None = None
+    arrays: list[np.ndarray] | None = None
+    masses: np.ndarray | None = None
+
+
+class _OnlyChecking(Exception):
+    pass
+
+
+class Shard:
+    def __init__(self, number: int, setup: Setup) -> None:
+        self._number, self._setup, self._layout = number, setup, setup.layout
+        storage = setup.layout.storage_of(number, setup.buffer["storage"])
+        self._buffer = ReplayBuffer(**{**setup.buffer, "storage": storage})
+        self._contents, self._feed = self._buffer._contents, self._buffer._feed
+        actor = cluster_state.actors(ray.get_runtime_context().get_actor_id())
+        self._life, self._version, self._era = int(actor["NumRestarts"]), 0, (0, 0)
+        self._window = self._contents.window
+        self._receipts: dict[str, tuple[int, list[np.ndarray]]] = {}  # each writer's last write
+        self._last_writers: dict[int, str] = {}  # by stream
+        self._ledger = [0] * names.COUNTERS  # the limiter's, for all shards, if this is the first
+        self._folder = setup.recovery_dir and setup.recovery_dir / f"{setup.creator}-{number}"
+        self._saved_at = time.monotonic()
+        if self._life:
+            self._recover()
+        self._recovered = self._contents.counters[names.WRITTEN]
+
+    def call(self, method: str, *args: Any) -> tuple[Any, tuple[Any, ...]]:
+        """The one remote method. A plain tuple is quicker to send than a ``Status``."""
+        if self._contents.closed:  # Ray stops an actor a moment after it is told to
+            raise RuntimeError(GONE)
+        result = getattr(self, method)(*args)
+        self._version += 1
+        contents, counters = self._contents, self._contents.counters
+        rows, tree = len(contents), contents.parts and contents.parts.planner.tree
+        if contents.parts is not None and not contents.parts.planner.is_tuned(self._window):
+            contents.retune(self._window)
+        return result, (
+            *(self._life, self._version, self._recovered, rows),
+            *(counters[names.WRITTEN], counters[names.SAMPLED]),
+            *(bool(counters[names.FINISHED]), bool(counters[names.LIVE]), self._era),
+            *(getattr(contents.sampler, "alpha", None), self._window),
+            *((tree.mass, tree.least_mass) if tree and rows else (rows, math.inf)),
+        )
+
+    @property
+    def _parts(self) -> Parts:
+        assert self._contents.parts is not None
+        return self._contents.parts
+
+    def introduce(self) -> tuple[str, str]:
+        return self._setup.creator, self._setup.description
+
+    def tune(self, window: int | None = None, alpha: float | None = None) -> None:
+        self._window = window or self._window
+        if alpha is not None:
+            self._buffer.sampler.alpha = alpha  # type: ignore[attr-defined]
+
+    def schema(self, proposal: str | None = None) -> str | None:
+        """The schema as JSON. A shard that has none takes the proposal."""
+        contents = self._contents
+        if contents.parts is None and proposal is not None:
+            schema = Schema.from_json(json.loads(proposal))
+            contents.publish(contents.draft(schema, self._layout.streams_on(self._number)))
+        return contents.parts and json.dumps(contents.parts.table.schema.to_json())
+
+    def write(self, writer: str, number: int, schema: str, pieces: list[Piece]) -> list[np.ndarray]:
+        """Ray sends a call again if the answer is lost, so each writer numbers its writes."""
+        last, slots = self._receipts.get(writer, (-1, []))
+        if number <= last:
+            return slots
+        if self._contents.parts is None:
+            self.schema(schema)
+        slots = [self._append(writer, piece) for piece in pieces]
+        self._receipts.pop(writer, None)
+        self._receipts[writer] = number, slots
+        if len(self._receipts) > _WRITERS_REMEMBERED:
+            del self._receipts[next(iter(self._receipts))]
+        if time.monotonic() - self._saved_at >= self._setup.recovery_seconds:
+            self.save_for_recovery()
+        return slots
+
+    def _append(self, writer: str, piece: Piece) -> np.ndarray:
+        for stream in piece.streams or [0]:
+            if not piece.continues or self._last_writers.get(stream) != writer:
+                self._buffer.end_episodes(stream=piece.streams and stream)
+                self._last_writers[stream] = writer
+        rows = wire.to_rows(self._parts.table.schema, piece.columns)
+        slots = self._buffer.extend(rows, stream=piece.streams)
+        return self._layout.global_slots(self._number, slots.numpy())
+
+    def ids_in(self, slots: np.ndarray) -> np.ndarray:
+        parts = self._contents.parts
+        ids = parts.table.timeline.ids_in(slots.copy()) if parts else np.full_like(slots, -1)
+        return self._layout.global_ids(self._number, self._life, ids)
+
+    def update_priority(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        if self._contents.parts is not None:
+            tree = self._parts.planner.tree
+            assert tree is not None
+            local = self._layout.local_ids(self._life, ids)
+            self._contents.change(tree.update, local, priorities.copy())
+
+    def update_rows(self, ids: np.ndarray, columns: dict[Key, np.ndarray]) -> int:
+        if self._contents.parts is None:
+            return 0
+        schema, local = self._parts.table.schema, self._layout.local_ids(self._life, ids)
+        row_dims = schema.nodes.get((), ())
+        spread = np.broadcast_to(local.reshape(-1, *[1] * len(row_dims)), (len(ids), *row_dims))
+        rows = {**wire.to_rows(schema, columns), ROW_ID: spread.copy()}
+        return self._buffer.update_rows(rows, list(columns))
+
+    def end_episodes(self, streams: list[int] | None) -> None:
+        self._buffer.end_episodes(stream=streams)
+
+    def empty(self, era: tuple[int, int]) -> None:
+        self._buffer.empty()
+        self._era = era
+        self.save_for_recovery()
+
+    def finish(self) -> None:
+        self._buffer.finish()
+
+    def expect_writes(self, live: bool) -> None:
+        self._contents.counters[names.DRAWN], self._contents.counters[names.LIVE] = 1, int(live)
+
+    def span(self, window: int) -> np.ndarray | NothingToSample:
+        try:
+            return self._feed.begin(0, 0, self._steps_for(window))[-1]
+        except NothingToSample as error:
+            return error
+
+    def _steps_for(self, window: int) -> int:
+        slices = self._buffer.sampler.slices
+        return window * ((slices and slices.num_slices) or 1)
+
+    def explain(self, window: int) -> None:
+        """Raise the reason for having nothing to sample, if there is one."""
+        self._feed.draw(Request(0, 0, 1, window), False)
+
+    def draw(self, window: int, orders: list[Any]) -> Drawn:
+        """Each order is a key and a count of anchors to draw, or an epoch's anchors by local id."""
+        contents, self._window = self._contents, window
+        contents.counters[names.DRAWN] = 1
+        if contents.parts is None:
+            return Drawn([0] * len(orders))
+        if not contents.parts.planner.is_tuned(window):
+            contents.retune(window)
+        plans = [self._plan(window, order) for order in orders]
+        anchors = [len(plan.ids) // window if plan else 0 for plan in plans]
+        found = [plan for plan in plans if plan]
+        if not found:
+            return Drawn(anchors)
+        steps = [plan.steps for plan in found if plan.steps is not None]
+        ids = np.concatenate([plan.ids for plan in found])
+        contents.counters[names.SAMPLED] += len(ids)
+        form, arrays = self._gather(Plan(ids, np.concatenate(steps) if steps else None))
+        sampler, tree = self._parts.planner.prioritized, self._parts.planner.tree
+        if sampler is None or tree is None:
+            return Drawn(anchors, form, arrays)
+        masses = (tree.priorities(ids[::window].copy()) + sampler.eps) ** sampler.alpha
+        return Drawn(anchors, form, arrays, masses)
+
+    def _plan(self, window: int, order: Any) -> Plan | None:
+        table, planner, _, _ = self._parts
+        if isinstance(order, np.ndarray):
+            ids = order[table.timeline.holds(order.copy())]
+            runs_of_one = np.stack([ids, np.arange(1, len(ids) + 1)])
+            request = Request(0, 0, len(ids), window, runs_of_one)
+        else:
+            request = Request(order[0], self._number, order[1], window)
+        with contextlib.suppress(NothingToSample):  # emptied since the client last heard
+            return planner.plan(request) if request.anchors else None
+        return None
+
+    def _gather(self, plan: Plan) -> tuple[wire.Form, list[np.ndarray]]:
+        reader = self._parts.reader
+        batch = reader.assemble(reader.gather(plan, reuse=False))
+        if self._parts.table.schema.bare:
+            batch = new_batch(
+                {wire.BARE: batch, **reader.info(plan)}, torch.Size(reader.lead(plan))
+            )
+        form, arrays = wire.take_apart(batch)
+        for place, (parent, name, _) in enumerate(form.leaves):
+            if (parent, name) == (0, INDEX):
+                arrays[place] = self._layout.global_slots(self._number, arrays[place])
+            elif (parent, name) == (0, ROW_ID):
+                arrays[place] = self._layout.global_ids(self._number, self._life, arrays[place])
+        return form, arrays
+
+    def permit(self, held: int, writing: int, sampling: int) -> bool:
+        """Count a write or a batch against the limiter's ratio, if that allows it now."""
+        limiter, ledger = self._setup.limiter, self._ledger
+        assert limiter is not None
+        may = limiter._may_write if writing else limiter._may_sample
+        if allowed := may(ledger, held, writing or sampling):
+            ledger[names.WRITTEN] += writing
+            ledger[names.SAMPLED] += sampling
+        return allowed
+
+    def is_stuck(self, held: int) -> bool:
+        """Whether the limiter holds every writer back."""
+        limiter, largest = self._setup.limiter, max(self._ledger[names.LARGEST_WRITE], 1)
+        return limiter is not None and not limiter._may_write(self._ledger, held, largest)
+
+    def stats(self) -> dict[str, float]:
+        return self._feed.stats()
+
+    def fingerprint(self) -> str:
+        return self._feed.fingerprint()
+
+    def snapshot(self, rows: bool, priorities: bool) -> dict[str, bytes]:
+        parts = self._feed.parts("", "all" if rows else "none", priorities)
+        packed = {name: pack(value, name) for name, value in parts}
+        if rows:
+            self.save_for_recovery()
+        return packed | {"ledger": pack(self._ledger)}
+
+    def restore(self, packed: Mapping[str, bytes], era: tuple[int, int] | None) -> bool:
+        """Without an era, only check. Returns whether the rows keep their ids and slots."""
+        saved = folder._SavedParts(packed, bytes)
+        with contextlib.suppress(_OnlyChecking), self._feed.restoring(saved, "") as same_places:
+            if era is None:
+                raise _OnlyChecking
+        if era is not None and saved["buffer"]["rows"] is not None:
+            self._era, self._last_writers = era, {}
+            for counter in (names.WRITTEN, names.SAMPLED):
+                self._ledger[counter] = saved["ledger"][counter]
+            self.save_for_recovery()
+        return same_places
+
+    def save_for_recovery(self) -> None:
+        if self._folder is not None:
+            receipts = {writer: list(receipt) for writer, receipt in self._receipts.items()}
+            parts = (self._feed.parts("", "all", True), [("receipts", receipts)])
+            folder.save(self._folder, (part for some in parts for part in some), 0)
+        self._saved_at = time.monotonic()
+
+    def _recover(self) -> None:
+        if self._folder is not None and (self._folder / folder.MANIFEST).exists():
+            with folder.opened(self._folder) as saved, self._feed.restoring(saved, ""):
+                self._receipts = {writer: tuple(r) for writer, r in saved["receipts"].items()}
+        if self._setup.limiter is not None:  # what was owed is lost, so both sides begin level
+            self._ledger[names.WRITTEN] = self._setup.limiter.min_size
+
+    def close(self) -> None:
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        self._buffer.close()

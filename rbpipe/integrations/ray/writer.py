@@ -1,0 +1,171 @@
+"""Changes on their way to the shards. Each is checked in full before any shard sees a part."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from rbpipe.addressing import choose_streams, integers, priorities_for, row_ids
+from rbpipe.arguments import Key, KeyLike, as_key
+from rbpipe.batch import PADDING
+from rbpipe.buffer import ReplayBuffer
+from rbpipe.integrations.ray.feed import ShardedFeed
+from rbpipe.integrations.ray.shard import Piece
+from rbpipe.integrations.ray.wire import to_array
+from rbpipe.sampling.samplers import PrioritizedSampler
+from rbpipe.schema import Rows, Schema, find
+
+# For each shard, its pieces, and for each of them which of the write's rows or streams it holds.
+_Routes = dict[int, list[tuple[Piece, np.ndarray]]]
+
+
+class ShardedWriter:
+    def __init__(self, blueprint: ReplayBuffer, feed: ShardedFeed) -> None:
+        self._checks, self._sampler = blueprint._writer, blueprint.sampler
+        self._flat, self._in_order = blueprint.storage.ndim == 1, blueprint.needs_episodes
+        self._feed, self._link, self._layout = feed, feed.link, feed.layout
+        self._writes, self._turn, self._last_shard = 0, 0, -1
+
+    def take_up_after(self, rows: int) -> None:
+        """Deal the next rows as the writer of that many would."""
+        self._turn, self._last_shard = rows, -1
+
+    def write(self, data: Any, time_dims: int, stream: Any, mask: Any) -> torch.Tensor:
+        feed, link = self._feed, self._link
+        link.check_usable()
+        if self._flat and (stream is not None or mask is not None):
+            raise ValueError("stream= and mask= need a storage with ndim=2.")
+        stream_dims = int(not self._flat and (stream is None or np.ndim(stream) > 0))
+        known = feed.schema()
+        schema, columns, lead = self._checks._columns(data, stream_dims, time_dims, known)
+        if schema is None:
+            return torch.zeros(lead, dtype=torch.int64)
+        count, given = lead[-1] if time_dims else 1, lead[0] if stream_dims else None
+        streams = picked = np.zeros(1, np.int64)
+        if not self._flat:
+            _, streams, picked = choose_streams(self._layout.streams, stream, mask, given)
+        if not len(streams):
+            return torch.zeros(0, dtype=torch.int64)
+        if key := self._checks._priority_field(schema):
+            rows = (picked[:, None] * count + np.arange(count)).ravel()
+            priorities_for(columns[key][rows], (len(rows),), schema.nodes[()])
+        if known is None:
+            feed.schema(schema)
+            return self.write(data, time_dims, stream, mask)  # another writer may have won
+        arrays = {key: to_array(column) for key, column in columns.items()}
+        feed.gate.let_write(len(streams) * count)
+        with feed.lock:
+            routes = (
+                self._deal(arrays, count)
+                if self._flat
+                else self._by_stream(arrays, streams, picked, count)
+            )
+            slots = self._send(routes, (count,) if self._flat else (len(streams), count))
+        return torch.from_numpy(slots.reshape((len(streams),) * stream_dims + (count,) * time_dims))
+
+    def _deal(self, arrays: dict[Key, np.ndarray], count: int) -> _Routes:
+        layout, rows, routes = self._layout, np.arange(count), _Routes()
+        first = self._feed.lane() % layout.shards * layout.length  # writers begin apart
+        shards = layout.deal(first + self._turn + rows, self._in_order)
+        self._turn += count
+        if self._in_order:
+            runs = np.split(rows, np.flatnonzero(np.diff(shards)) + 1)
+        else:
+            runs = [rows[shards == shard] for shard in np.unique(shards)]
+        for run in runs:
+            shard = int(shards[run[0]])
+            columns = arrays if len(runs) == 1 else {key: a[run] for key, a in arrays.items()}
+            piece = Piece(columns, None, shard == self._last_shard or not self._in_order)
+            routes.setdefault(shard, []).append((piece, run))
+            self._last_shard = shard
+        return routes
+
+    def _by_stream(
+        self, arrays: dict[Key, np.ndarray], streams: np.ndarray, picked: np.ndarray, count: int
+    ) -> _Routes:
+        local, shards = np.divmod(streams, self._layout.shards)
+        routes = _Routes()
+        for shard in np.unique(shards).tolist():
+            own = np.flatnonzero(shards == shard)
+            rows = picked[own, None] * count + np.arange(count)
+            columns = {key: array[rows] for key, array in arrays.items()}
+            routes[shard] = [(Piece(columns, local[own].tolist(), True), own)]
+        return routes
+
+    def _send(self, routes: _Routes, shape: tuple[int, ...]) -> np.ndarray:
+        self._writes += 1
+        head = self._link.identity, self._writes, self._feed.schema_text
+        calls = {shard: (*head, [piece for piece, _ in own]) for shard, own in routes.items()}
+        slots = np.empty(shape, np.int64)
+        for shard, answers in self._link.ask("write", calls).items():
+            for (_, places), found in zip(routes[shard], answers, strict=True):
+                slots[places] = found
+        return slots
+
+    def _written(self) -> Schema:
+        self._link.check_usable()
+        if (schema := self._feed.schema()) is None:
+            raise IndexError("The buffer has never held a row, so there is none to update.")
+        return schema
+
+    def _split(self, shards: np.ndarray) -> dict[int, np.ndarray]:
+        return {s: shards == s for s in np.unique(shards).tolist() if s != PADDING}
+
+    def update_priority(self, target: Any, priority: Any) -> None:
+        if not isinstance(self._sampler, PrioritizedSampler):
+            self._checks.update_priority(target, priority)  # raises, and names the samplers
+        row_dims, by_id = self._written().nodes.get((), ()), isinstance(target, Mapping)
+        rows = row_ids(target, row_dims) if by_id else integers(target, "Slots")
+        if self._sampler.slices is not None and rows.ndim == 2 and np.ndim(priority) == 1:
+            rows = rows[:, 0] if len(priority) == len(rows) else rows
+        priorities = priorities_for(priority, rows.shape, row_dims)
+        ids = rows.ravel() if by_id else self._ids_in(rows.ravel())
+        shares = self._split(self._layout.shards_of(ids)).items()
+        with self._feed.lock:
+            self._link.ask("update_priority", {s: (ids[own], priorities[own]) for s, own in shares})
+
+    def _ids_in(self, slots: np.ndarray) -> np.ndarray:
+        shards, local = self._layout.local_slots(slots)
+        shares, ids = (
+            self._split(np.where(slots < 0, PADDING, shards)),
+            np.full_like(slots, PADDING),
+        )
+        found = self._link.ask("ids_in", {shard: (local[own],) for shard, own in shares.items()})
+        for shard, own in shares.items():
+            ids[own] = found[shard]
+        if len(vacant := slots[(ids == PADDING) & (slots != PADDING)]):
+            raise IndexError(f"Slot {vacant[0]} holds no row, so it has no priority.")
+        return ids
+
+    def update_rows(self, batch: Any, keys: KeyLike | Sequence[KeyLike]) -> int:
+        schema = self._written()
+        ids = row_ids(batch, schema.nodes.get((), ()))
+        names = [keys] if isinstance(keys, str | tuple) else keys
+        wanted = [find(as_key(name), schema.fields | schema.nodes, "update_rows") for name in names]
+        fields = [key for key in schema.fields if any(key[: len(w)] == w for w in wanted)]
+        columns = schema.conform(Rows.pick(batch, fields), ids.shape, fields)
+        arrays, ids = {key: to_array(column) for key, column in columns.items()}, ids.ravel()
+        calls = {
+            shard: (ids[own], {key: array[own] for key, array in arrays.items()})
+            for shard, own in self._split(self._layout.shards_of(ids)).items()
+        }
+        with self._feed.lock:
+            return sum(self._link.ask("update_rows", calls).values())
+
+    def end_episodes(self, stream: Any) -> None:
+        if stream is None:
+            self._feed.end_episodes()
+            return
+        if self._flat:
+            raise ValueError("stream= needs a storage with ndim=2.")
+        streams = choose_streams(self._layout.streams, stream)[1]
+        local, shards = np.divmod(streams, self._layout.shards)
+        calls = {shard: (local[own].tolist(),) for shard, own in self._split(shards).items()}
+        self._link.ask("end_episodes", calls)
+
+    def empty(self) -> None:
+        with self._feed.lock:
+            dropped, replaced = max(status.era for status in self._link.survey())
+            self._link.ask_all("empty", (max(dropped, self._link.era[0]) + 1, replaced))
+            self.take_up_after(0)
