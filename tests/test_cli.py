@@ -79,7 +79,7 @@ def test_the_demo_reports_its_return_and_saves_a_curve(capsys):
     main(["demo", "--trainer.max_epochs=1", "--data.batches_per_epoch", "2e1"])
     *_, curve, result = capsys.readouterr().out.rstrip().splitlines()
     assert Path(curve.removeprefix("Learning curve: ")).read_bytes().startswith(b"\x89PNG")
-    assert re.fullmatch(r"Evaluation return: \d+\.\d .*100 new episodes\)", result)
+    assert re.fullmatch(r"Evaluation return: \d+\.\d+ .*100 new episodes\)", result)
     assert last_checkpoint().name == "epoch=0-step=20.ckpt"
 
 

@@ -104,8 +104,8 @@ def _build(
     if isinstance(env, str):
         if num_envs is not None:
             # An environment's own vector implementation cannot take per-environment wrappers.
-            defaults: dict[str, Any] = {"vectorization_mode": "sync"} if wrappers else {}
-            return gymnasium.make_vec(env, num_envs, wrappers=wrappers, **defaults | kwargs)
+            wrapping: dict[str, Any] = {"vectorization_mode": "sync", "wrappers": wrappers}
+            return gymnasium.make_vec(env, num_envs, **(wrapping | kwargs if wrappers else kwargs))
         built = [gymnasium.make(env, **kwargs)]
     elif isinstance(env, gymnasium.Env | VectorEnv):
         if num_envs is not None or kwargs:
@@ -130,7 +130,7 @@ def _build(
             "gymnasium.Env or a gymnasium.vector.VectorEnv."
         )
     return SyncVectorEnv(
-        [lambda single=single: wrap(single) for single in built],  # type: ignore[misc]
+        [lambda single=single: wrap(single) for single in built],
         copy=False,
         autoreset_mode=AutoresetMode.DISABLED,
     )

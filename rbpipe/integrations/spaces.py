@@ -49,7 +49,7 @@ def to_actions(space: spaces.Space, output: Any, num_envs: int) -> Any:
     if not isinstance(space, _ARRAY_SPACES):
         return tuple(output)
     actions = to_numpy(output)
-    expected = (num_envs, *space.shape)
+    expected = (num_envs, *(space.shape or ()))
     if actions.shape != expected:
         raise ValueError(
             f"The policy returned actions of shape {list(actions.shape)}, but {num_envs} "

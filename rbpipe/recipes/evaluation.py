@@ -13,7 +13,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from rbpipe.arguments import count, optional_count
 from rbpipe.integrations.environments import Environments, EnvSource, EnvWrapper
 from rbpipe.integrations.rollout import Policy, Rollout
-from rbpipe.recipes.learning_curve import save_learning_curve
+from rbpipe.recipes.learning_curve import save_learning_curve, spell_return
 
 
 def evaluate(
@@ -145,8 +145,8 @@ class Evaluation(Callback):
             save_learning_curve(path, self._curve, (self._batches, returns.tolist()))
             print(f"Learning curve: {path}")
         print(
-            f"Evaluation return: {returns.mean():.1f} "
-            f"(standard deviation {returns.std():.1f} over {len(returns)} new episodes)"
+            f"Evaluation return: {spell_return(returns.mean())} "
+            f"(standard deviation {returns.std():.3g} over {len(returns)} new episodes)"
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,6 +9,11 @@ from matplotlib.figure import Figure
 Point = tuple[int, list[float]]  # Training batches so far, and the return of each episode.
 
 
+def spell_return(value: float) -> str:
+    """Tasks that pay from 0 to 1 need more decimals."""
+    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3f}"
+
+
 def save_learning_curve(path: Path, curve: Sequence[Point], final: Point) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
@@ -19,7 +24,7 @@ def save_learning_curve(path: Path, curve: Sequence[Point], final: Point) -> Non
         axes.fill_between(batches, lowest, highest, alpha=0.2, label="worst to best episode")
     final_batches, final_returns = final
     mean = float(np.mean(final_returns))
-    label = f"final: {mean:.1f} over {len(final_returns)} new episodes"
+    label = f"final: {spell_return(mean)} over {len(final_returns)} new episodes"
     axes.plot(final_batches, mean, "*", markersize=14, color="C1", label=label)
     axes.set(xlabel="training batches", ylabel="evaluation return", xlim=(0, None))
     axes.grid(alpha=0.3)
