@@ -16,6 +16,7 @@ from rbpipe.integrations.ray.link import Link
 from rbpipe.integrations.ray.shard import Setup
 from rbpipe.integrations.ray.writer import ShardedWriter
 from rbpipe.limiter import RateLimiter
+from rbpipe.passes import Pass, Progress, Settings
 from rbpipe.pipeline.stage import Transform
 from rbpipe.sampling.samplers import Sampler
 from rbpipe.sampling.views import View
@@ -180,6 +181,10 @@ class RayReplayBuffer(ReplaySource):
 
     def finish(self) -> None:
         self._link.ask_all("finish")
+
+    def _run(self, progress: Progress, settings: Settings) -> Pass:
+        self._link.survey()  # what other clients emptied or loaded so far is before this pass
+        return super()._run(progress, settings)
 
     def _restore(self, saved: Mapping[str, Any]) -> Any:
         extra = super()._restore(saved)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rbpipe.feed import Patience
 from rbpipe.integrations.ray.link import Link
-from rbpipe.limiter import BufferFinished, RateLimiter, deadline_after
+from rbpipe.limiter import BufferFinished, RateLimiter, WaitTimeout, deadline_after
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2e-3, 5e-2
 
@@ -38,7 +38,7 @@ class Gate:
         while (result := attempt()) is None:
             left = pause if deadline is None else deadline - time.monotonic()
             if left <= 0:
-                raise TimeoutError(f"Timed out waiting for {what}.")
+                raise WaitTimeout(f"Timed out waiting for {what}.")
             time.sleep(min(pause, left))
             pause = min(2 * pause, _LONGEST_PAUSE)
             self._link.recent()

@@ -40,7 +40,7 @@ class Link:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a client of its own, and finds the shards by name when it first needs them."""
-        return Link, (self._address, self._name, self.shards)
+        return Link, (self._address, self._name, self.shards), {"era": self.era}
 
     @classmethod
     def open(cls, address: str | None, name: str, setup: Setup, options: Mapping[str, Any]) -> Self:
@@ -104,7 +104,8 @@ class Link:
         except RayTaskError as error:
             raise error.cause from error
         except RayActorError as error:
-            raise RuntimeError(GONE) from error
+            failed = getattr(error, "actor_init_failed", False)
+            raise RuntimeError(f"A shard could not start: {error}" if failed else GONE) from error
         found = {s: (got, Status(*status)) for s, (got, status) in zip(calls, answers, strict=True)}
         for shard, (_, status) in found.items():
             self._hear(shard, status)

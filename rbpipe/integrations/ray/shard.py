@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import shutil
 import time
@@ -32,6 +33,7 @@ GONE = (
     "cluster is down. Keep the creator open for as long as others use the buffer."
 )
 _WRITERS_REMEMBERED = 4096
+_log = logging.getLogger(__name__)  # Ray shows a worker's log in the driver
 
 
 class Setup(NamedTuple):
@@ -214,6 +216,7 @@ class Shard:
 
     def explain(self, window: int) -> None:
         """Raise the reason for having nothing to sample, if there is one."""
+        self._window = window
         self._feed.draw(Request(0, 0, 1, window), False)
 
     def draw(self, window: int, orders: list[Any]) -> Drawn:
@@ -309,15 +312,20 @@ class Shard:
 
     def save_for_recovery(self) -> None:
         if self._folder is not None:
-            receipts = {writer: list(receipt) for writer, receipt in self._receipts.items()}
-            parts = (self._feed.parts("", "all", True), [("receipts", receipts)])
-            folder.save(self._folder, (part for some in parts for part in some), 0)
+            parts = (self._feed.parts("", "all", True), [("receipts", self._receipts)])
+            try:
+                folder.save(self._folder, (part for some in parts for part in some), 0)
+            except OSError as error:  # the caller's change is made, and must not seem to fail
+                _log.warning("Shard %d has no new checkpoint. %s", self._number, error)
         self._saved_at = time.monotonic()
 
     def _recover(self) -> None:
         if self._folder is not None and (self._folder / folder.MANIFEST).exists():
-            with folder.opened(self._folder) as saved, self._feed.restoring(saved, ""):
-                self._receipts = {writer: tuple(r) for writer, r in saved["receipts"].items()}
+            try:
+                with folder.opened(self._folder) as saved, self._feed.restoring(saved, ""):
+                    self._receipts = saved["receipts"]
+            except folder.CheckpointError as error:
+                _log.warning("Shard %d restarts empty. %s", self._number, error)
         if self._setup.limiter is not None:  # what was owed is lost, so both sides begin level
             self._ledger[names.WRITTEN] = self._setup.limiter.min_size
 
