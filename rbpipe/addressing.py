@@ -16,7 +16,7 @@ def _on_host(values: Any) -> np.ndarray:
         return np.asarray(values)
     if values.dtype is torch.bfloat16:
         values = values.float()
-    return values.numpy(force=True)
+    return values.numpy(force=values.requires_grad or not values.is_cpu)
 
 
 def integers(values: Any, what: str) -> np.ndarray:
@@ -34,7 +34,7 @@ def row_ids(batch: Any, row_dims: Shape = ()) -> np.ndarray:
             f"The batch has no {ROW_ID!r}, which says what rows it holds. Keep that field."
         ) from None
     if row_dims and ids.shape[ids.ndim - len(row_dims) :] == row_dims:
-        return ids[(..., *[0] * len(row_dims))]
+        return ids.reshape(*ids.shape[: -len(row_dims)], -1)[..., 0]
     return ids
 
 

@@ -16,7 +16,7 @@ def count(name: str, value: object, least: int = 1) -> int:
     number = float(value)
     if not number.is_integer() or number < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-    return math.trunc(value)
+    return int(value) if isinstance(value, numbers.Integral) else int(number)
 
 
 def optional_count(name: str, value: object, least: int = 1) -> int | None:

@@ -208,7 +208,9 @@ class ReplayBuffer(ReplaySource):
             if self._contents.parts is None:
                 return []
             timeline, found = self._contents.parts.table.timeline, []
-            for stream in np.flatnonzero(timeline.clock[:, HEAD] > timeline.clock[:, TAIL]):
+            for stream in np.flatnonzero(
+                timeline.clock[:, HEAD] > timeline.clock[:, TAIL]
+            ).tolist():
                 slots = torch.from_numpy(timeline.slots_of(timeline.held_ids(stream)))
                 found += slots.split(timeline.episodes(stream)[1].tolist())
             return found
@@ -240,7 +242,7 @@ def priority_field(batch: Any, key: tuple[str, ...]) -> torch.Tensor:
             f"The batch has no {spell(key)}. Put each row's priority there, or name another field "
             "with priority_key=."
         )
-    return batch.get(found)  # type: ignore[no-any-return]
+    return batch.get(found)
 
 
 class TensorDictReplayBuffer(ReplayBuffer):

@@ -1,11 +1,10 @@
 """A buffer's state, and the one way in which it changes."""
 
-import os
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from rbpipe import forks
 from rbpipe.arguments import Key
 from rbpipe.episodes import EpisodeRule
 from rbpipe.limiter import RateLimiter, Waiters
@@ -66,12 +65,12 @@ class Contents:
     def _start(self) -> None:
         self.parts: Parts | None = None
         self.lock, self.counters = self.arena.lock, self.arena.counters
-        self.waiters = Waiters(polls=self.arena.shared)
+        self.waiters: Waiters = Waiters(polls=self.arena.shared)
         # Batches that are planned but not yet handed out. Each must show the rows as they were.
         self.tickets: weakref.WeakSet[Any] = weakref.WeakSet()
         if isinstance(self.arena, SharedArena):
             self.arena.watch(self._reopen, self.repair)
-        _Forks.watch(self)
+        forks.watch(self)
 
     def _adopt(self, directory: Directory) -> None:
         rule = self._rule(Schema.from_json(directory.meta["schema"])).to_json()
@@ -221,6 +220,10 @@ class Contents:
             self.lock = self.arena.lock
         self.waiters.wake()
 
+    def after_fork(self) -> None:
+        """In the child, which has none of the threads that planned or waited."""
+        self.tickets, self.waiters = weakref.WeakSet(), Waiters(polls=self.arena.shared)
+
     def __getstate__(self) -> dict[str, Any]:
         local = ("parts", "lock", "counters", "tickets")
         state = {name: value for name, value in self.__dict__.items() if name not in local}
@@ -239,40 +242,6 @@ class Contents:
             directory = Directory(self.arena, {})
             directory.__dict__.update(saved)
             self._reopen(directory)
-
-
-class _Forks:
-    """Makes a fork wait for each buffer's lock, so that the child gets a whole, unlocked copy."""
-
-    buffers: "weakref.WeakSet[Contents]" = weakref.WeakSet()
-    held: "dict[int, list[tuple[Contents, Any]]]" = {}  # noqa: RUF012
-    registered = False
-
-    @classmethod
-    def watch(cls, contents: Contents) -> None:
-        if not cls.registered:
-            cls.registered = True
-            os.register_at_fork(
-                before=cls.before,
-                after_in_parent=lambda: cls.after(in_child=False),
-                after_in_child=lambda: cls.after(in_child=True),
-            )
-        cls.buffers.add(contents)
-
-    @classmethod
-    def before(cls) -> None:
-        held = cls.held[threading.get_ident()] = []
-        for contents in sorted(cls.buffers, key=id):
-            arena = contents.arena
-            arena.before_fork()
-            held.append((contents, arena))
-
-    @classmethod
-    def after(cls, in_child: bool) -> None:
-        for contents, arena in cls.held.pop(threading.get_ident(), []):
-            arena.after_fork(in_child)
-            if in_child:
-                contents.tickets, contents.waiters = weakref.WeakSet(), Waiters(arena.shared)
 
 
 def _check_combination(storage: Storage, sampler: Sampler, views: Sequence[View]) -> None:

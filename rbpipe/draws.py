@@ -1,4 +1,4 @@
-"""One buffer as a feed: the arithmetic of its epochs, and its planned batches."""
+"""One buffer as a feed: the arithmetic of its epochs, and waiting for its rows."""
 
 import contextlib
 import os
@@ -7,102 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from rbpipe.batch import RowList
 from rbpipe.checkpoint.snapshot import Snapshots
-from rbpipe.contents import Contents, Parts
-from rbpipe.feed import Feed, Overwritten, Patience, SavedRows, Ticket
+from rbpipe.contents import Contents
+from rbpipe.feed import Feed, Patience, SavedRows, Ticket
 from rbpipe.native import derive
-from rbpipe.sampling.planner import NothingToSample, Plan, Request, empty_error
-from rbpipe.sampling.reader import Gathered
+from rbpipe.sampling.planner import NothingToSample, Plan, Request
 from rbpipe.storage import counters as names
 from rbpipe.storage.counters import DRAWN, ERA, FINISHED, LOADS, ROW_VERSION, SAMPLED, WRITTEN
-from rbpipe.storage.objects import independent
+from rbpipe.tickets import Immediate, Planned, parts_of, plan_for
 from rbpipe.timeline import CLOSED, HEAD
-
-
-def _parts(contents: Contents) -> Parts:
-    if contents.parts is None:
-        contents.check_open()
-        raise empty_error()
-    return contents.parts
-
-
-def _plan(contents: Contents, request: Request) -> Plan:
-    planner = _parts(contents).planner
-    if planner.tree is not None and not planner.is_tuned(request.window):
-        contents.retune(request.window)
-    plan = planner.plan(request)
-    if plan is None:
-        raise Overwritten
-    return plan
-
-
-class _Gathered(Ticket):
-    """A batch that was gathered as it was planned, for a consumer who takes it at once."""
-
-    def __init__(self, reader: Any, gathered: Gathered) -> None:
-        self._reader, self._gathered = reader, gathered
-        self.plan = gathered.plan
-        self.rows = len(gathered.plan.ids)
-
-    def fetch(self, pinned: bool = False) -> Any:
-        return self._reader.assemble(self._gathered)
-
-    def info(self) -> dict[str, Any]:
-        return dict(self._reader.info(self.plan))
-
-    def save(self) -> Any:
-        raise NotImplementedError("A batch that is taken at once is never pending.")
-
-
-class _Planned(Ticket):
-    """A batch planned ahead. It shows its rows as they were then, whenever it is gathered.
-
-    A write in this process first lets it take a copy, if need be. Writes in other processes
-    cannot, so after one that took its rows it is planned again.
-    """
-
-    def __init__(self, contents: Contents, request: Request, plan: Plan, copy: Any = None) -> None:
-        self._contents, self._request, self.plan, self._copy = contents, request, plan, copy
-        self.rows, self.settled = len(plan.ids), int(copy is not None)
-        self._safe_until = contents.counters[WRITTEN]
-        self._reader = _parts(contents).reader
-        contents.tickets.add(self)
-
-    def protect(self, appending: int | None) -> None:
-        contents = self._contents
-        if self._copy is not None:
-            return
-        timeline, written = _parts(contents).table.timeline, contents.counters[WRITTEN]
-        if appending is not None and written + appending > self._safe_until:
-            self._safe_until = written + timeline.lifetime(self.plan.ids)
-        threatened = appending is None or written + appending > self._safe_until
-        if threatened and timeline.holds_all(self.plan.ids):
-            self._copy = self._reader.assemble(_parts(contents).reader.gather(self.plan))
-            self.settled = 1
-
-    def fetch(self, pinned: bool = False) -> Any:
-        contents = self._contents
-        with contents.lock:
-            if self._copy is None:
-                table, _, reader, _ = _parts(contents)
-                if not table.timeline.holds_all(self.plan.ids):
-                    self.plan = _plan(contents, self._request)
-                gathered = reader.gather(self.plan, pinned)
-            else:
-                gathered = None
-        if gathered is not None:
-            contents.check_disk_copy()
-            return reader.assemble(gathered)
-        if isinstance(self._copy, RowList):
-            return RowList(map(independent, self._copy), self.info())
-        return self._copy.clone()
-
-    def info(self) -> dict[str, Any]:
-        return dict(self._reader.info(self.plan))
-
-    def save(self) -> Any:
-        return tuple(self._request), tuple(self.plan), self._copy
 
 
 class BufferFeed(Feed):
@@ -137,8 +50,8 @@ class BufferFeed(Feed):
         full, rest = divmod(anchors, per_batch * world)
         if self._sampler.drop_last and not full:
             raise NothingToSample(
-                f"drop_last=True leaves no batch: an epoch has {anchors} rows or slices, and a step "
-                f"takes {per_batch * world}. Write more, or lower the batch size."
+                f"drop_last=True leaves no batch: an epoch has {anchors} rows or slices, and a "
+                f"step takes {per_batch * world}. Write more, or lower the batch size."
             )
         return full + bool(rest and not self._sampler.drop_last)
 
@@ -146,14 +59,14 @@ class BufferFeed(Feed):
         contents, window = self.contents, self._window(batch_size)
         with contents.lock:
             if self._counted[:2] != (state := (contents.counters[ROW_VERSION], window)):
-                self._counted = *state, int(_parts(contents).planner.span(window)[1, -1])
+                self._counted = *state, int(parts_of(contents).planner.span(window)[1, -1])
             return self._steps(self._counted[2], batch_size // window, world)
 
     def begin(self, seed: int, epoch: int, batch_size: int) -> Any:
         window, span = self._window(batch_size), None
         if self.exhausts:
             with self.contents.lock:
-                span = _parts(self.contents).planner.span(window)
+                span = parts_of(self.contents).planner.span(window)
         return seed, epoch, derive(seed, epoch), 0, 0, window, span
 
     def advance(
@@ -213,20 +126,20 @@ class BufferFeed(Feed):
     def draw(self, request: Any, ahead: bool) -> Ticket:
         contents = self.contents
         with contents.lock:
-            plan = _plan(contents, request)
+            plan = plan_for(contents, request)
             contents.counters[DRAWN] = 1
             self._latest = plan.ids
             if ahead:
-                return _Planned(contents, request, plan)
-            reader = _parts(contents).reader
-            ticket = _Gathered(reader, reader.gather(plan))
+                return Planned(contents, request, plan)
+            reader = parts_of(contents).reader
+            ticket = Immediate(reader, reader.gather(plan))
         if self.slow:
             contents.check_disk_copy()
         return ticket
 
     def revive(self, saved: Any) -> Ticket:
         with self.contents.lock:
-            return _Planned(self.contents, Request(*saved[0]), Plan(*saved[1]), saved[2])
+            return Planned(self.contents, Request(*saved[0]), Plan(*saved[1]), saved[2])
 
     def admit(self, ticket: Ticket | None, patience: Patience | None) -> bool:
         contents, rows = self.contents, 0 if ticket is None else ticket.rows
@@ -340,7 +253,7 @@ class BufferFeed(Feed):
                 self.contents.parts.table.timeline.clock[:, CLOSED] = 1
 
     def still(self) -> contextlib.AbstractContextManager[Any]:
-        return self.contents.lock  # type: ignore[no-any-return]
+        return self.contents.lock
 
     def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
         return self._snapshots.parts(

@@ -93,7 +93,7 @@ class Feed(ABC):
         """
 
     def await_rows(self, patience: Patience, written: int) -> bool:
-        """After a draw found nothing at ``written`` rows, wait for more. False if none will come."""
+        """After a draw found nothing at ``written`` rows, wait for more. False if in vain."""
         return False
 
     def wake(self) -> None:

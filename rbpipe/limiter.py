@@ -67,8 +67,9 @@ class RateLimiter:
         needed = (write * self.samples_per_insert + batch) / 2
         if needed > self.tolerance:
             raise ValueError(
-                f"With tolerance={self.tolerance:g}, a write of {write} rows and a batch of {batch} "
-                f"could wait for each other for ever. Raise it to {needed:g}, or make them smaller."
+                f"With tolerance={self.tolerance:g}, a write of {write} rows and a batch of "
+                f"{batch} could wait for each other for ever. Raise it to {needed:g}, or make them "
+                "smaller."
             )
         counters[LARGEST_WRITE], counters[LARGEST_BATCH] = write, batch
 

@@ -12,8 +12,9 @@ from rbpipe.arguments import count, optional_count
 from rbpipe.checkpoint import folder
 from rbpipe.iterators import AsyncBatchIterator, BatchIterator
 from rbpipe.native import derive
-from rbpipe.passes import Pass, Progress
+from rbpipe.passes import Pass
 from rbpipe.pipeline.transfer import can_pin
+from rbpipe.progress import Progress
 from rbpipe.source import ReplaySource
 from rbpipe.storage.kinds import available_device
 
@@ -198,14 +199,14 @@ class ReplayLoader:
                         f"{theirs[name]}), so they cannot share an epoch. Give all ranks the same "
                         "data, or pass shard=False if each has a buffer of its own."
                     )
-        return ranks[0][:2]  # type: ignore[no-any-return]
+        return ranks[0][:2]
 
     def _extra(self) -> dict[str, Any]:
         return {"trainer_epoch": self._trainer_epoch, "batches_per_epoch": self._length}
 
     def state_dict(self) -> dict[str, Any]:
         """The position and priorities, with a fingerprint in place of the rows."""
-        return self.buffer._state("none", self._saved_progress(), self._extra())  # type: ignore[no-any-return]
+        return self.buffer._state("none", self._saved_progress(), self._extra())
 
     def _saved_progress(self) -> Progress | None:
         return self.buffer._resume or self._progress

@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 
 from rbpipe.addressing import integers, priorities_for, row_ids
 from rbpipe.arguments import KeyLike, amount, as_key, count, spell
-from rbpipe.batch import BUFFER_ID, ROW_ID, WEIGHT, loadable
+from rbpipe.batch import BOOKKEEPING, BUFFER_ID, ROW_ID, WEIGHT, loadable
 from rbpipe.buffer import ReplayBuffer, priority_field
 from rbpipe.checkpoint import CheckpointError
 from rbpipe.feed import Feed, Overwritten, Patience, SavedRows, Ticket
@@ -93,9 +93,7 @@ class _MixedTicket(Ticket):
         if not batches:
             raise Overwritten
         mixed = _join(batches)
-        self._info = {
-            k: mixed[k].clone() for k in ("index", ROW_ID, WEIGHT, BUFFER_ID) if k in mixed.keys()
-        }
+        self._info = mixed.select(*BOOKKEEPING, strict=False).clone().to_dict()
         return mixed
 
     def info(self) -> dict[str, Any]:

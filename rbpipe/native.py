@@ -26,6 +26,8 @@ def _compiler(**options: bool) -> Callable[[Callable[..., Any]], Any]:
 # A short kernel keeps the GIL: winning it back can cost more than the whole call.
 kernel = _compiler()
 long_kernel = _compiler(nogil=True)
+# For helpers in inner loops, where a call would count references to each array that it is given.
+inlined = _compiler(forceinline=True)
 
 
 @intrinsic
@@ -48,6 +50,14 @@ def memcmp(_: Any, left: Any, right: Any, size: Any) -> Any:
 
 
 @intrinsic
+def byte_at(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], _BYTES))
+
+    return types.uint8(types.int64), emit
+
+
+@intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         word = ir.IntType(32)
@@ -59,12 +69,12 @@ def prefetch(_: Any, address: Any) -> Any:
     return types.void(types.int64), emit
 
 
-@kernel
+@inlined
 def address_of(array: np.ndarray) -> int:
     return np.int64(array.ctypes.data)  # type: ignore[return-value]
 
 
-@kernel
+@inlined
 def scramble(word: Any) -> Any:
     """The SplitMix64 finaliser: a bijection of 64-bit words that spreads every bit."""
     word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -72,13 +82,13 @@ def scramble(word: Any) -> Any:
     return word ^ (word >> np.uint64(31))
 
 
-@kernel
+@inlined
 def random_word(key: int, counter: int) -> Any:
     """Word number ``counter`` of the random sequence named ``key``."""
     return scramble(np.uint64(key) + _GOLDEN * np.uint64(counter + 1))
 
 
-@kernel
+@inlined
 def random_fraction(key: int, counter: int) -> Any:
     return np.int64(random_word(key, counter) >> np.uint64(11)) * 2.0**-53
 

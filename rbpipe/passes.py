@@ -3,9 +3,8 @@
 import functools
 import threading
 import time
-from collections import defaultdict, deque
-from concurrent.futures import CancelledError, Future
-from dataclasses import dataclass, field
+from collections import defaultdict
+from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from rbpipe.pipeline.engine import Pipeline
 from rbpipe.pipeline.stage import Stage
 from rbpipe.pipeline.transfer import Transfer
 from rbpipe.pipeline.workers import Workers
+from rbpipe.progress import Pending, Progress
 from rbpipe.sampling.planner import NothingToSample
 
 # A consumer who returns sooner than this leaves no time for a gather to overlap with, and waking
@@ -37,57 +37,6 @@ class Settings(NamedTuple):
     seconds: defaultdict[str, float]
     workers: int = 0
     start_method: str | None = None
-
-
-@dataclass(slots=True)
-class Pending:
-    number: int  # its place in the pass
-    cursor: Any  # the cursor after it
-    ticket: Ticket
-    future: Future[Any] | None = None
-
-
-@dataclass(slots=True)
-class Progress:
-    """Where a pass is. It outlives the pass's threads, and is what a checkpoint keeps."""
-
-    seed: int
-    epoch: int
-    batch_size: int
-    rank: int = 0
-    world: int = 1
-    cycle: bool = False  # go on into the next epoch
-    limit: int | None = None  # the count of batches at which to stop
-    worker: tuple[int, int] = (0, 1)  # in a stock DataLoader: this worker's number, and how many
-    done: tuple[int, Any] = (0, None)  # batches handed out and the cursor after them, set as one
-    pending: deque[Pending] = field(default_factory=deque)
-    era: tuple[int, int] | None = None
-    ended: bool = False  # its consumer has been told so
-    dry: bool = False  # it ended early, because the feed was finished
-
-    def finished(self, feed: Feed) -> bool:
-        count, cursor = self.done
-        if self.limit is not None and count >= self.limit:
-            return True
-        if cursor is None or self.cycle:
-            return False
-        return feed.advance(cursor, self.batch_size, self.rank, self.world, False) is None
-
-    def save(self) -> dict[str, Any]:
-        pending, (count, cursor) = list(self.pending), self.done
-        names = ("seed", "epoch", "batch_size", "rank", "world", "cycle", "limit", "worker")
-        return {name: getattr(self, name) for name in names} | {
-            "ended": self.ended,
-            "done": (count, cursor),
-            "pending": [
-                (p.number, p.cursor, p.ticket.save()) for p in pending if p.number >= count
-            ],
-        }
-
-    @classmethod
-    def revive(cls, saved: dict[str, Any], feed: Feed) -> "Progress":
-        pending = deque(Pending(n, cursor, feed.revive(t)) for n, cursor, t in saved["pending"])
-        return cls(**{**saved, "pending": pending, "era": feed.era()})
 
 
 def _in_worker(feed: Feed, stages: tuple[Stage, ...], local: dict[str, Any], *job: Any) -> Any:

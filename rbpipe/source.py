@@ -1,4 +1,4 @@
-"""What a buffer, a mixture and a cluster's client have in common: iterating, sampling and saving."""
+"""What a buffer, a mixture and a cluster's client share: iterating, sampling and saving."""
 
 import os
 import sys
@@ -19,10 +19,11 @@ from rbpipe.feed import Feed, SavedRows
 from rbpipe.iterators import AsyncBatchIterator, BatchIterator, close_with
 from rbpipe.limiter import BufferFinished
 from rbpipe.native import derive
-from rbpipe.passes import END, Pass, Progress, Settings
+from rbpipe.passes import END, Pass, Settings
 from rbpipe.pipeline.adapters import BatchPipe
 from rbpipe.pipeline.stage import Stage, Transform, as_stages
 from rbpipe.pipeline.transfer import can_pin
+from rbpipe.progress import Progress
 from rbpipe.storage.kinds import available_device
 
 if TYPE_CHECKING:
@@ -76,10 +77,15 @@ class ReplaySource(IterableDataset[Any]):
         self._sampling: Pass | None = None
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._seconds: defaultdict[str, float] = defaultdict(float)
-        self._marks = [(time.monotonic(), *self._feed.totals())] * 2
+        self._marks: list[tuple[float, ...]] = [(time.monotonic(), *self._feed.totals())] * 2
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**self.__dict__, "_sampling": None, "_passes": None, "_process": None}
+        state: dict[str, Any] = {
+            **self.__dict__,
+            "_sampling": None,
+            "_passes": None,
+            "_process": None,
+        }
         passes = {name: state[name] and state[name].save() for name in ("_resume", "_sampled")}
         return {**state, "_latest": None, **passes}
 
@@ -309,8 +315,8 @@ class ReplaySource(IterableDataset[Any]):
         # torchdata asks for the state at every step or checkpoint, and offers no way to say what
         # for. It gets a fingerprint in place of rows that do not change.
         if sys._getframe(1).f_globals.get("__name__", "").startswith("torchdata."):
-            return self._state("none" if get_worker_info() else "live")  # type: ignore[no-any-return]
-        return self._state("all")  # type: ignore[no-any-return]
+            return self._state("none" if get_worker_info() else "live")
+        return self._state("all")
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._restore(folder.from_state(state))

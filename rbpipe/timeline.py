@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rbpipe.batch import PADDING
-from rbpipe.native import kernel
+from rbpipe.native import inlined, kernel
 
 # Columns of the clock. Rows in [TAIL, HEAD) are held; those in [FLOOR, TAIL) linger as history.
 HEAD, TAIL, FLOOR, CLOSED = range(4)
@@ -40,8 +40,12 @@ def evict(clock: np.ndarray, stream: int, count: int, length: int, cells: int) -
 def ring_places(ids: np.ndarray, streams: int, size: int) -> np.ndarray:
     """Slots (``size`` is the length) or cells (``size`` is the cell count) of row ids."""
     places = np.empty(len(ids), np.int64)
-    for i, row in enumerate(ids):
-        places[i] = row % size if streams == 1 else row % streams * size + row // streams % size
+    if streams > 1:
+        for i, row in enumerate(ids):
+            places[i] = row % streams * size + row // streams % size
+    else:
+        for i in range(len(ids)):
+            places[i] = np.uint64(ids[i]) % np.uint64(size)
     return places
 
 
@@ -61,13 +65,14 @@ def _holds_all(clock: np.ndarray, ids: np.ndarray) -> bool:
     return bool(held_mask(clock, ids).all())
 
 
-@kernel
+@inlined
 def id_in_slot(clock: np.ndarray, length: int, slot: int) -> int:
     if not 0 <= slot < len(clock) * length:
         return PADDING
-    stream, offset = divmod(slot, length)
+    stream, offset = divmod(slot, length) if len(clock) > 1 else (0, slot)
     newest = clock[stream, HEAD] - 1
-    position = newest - (newest - offset) % length
+    position = newest - newest % length + offset
+    position -= length * (position > newest)
     return position * len(clock) + stream if position >= clock[stream, TAIL] else PADDING
 
 
@@ -91,7 +96,7 @@ def _newest_slots(clock: np.ndarray, length: int, streams: np.ndarray, count: in
 
 
 @kernel
-def _count_held(clock: np.ndarray) -> int:
+def count_held(clock: np.ndarray) -> int:
     total = 0
     for stream in range(len(clock)):
         total += clock[stream, HEAD] - clock[stream, TAIL]
@@ -117,7 +122,7 @@ class Timeline:
         self.edges = edges
 
     def __len__(self) -> int:
-        return int(_count_held(self.clock))
+        return int(count_held(self.clock))
 
     def slots_of(self, ids: np.ndarray) -> np.ndarray:
         return ring_places(ids, self.streams, self.length)
@@ -170,7 +175,7 @@ class Timeline:
         ]
 
     def ids_of_chunk(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        streams = np.flatnonzero(stops > starts)
+        streams = np.flatnonzero(stops > starts).tolist()
         return np.concatenate([self.ids_between(s, starts[s], stops[s]) for s in streams])
 
     def lifetime(self, ids: np.ndarray) -> int:

@@ -9,7 +9,7 @@ from tensordict import is_tensor_collection
 
 from rbpipe.addressing import choose_streams, integers, priorities_for, row_ids
 from rbpipe.arguments import Key, KeyLike, as_key
-from rbpipe.batch import PADDING
+from rbpipe.batch import PADDING, Batch, RowList
 from rbpipe.contents import Contents, Parts
 from rbpipe.limiter import BufferFinished, deadline_after
 from rbpipe.sampling.samplers import PrioritizedSampler
@@ -247,7 +247,7 @@ class Writer:
             )
         parts = contents.parts or self._written()
         row_dims = parts.table.schema.nodes.get((), ())
-        by_id = isinstance(target, Mapping) or hasattr(target, "info")
+        by_id = isinstance(target, (Batch, RowList, Mapping))
         rows = row_ids(target, row_dims) if by_id else integers(target, "Slots")
         if contents.sampler.slices is not None and rows.ndim == 2 and np.ndim(priority) == 1:
             rows = rows[:, 0] if len(priority) == len(rows) else rows

@@ -17,7 +17,9 @@ from rbpipe.storage.objects import OBJECTS, ObjectTable
 from rbpipe.storage.table import Table, describe, record_layout
 from rbpipe.timeline import Geometry
 
-_SMALLEST, _LARGEST, _PER_BUFFER = 1 << 18, 1 << 23, 256
+# Parts of 2 MB are copied fastest. A small buffer gets smaller ones, so that a second save writes
+# little, and a huge one larger ones, so that the files stay few.
+_SMALLEST, _USUAL, _LARGEST = 1 << 18, 1 << 21, 1 << 23
 _OBJECTS_PER_CHUNK = 256
 
 
@@ -26,7 +28,8 @@ def chunk_steps(table: Table) -> int:
     if isinstance(table, ObjectTable):
         return _OBJECTS_PER_CHUNK
     step_bytes = table.timeline.streams * (table.width + 1)
-    wanted = min(max(step_bytes * table.timeline.length // _PER_BUFFER, _SMALLEST), _LARGEST)
+    total = step_bytes * table.timeline.length
+    wanted = max(_SMALLEST, min(total // 256, _USUAL), min(total // 4096, _LARGEST))
     return max(wanted // step_bytes, 1)
 
 

@@ -79,11 +79,20 @@ class _Packer:
         ]
 
 
-def pack(value: Any, name: str = "state", lenient: bool = False) -> bytes:
-    """``lenient`` is for fingerprints: it notes only the type of what it cannot save."""
+def _pieces(value: Any, name: str, lenient: bool) -> dict[str, np.ndarray]:
     packer = _Packer(lenient)
     structure = json.dumps(packer.encode(value, name), separators=(",", ":")).encode()
-    return safetensors.numpy.save({"json": np.frombuffer(structure, np.uint8), **packer.blobs})
+    return {"json": np.frombuffer(structure, np.uint8), **packer.blobs}
+
+
+def pack(value: Any, name: str = "state") -> bytes:
+    return safetensors.numpy.save(_pieces(value, name, lenient=False))
+
+
+def feed_hash(digest: Any, value: Any) -> None:
+    """For fingerprints. Of an object that cannot be saved, only the type counts."""
+    for piece in _pieces(value, "", lenient=True).values():
+        digest.update(piece.data)
 
 
 def unpack(blob: bytes) -> Any:

@@ -51,7 +51,7 @@ def _part_path(folder: Path, digest: str) -> Path:
     return folder / _PARTS / f"{digest}.safetensors"
 
 
-def _progress(verb: str, folder: Path, total: int | None = None) -> tqdm:  # type: ignore[type-arg]
+def _progress(verb: str, folder: Path, total: int | None = None) -> tqdm:
     return tqdm(desc=f"{verb} {folder.name}", total=total, unit="B", unit_scale=True, delay=2)
 
 

@@ -10,7 +10,7 @@ import xxhash
 
 from rbpipe.arguments import Key, spell
 from rbpipe.checkpoint import chunks
-from rbpipe.checkpoint.codec import pack
+from rbpipe.checkpoint.codec import feed_hash
 from rbpipe.checkpoint.folder import CheckpointError, opened
 from rbpipe.contents import Contents, Parts
 from rbpipe.sampling.samplers import PrioritizedSampler
@@ -30,6 +30,7 @@ _COUNTERS = {
     "live": names.LIVE,
 }
 _PRIORITIES_PER_PART = 1 << 16
+_HASHED_AT_ONCE = 1 << 22
 
 
 class Snapshots:
@@ -55,7 +56,8 @@ class Snapshots:
         counters, sampler = contents.counters, contents.sampler
         header: dict[str, Any] = {name: counters[index] for name, index in _COUNTERS.items()}
         header |= {"table": None, "rows": [] if rows else None, "priorities": []}
-        header["fingerprint"] = None if rows or counters[names.LIVE] else self.fingerprint()
+        fixed = contents.read_only or not (rows or counters[names.LIVE])
+        header["fingerprint"] = self.fingerprint() if fixed else None
         if isinstance(sampler, PrioritizedSampler):
             header["exponents"] = [sampler.alpha, sampler.beta]
         if contents.parts is not None:
@@ -87,7 +89,7 @@ class Snapshots:
             contents.check_open()
             rebuild = header["rows"] is not None and not contents.read_only
             if not rebuild:
-                self._check_same_rows(saved, prefix, header)
+                self._check_same_rows(header)
             parts = self._draft(saved, prefix, header) if rebuild else contents.parts
             try:
                 shift = self._fill(parts, saved, prefix, header) if rebuild and parts else None
@@ -103,24 +105,15 @@ class Snapshots:
             contents.change(self._commit, header, parts if rebuild else None, priorities, shift)
         contents.waiters.wake()
 
-    def _check_same_rows(self, saved: Mapping[str, Any], prefix: str, header: Any) -> None:
+    def _check_same_rows(self, header: Any) -> None:
         contents = self._contents
         table = contents.parts and contents.parts.table
-        if header["rows"] is not None:
-            ours = table.timeline.chunks(chunks.chunk_steps(table)) if table else []
-            if (
-                table is None
-                or len(ours) != len(header["rows"])
-                or any(
-                    pack(chunks.export(table, *bounds)) != pack(saved[prefix + name])
-                    for (_, *bounds), name in zip(ours, header["rows"], strict=True)
-                )
-            ):
-                raise CheckpointError(
-                    "This buffer is a read-only dataset, and the checkpoint holds other rows. "
-                    "Load it into a buffer with LazyTensorStorage or LazyMemmapStorage."
-                )
-        elif header["fingerprint"] is not None:
+        if header["rows"] is not None and header["fingerprint"] != self.fingerprint():
+            raise CheckpointError(
+                "This buffer is a read-only dataset, and the checkpoint holds other rows. "
+                "Load it into a buffer with LazyTensorStorage or LazyMemmapStorage."
+            )
+        if header["fingerprint"] is not None:
             if header["fingerprint"] != self.fingerprint():
                 raise CheckpointError(
                     "The buffer's rows are not those that this state was saved with, so the run "
@@ -151,8 +144,8 @@ class Snapshots:
         own_streams = current.timeline.streams if current else storage.streams
         if header["ndim"] != storage.ndim or own_streams not in (None, streams):
             raise CheckpointError(
-                f"The checkpoint has ndim={header['ndim']} and {streams} stream(s), and this storage "
-                f"ndim={storage.ndim} and {own_streams or 'unset'}. Create it to match."
+                f"The checkpoint has ndim={header['ndim']} and {streams} stream(s), and this "
+                f"storage ndim={storage.ndim} and {own_streams or 'unset'}. Create it to match."
             )
         longest = int((header["clock"][:, HEAD] - header["clock"][:, TAIL]).max())
         if longest > storage.max_size // streams:
@@ -246,17 +239,19 @@ class Snapshots:
 
 
 def _hash(table: Table) -> str:
+    """Users' checkpoints hold this value, so how it is computed is part of the format."""
     timeline, meta = table.timeline, table.directory.meta
     layout = {key: field.describe() for key, field in sorted(table.schema.fields.items())}
-    digest = xxhash.xxh3_128(pack([layout, timeline.length, timeline.clock[:, [HEAD, TAIL]]]))
+    digest = xxhash.xxh3_128()
+    feed_hash(digest, [layout, timeline.length, timeline.clock[:, [HEAD, TAIL]]])
     if "digest" in meta:
         digest.update(meta["digest"].encode())
         digest.update(timeline.edges.data)
         return digest.hexdigest()
-    for _, starts, stops in timeline.chunks(chunks.chunk_steps(table)):
+    steps = max(_HASHED_AT_ONCE // (timeline.streams * (table.width + 256)), 1)
+    for _, starts, stops in timeline.chunks(steps):
         for value in chunks.export(table, starts, stops).values():
-            plain = isinstance(value, np.ndarray)
-            digest.update(np.ascontiguousarray(value).data if plain else pack(value, lenient=True))
+            feed_hash(digest, value)
     return digest.hexdigest()
 
 

@@ -58,7 +58,7 @@ class _Batches:
     def __iter__(self) -> Iterator[Any]:
         self.close()
         self._iterator = iter(self.loader)
-        return self._iterator  # type: ignore[no-any-return]
+        return self._iterator
 
     # Without these two, Lightning warns on a resume that the loader cannot follow.
     def state_dict(self) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class _Monitor(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         leave_finished_epoch(trainer)
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._batches += 1
         every, data = trainer.log_every_n_steps, getattr(trainer, "datamodule", None)
         due = trainer.loggers and every and not self._batches % every
@@ -112,7 +112,7 @@ class _Monitor(Callback):
 
 
 class ReplayDataModule(LightningDataModule):
-    """Feeds a trainer from a buffer or a dataset, and resumes exactly from its checkpoints.
+    """Feeds a trainer from a buffer or a dataset, and resumes with it from a checkpoint.
 
     Args:
         buffer: The training buffer, a ``Mixture`` or a ``RayReplayBuffer``.
@@ -271,8 +271,8 @@ class ReplayDataModule(LightningDataModule):
         batches = _Batches(loader, self._endless_length(loader), self._resume.restore_random_state)
         if not shard and len(lengths := set(from_all_ranks(len(batches)))) > 1:
             raise ValueError(
-                f"The ranks' epochs have {sorted(lengths)} batches, so some would wait for ever for "
-                "the others. Set batches_per_epoch."
+                f"The ranks' epochs have {sorted(lengths)} batches, so some would wait for ever "
+                "for the others. Set batches_per_epoch."
             )
         return batches
 

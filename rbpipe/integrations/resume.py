@@ -63,7 +63,7 @@ def leave_finished_epoch(trainer: Trainer) -> None:
 
     This puts it on the path that it takes under ``max_epochs``.
     """
-    loop = trainer.fit_loop
+    loop: Any = trainer.fit_loop
     epochs, batches = loop.epoch_progress.total, loop.epoch_loop.batch_progress
     complete = batches.is_last_batch or batches.current.ready >= trainer.num_training_batches
     closed = epochs.processed == epochs.started and not loop.epoch_loop.restarted_on_train_batch_end

@@ -6,7 +6,7 @@ from typing import Any
 from torchdata.nodes import BaseNode
 
 
-class BatchNode(BaseNode[Any]):  # type: ignore[misc]
+class BatchNode(BaseNode[Any]):
     def __init__(
         self, batches: Iterable[Any], save: Callable[[], Any], restore: Callable[[Any], None]
     ) -> None:

@@ -30,7 +30,7 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         flat = value.resolve_conj().resolve_neg().contiguous().as_strided((value.numel(),), (1,))
         return _tensor, (
-            pickle.PickleBuffer(flat.view(torch.uint8).numpy()),
+            pickle.PickleBuffer(flat.view(torch.uint8).numpy().data),
             value.dtype,
             value.shape,
         )

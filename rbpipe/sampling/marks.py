@@ -29,7 +29,7 @@ def _claim(schema: Schema, key: Key, mend: str) -> None:
 
 def _put(batch: Any, key: Key, value: torch.Tensor) -> None:
     for name in key[:-1]:
-        if name not in batch.keys():  # noqa: SIM118
+        if batch.get(name, None) is None:
             batch.set(name, new_batch({}, batch.batch_size, batch.device))
         batch = batch.get(name)
     batch.set(key[-1], value)
@@ -75,6 +75,7 @@ class SliceMarks:
         self._init = slices.init_key and lookup(slices.init_key, schema.fields)
         self._last: list[Key] = []
         self._blank: list[Key] = []
+        self._cached: tuple[Any, dict[Key, torch.Tensor]] = None, {}
         self._flag_shape: Shape = (*self._row_dims, 1)
         if slices.truncated_key is not None:
             truncated = lookup(slices.truncated_key, schema.fields) or slices.truncated_key
@@ -82,7 +83,8 @@ class SliceMarks:
             stored = [schema.fields[k] for k in (truncated, done, terminated) if k in schema.fields]
             fresh_shape = (*schema.nodes.get(truncated[:-1], self._row_dims), 1)
             self._flag_shape = stored[0].shape if stored else fresh_shape
-            self._last, self._blank = [truncated, done], [terminated]
+            self._last = [truncated, done]
+            self._blank = [] if terminated in schema.fields else [terminated]
         for key in (*self._last, *self._blank):
             if key not in schema.fields:
                 _claim(schema, key, "Pass truncated_key=None.")
@@ -91,33 +93,40 @@ class SliceMarks:
         if not slices.strict_length:
             _claim(schema, MASK, "Rename yours, or write only the steps where it is true.")
 
+    def _masks(self, steps: np.ndarray, lead: Shape, upload: Upload) -> dict[Key, torch.Tensor]:
+        time = np.arange(math.prod(lead) // len(steps))
+        last = time == steps[:, None] - 1
+        wanted = {key: (np.zeros_like(last), self._flag_shape) for key in self._blank}
+        wanted |= dict.fromkeys(self._last, (last, self._flag_shape))
+        if self._init:
+            wanted[self._init] = np.broadcast_to(time == 0, last.shape), ()
+        if not self._slices.strict_length:
+            wanted[MASK] = time < steps[:, None], self._row_dims
+        if self._slices.output_layout == "batch_time":
+            wanted[SLICE_END] = last, (*self._row_dims, 1)
+        masks = {}
+        for key, (by_step, shape) in wanted.items():
+            shape = self._schema.fields[key].shape if key in self._schema.fields else shape
+            masks[key] = upload(by_step.repeat(math.prod(shape)).reshape(*lead, *shape))
+        return masks
+
     def apply(self, batch: Any, plan: Plan, upload: Upload) -> None:
         assert plan.steps is not None
-        fields = self._schema.fields
-        lead = batch.batch_size[: batch.ndim - len(self._row_dims)]
-        time = np.arange(len(plan.ids) // len(plan.steps))
-        last = time == plan.steps[:, None] - 1
-
-        def flags(by_step: np.ndarray, shape: Shape) -> torch.Tensor:
-            return upload(by_step.repeat(math.prod(shape)).reshape(*lead, *shape))
-
-        def mark(key: Key, by_step: np.ndarray) -> None:
-            if key in fields:
-                batch.get(key).masked_fill_(flags(by_step, fields[key].shape), 1)
+        size, masks = self._cached
+        # Whole slices are all marked alike. On a GPU, a kept mask would outlive its stream's order.
+        if size != (key := (len(plan.steps), len(plan.ids))):
+            lead = batch.batch_size[: batch.ndim - len(self._row_dims)]
+            masks = self._masks(plan.steps, lead, upload)
+            if self._slices.strict_length and batch.device is None:
+                self._cached = key, masks
+        for name, mask in masks.items():
+            if name in self._blank:
+                self._infer_terminated(batch, name, mask.clone())
+            elif name in self._schema.fields:
+                batch.get(name).masked_fill_(mask, 1)
             else:
-                _put(batch, key, flags(by_step, self._flag_shape))
-
-        for key in self._blank:
-            if key not in fields:
-                self._infer_terminated(batch, key, flags(np.zeros_like(last), self._flag_shape))
-        for key in self._last:
-            mark(key, last)
-        if self._init:
-            mark(self._init, np.broadcast_to(time == 0, last.shape))
-        if not self._slices.strict_length:
-            _put(batch, MASK, flags(time < plan.steps[:, None], self._row_dims))
+                _put(batch, name, mask.clone())
         if self._slices.output_layout == "batch_time":
-            _put(batch, SLICE_END, flags(last, (*self._row_dims, 1)))
             batch.names = [None, "time", *[None] * len(self._row_dims)]
 
     def _infer_terminated(self, batch: Any, key: Key, unset: torch.Tensor) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rbpipe.native import derive, kernel, random_fraction, scramble
-from rbpipe.timeline import HEAD, TAIL
+from rbpipe.timeline import HEAD, TAIL, count_held
 
 _ROUNDS = 6
 _LEAST_BITS = 8  # on fewer, a Feistel network reaches some orders far more often than others
@@ -12,13 +12,15 @@ _LEAST_BITS = 8  # on fewer, a Feistel network reaches some orders far more ofte
 @kernel
 def draw_uniform(clock: np.ndarray, key: int, position: int, count: int) -> np.ndarray:
     """Row ids, or none if no row is held."""
-    ends = np.cumsum(clock[:, HEAD] - clock[:, TAIL])
-    key, total = derive(key, position), ends[-1]
-    ids = np.empty(count if total else 0, np.int64)
+    key, total = derive(key, position), count_held(clock)
+    ids, tail = np.empty(count if total else 0, np.int64), clock[0, TAIL] * (len(clock) == 1)
     for i in range(len(ids)):
-        pick = int(random_fraction(key, i) * total)
-        stream = np.searchsorted(ends, pick, side="right") if len(clock) > 1 else 0
-        ids[i] = (clock[stream, HEAD] - ends[stream] + pick) * len(clock) + stream
+        ids[i] = tail + int(random_fraction(key, i) * total)
+    if len(clock) > 1:
+        ends = np.cumsum(clock[:, HEAD] - clock[:, TAIL])
+        for i, pick in enumerate(ids):
+            stream = np.searchsorted(ends, pick, side="right")
+            ids[i] = (clock[stream, HEAD] - ends[stream] + pick) * len(clock) + stream
     return ids
 
 
@@ -46,7 +48,7 @@ def permute(key: int, size: int, values: np.ndarray) -> None:
             image = np.int64(work[i])
             values[origin[i]] = image
             work[outside], origin[outside] = work[i], origin[i]
-            outside += image >= size
+            outside += 1 if image >= size else 0
         left = outside
 
 

@@ -99,7 +99,8 @@ class Planner:
         else:
             ids, masses = self.tree.draw(key, position, anchors)
             if self.prioritized and len(ids):
-                weights = ((self.tree.least_mass / masses) ** self.prioritized.beta).astype("f4")
+                ratios = np.divide(self.tree.least_mass, masses, out=masses)
+                weights = np.power(ratios, self.prioritized.beta, out=ratios).astype(np.float32)
         if not len(ids):
             if span is None:
                 self._explain_nothing(window)

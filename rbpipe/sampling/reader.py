@@ -1,6 +1,5 @@
 """The second half of sampling: gathering a plan's rows into a batch."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from rbpipe.sampling.views import FrameStack, NStep, View
 from rbpipe.schema import Field, Shape
 from rbpipe.storage.objects import ObjectTable, independent
 from rbpipe.storage.pool import leaf_allocator
-from rbpipe.storage.table import Table
+from rbpipe.storage.table import THREADED_BYTES, Table
 
 _CACHED_LAYOUTS = 8
 
@@ -37,6 +36,7 @@ class _Layout(NamedTuple):
     allocators: list[Callable[[], torch.Tensor]]
     nbytes: int
     node_sizes: list[torch.Size]
+    one_call: bool  # a single kernel call fills the fields, and two more leaves with slots and ids
 
 
 class Reader:
@@ -66,7 +66,7 @@ class Reader:
             self._shapes.append((len(frames), *field.shape) if stacked else field.shape)
             for frame, (selector, key) in enumerate(frames):
                 number = self._selectors.setdefault(selector, len(self._selectors))
-                spill_at = table.twins.offsets[key] if table.twins and selector[2] else 0
+                spill_at = table.twins.offsets[key] if table.twins and selector[2] else -1
                 place = (leaf, frame * field.nbytes, len(frames) * field.nbytes)
                 moves.append((number, table.offsets[key], spill_at, field.nbytes, *place))
         self._moves = np.array(moves, np.int64).reshape(-1, 7)
@@ -85,7 +85,7 @@ class Reader:
         self._layouts: dict[tuple[Shape, bool], _Layout] = {}
 
     def _depths(self, stacks: list[FrameStack]) -> dict[Key, int]:
-        schema, depths = self._schema, {}
+        schema, depths = self._schema, dict[Key, int]()
         for stack in stacks:
             field = schema.field(stack.key, "FrameStack")
             twin = schema.fields.get(("next", *field.key))
@@ -121,8 +121,6 @@ class Reader:
 
     def _cells(self, plan: Plan) -> np.ndarray:
         timeline, twins = self._timeline, self._table.twins
-        if len(self._selectors) == 1:
-            return timeline.cells_of(plan.ids)[None]
         cells, trails = np.empty((len(self._selectors), len(plan.ids)), np.int64), {}
         for number, (origin, back, successor) in enumerate(self._selectors):
             if origin not in trails:
@@ -147,7 +145,11 @@ class Reader:
         ]
         nbytes = math.prod(lead) * int(self._moves[:, 3].sum())
         sizes = [torch.Size(lead + size) for size in self._schema.nodes.values()]
-        return _Layout(lead, allocators, nbytes, sizes)
+        padded = self._slices is not None and not self._slices.strict_length
+        one_call = len(self._selectors) == 1 and not (padded or device or nbytes >= THREADED_BYTES)
+        if one_call:
+            allocators += [leaf_allocator(torch.Size(lead), torch.int64, None, pinned)] * 2
+        return _Layout(lead, allocators, nbytes, sizes, one_call)
 
     def gather(self, plan: Plan, pinned: bool = False, reuse: bool = True) -> Gathered:
         """Copy the plan's rows. The caller holds the lock, and the rows are held.
@@ -162,8 +164,11 @@ class Reader:
                 if len(self._layouts) >= _CACHED_LAYOUTS:
                     self._layouts.clear()
                 self._layouts[lead, pinned] = layout
-        leaves = [allocate() for allocate in layout.allocators]
-        table.gather(self._cells(plan), self._moves, leaves, layout.nbytes)
+        leaves: list[Any] = [allocate() for allocate in layout.allocators]
+        if layout.one_call:
+            table.gather_rows(plan.ids, self._moves, leaves)
+        else:
+            table.gather(self._cells(plan), self._moves, leaves, layout.nbytes)
         for leaf in self._text:
             assert table.text is not None
             leaves[leaf] = table.text.lookup(leaves[leaf].cpu().numpy()), leaves[leaf].shape
@@ -191,14 +196,20 @@ class Reader:
             leaves[leaf] = _strings(*leaves[leaf])
         sizes, device = layout.node_sizes, self._table.device
         nodes: list[dict[str, Any]] = [{} for _ in sizes]
-        for (parent, name), leaf in zip(self._leaf_places, leaves, strict=True):
+        for (parent, name), leaf in zip(self._leaf_places, leaves, strict=False):
             nodes[parent][name] = leaf
         for number, parent, name in self._node_places:
             nodes[parent][name] = new_batch(nodes[number], sizes[number], device)
-        info = self.info(plan)
+        if layout.one_call:
+            info = {INDEX: leaves[-2], ROW_ID: leaves[-1]}
+            if (weights := plan.weights) is not None:
+                if self._slices is not None:
+                    weights = weights.repeat(len(plan.ids) // len(weights)).reshape(layout.lead)
+                info[WEIGHT] = torch.from_numpy(weights.copy())
+        else:
+            info = self.info(plan)
         if self._row_dims:
-            spread = functools.partial(spread_over, size=sizes[0])
-            info = {name: spread(values) for name, values in info.items()}
+            info = {name: _spread(values, sizes[0]) for name, values in info.items()}
         nodes[0].update(info)
         batch = new_batch(nodes[0], sizes[0], device)
         for marks in self._marks:
@@ -215,7 +226,7 @@ class ObjectReader(Reader):
         return RowList(map(independent, gathered.leaves), self.info(gathered.plan))
 
 
-def spread_over(values: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+def _spread(values: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     """One value a row, repeated over the batch dimensions that a row has of its own."""
     return values[(..., *[None] * (len(size) - values.ndim))].expand(*size).contiguous()
 

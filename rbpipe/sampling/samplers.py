@@ -1,5 +1,6 @@
 """The samplers that users choose from. Each is a setting of an order and a window."""
 
+import functools
 import struct
 from typing import Any, Literal
 
@@ -8,6 +9,11 @@ from rbpipe.storage.arena import Arena
 from rbpipe.storage.counters import ALPHA, BETA
 
 _FLOAT, _BITS = struct.Struct("d"), struct.Struct("q")
+
+
+@functools.lru_cache(maxsize=16)
+def _as_float(bits: int) -> float:
+    return float(_FLOAT.unpack(_BITS.pack(bits))[0])
 
 
 class Sampler:
@@ -80,7 +86,7 @@ class PrioritizedSampler(Sampler):
 
     @property
     def alpha(self) -> float:
-        return float(_FLOAT.unpack(_BITS.pack(self._bits[ALPHA]))[0])
+        return _as_float(self._bits[ALPHA])
 
     @alpha.setter
     def alpha(self, value: float) -> None:
@@ -88,7 +94,7 @@ class PrioritizedSampler(Sampler):
 
     @property
     def beta(self) -> float:
-        return float(_FLOAT.unpack(_BITS.pack(self._bits[BETA]))[0])
+        return _as_float(self._bits[BETA])
 
     @beta.setter
     def beta(self, value: float) -> None:

@@ -10,7 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from rbpipe.native import address_of, derive, kernel, long_kernel, prefetch, random_fraction
+from rbpipe.native import (
+    address_of,
+    derive,
+    inlined,
+    kernel,
+    long_kernel,
+    prefetch,
+    random_fraction,
+)
 from rbpipe.storage.arena import Directory
 from rbpipe.timeline import HEAD, TAIL, Timeline, id_in_slot
 
@@ -20,20 +28,19 @@ ALPHA, EPS, WINDOW, PADDED = range(4)  # the settings that the masses were compu
 LARGEST_PRIORITY = float(np.finfo(np.float32).max)
 
 
-@kernel
+@inlined
 def _refresh(nodes: Any, low: Any, levels: Any, level: int, node: int) -> None:
     child, at = levels[level - 1] + node * FAN, levels[level] + node
     total, highest, least = 0.0, 0.0, np.inf
+    leaves = levels[1]
     for c in range(FAN):
         i = np.uint64(child + c)
         mass = nodes[MASS, i]
         total += mass
-        highest = max(highest, nodes[HIGH, i])
-        if level == 1:
-            least = min(least, mass if mass > 0 else np.inf)
-        else:
-            least = min(least, low[np.uint64(child + c - levels[1])])
-    nodes[MASS, at], nodes[HIGH, at], low[at - levels[1]] = total, highest, least
+        highest = nodes[HIGH, i] if nodes[HIGH, i] > highest else highest
+        below = (mass if mass > 0 else np.inf) if level == 1 else low[i - np.uint64(leaves)]
+        least = below if below < least else least
+    nodes[MASS, at], nodes[HIGH, at], low[at - leaves] = total, highest, least
 
 
 @kernel
@@ -170,6 +177,8 @@ def _update(
             touched[i] = stream * length + position % length
             prefetch(address_of(nodes) + 8 * touched[i])
             prefetch(address_of(nodes) + 8 * (touched[i] + nodes.shape[1]))
+            prefetch(address_of(nodes) + 8 * (touched[i] // FAN + levels[1] + nodes.shape[1]))
+            prefetch(address_of(low) + 8 * (touched[i] // FAN))
     for i, slot in enumerate(touched):
         if slot >= 0:
             nodes[HIGH, slot] = priority = np.float64(priorities[i])
@@ -193,7 +202,7 @@ def _draw(
     nodes: Any, levels: Any, clock: Any, length: int, key: int, position: int, masses: Any
 ) -> np.ndarray:
     """Row ids by mass, with those masses put in ``masses``; or no ids if no row has any."""
-    mass, key = nodes[MASS], derive(key, position)
+    mass, key, before = nodes[MASS], derive(key, position), np.zeros(FAN)
     picks = np.zeros(len(masses) if mass[levels[-1]] > 0 else 0, np.int64)
     for i in range(len(picks)):
         masses[i] = random_fraction(key, i) * mass[levels[-1]]
@@ -201,14 +210,16 @@ def _draw(
     for level in range(len(levels) - 2, -1, -1):
         for i in range(len(picks)):
             first, target = levels[level] + picks[i] * FAN, masses[i]
-            running, below, child = 0.0, 0.0, 0
+            running, child = 0.0, 0
             for c in range(FAN - 1):
                 running += mass[np.uint64(first + c)]
                 child += running <= target
-                below = running if running <= target else below
-            while mass[first + child] == 0:  # rounding can point past the last child with mass
+                before[c + 1] = running
+            while (
+                mass[np.uint64(first + child)] == 0
+            ):  # rounding can point past the last child with mass
                 child -= 1
-            picks[i], masses[i] = picks[i] * FAN + child, target - below
+            picks[i], masses[i] = picks[i] * FAN + child, target - before[np.uint64(child)]
             if level:
                 prefetch(address_of(mass) + 8 * (levels[level - 1] + picks[i] * FAN))
     for i, slot in enumerate(picks):
@@ -244,7 +255,7 @@ class Tree:
 
     @property
     def least_mass(self) -> float:
-        return float(self._low[-FAN])
+        return float(self._low.item(-FAN))
 
     @property
     def highest_priority(self) -> float:

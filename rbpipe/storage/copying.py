@@ -4,63 +4,102 @@ A record is one row's fields side by side, so that reading a row costs one run o
 rather than one for each field.
 """
 
+from typing import Any
+
 import numpy as np
 
-from rbpipe.native import address_of, kernel, long_kernel, memcmp, memcpy, prefetch
-from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, evict
+from rbpipe.native import (
+    address_of,
+    byte_at,
+    inlined,
+    kernel,
+    long_kernel,
+    memcmp,
+    memcpy,
+    prefetch,
+)
+from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, evict, ring_places
 
-_TILE_BYTES = 8192
+_TILE_BYTES = 1 << 16
+# Filling more records side by side scatters the stores too widely for the processor to merge.
+_ROWS_AT_ONCE = 4
+_NEIGHBOURS = np.arange(_ROWS_AT_ONCE)
 _PREFETCH_BYTES = 512
 
 # Columns of a gather's moves: which row of `cells` to follow, where the bytes are in a record and
-# in a spill entry, how many they are, which target they go to, where in it, and how far apart.
+# in a spill entry (or -1), how many they are, which target they go to, where in it, and how far
+# apart they land.
 SELECTOR, RECORD_AT, SPILL_AT, SIZE, TARGET, TARGET_AT, TARGET_STEP = range(7)
 
 
-@kernel
-def _copy(target: int, source: int, size: int) -> None:
+@inlined
+def _copy_each(
+    target: int, step: int, base: int, rows: Any, stride: int, count: int, size: int
+) -> None:
+    """Copy ``size`` bytes from each ``base + rows[i] * stride`` to ``target + i * step``."""
     # With a constant size the compiler emits a few moves in place of a call.
-    if size == 4:
-        memcpy(target, source, 4)
-    elif size == 1:
-        memcpy(target, source, 1)
-    elif size == 8:
-        memcpy(target, source, 8)
-    elif 16 <= size <= 32:
-        memcpy(target, source, 16)
-        memcpy(target + size - 16, source + size - 16, 16)
-    elif 32 < size <= 256:
-        for at in range(0, size - 32, 32):
-            memcpy(target + at, source + at, 32)
-        memcpy(target + size - 32, source + size - 32, 32)
+    if size == 1:
+        for i in range(count):
+            memcpy(target + i * step, base + rows[i] * stride, 1)
+    elif size == 4:
+        for i in range(count):
+            memcpy(target + i * step, base + rows[i] * stride, 4)
+    elif 8 <= size <= 16:
+        for i in range(count):
+            memcpy(target + i * step, base + rows[i] * stride, 8)
+            memcpy(target + i * step + size - 8, base + rows[i] * stride + size - 8, 8)
+    elif 16 < size <= 32:
+        for i in range(count):
+            memcpy(target + i * step, base + rows[i] * stride, 16)
+            memcpy(target + i * step + size - 16, base + rows[i] * stride + size - 16, 16)
+    elif 64 <= size <= 96:
+        for i in range(count):
+            memcpy(target + i * step, base + rows[i] * stride, 64)
+            memcpy(target + i * step + size - 32, base + rows[i] * stride + size - 32, 32)
     else:
-        memcpy(target, source, size)
+        for i in range(count):
+            memcpy(target + i * step, base + rows[i] * stride, size)
 
 
-@kernel
-def _edge(records: np.ndarray, rule: np.ndarray, before: int, cell: int) -> int:
-    """``rule`` has (offset, size) of the trajectory id first, then of each end flag."""
-    for flag in range(1, len(rule)):
-        for at in range(rule[flag, 0], rule[flag, 0] + rule[flag, 1]):
-            if records[before, at]:
-                return FIRST
-    if not rule[0, 1]:
-        return 0
-    ids, width = address_of(records) + rule[0, 0], records.shape[1]
-    return FIRST if memcmp(ids + before * width, ids + cell * width, rule[0, 1]) else 0
+@inlined
+def _mark_edges(edges: np.ndarray, before: int, row: int, size: int, is_id: bool) -> None:
+    """Mark the rows that one field of the rule makes first in their episode.
+
+    The field's values begin at ``row``, and those of the rows before them at ``before``.
+    """
+    if is_id:
+        for i in range(len(edges) if size else 0):
+            edges[i] |= FIRST * (memcmp(before + i * size, row + i * size, size) != 0)
+    elif size == 1:
+        for i in range(len(edges)):
+            edges[i] |= FIRST * (byte_at(before + i) != 0)
+    else:
+        for i in range(len(edges) * size):
+            edges[i // size] |= FIRST * (byte_at(before + i) != 0)
 
 
-@kernel
-def _opening_edge(
-    records: np.ndarray, clock: np.ndarray, rule: np.ndarray, stream: int, position: int
-) -> int:
-    cells = len(records) // len(clock)
+@inlined
+def _mark_opening_edge(
+    records: np.ndarray,
+    edges: np.ndarray,
+    clock: np.ndarray,
+    rule: np.ndarray,
+    stream: int,
+    position: int,
+) -> None:
+    """``rule`` has (offset, size, column) of the trajectory id first, then of each end flag."""
+    cells, width = len(records) // len(clock), records.shape[1]
+    cell, before = stream * cells + position % cells, stream * cells + (position - 1) % cells
     if position == clock[stream, HEAD] and clock[stream, CLOSED]:
-        return CUT
-    if position <= clock[stream, FLOOR]:
-        return FIRST
-    base = stream * cells
-    return _edge(records, rule, base + (position - 1) % cells, base + position % cells)
+        edges[cell] = CUT
+    elif position <= clock[stream, FLOOR]:
+        edges[cell] = FIRST
+    else:
+        edges[cell] = 0
+        for part in range(len(rule)):
+            field, size = address_of(records) + rule[part, 0], rule[part, 1]
+            own = edges[cell : cell + 1]
+            _mark_edges(own, field + before * width, field + cell * width, size, part == 0)
 
 
 @kernel
@@ -78,7 +117,7 @@ def append_record(
     evict(clock, stream, 1, length, cells)
     cell = stream * cells + head % cells
     memcpy(address_of(records) + cell * width, address_of(record), width)
-    edges[cell] = _opening_edge(records, clock, rule, stream, head)
+    _mark_opening_edge(records, edges, clock, rule, stream, head)
     clock[stream, HEAD] = head + 1
     clock[stream, CLOSED] = 0
     return stream * length + head % length
@@ -99,22 +138,29 @@ def append_columns(
 ) -> None:
     """Append ``count`` rows to each stream, from its ``sources`` row of the columns on."""
     cells, width = len(records) // len(clock), records.shape[1]
-    tile = max(1, _TILE_BYTES // max(width, 1))
+    base = address_of(records)
     for k, stream in enumerate(streams):
         head, done = clock[stream, HEAD], 0
         evict(clock, stream, count, length, cells)
         while done < count:
             offset = (head + done) % cells
-            rows, cell = min(tile, count - done, cells - offset), stream * cells + offset
-            for field in range(len(spans)):
-                size = spans[field, 1]
-                target = address_of(records) + cell * width + spans[field, 0]
-                source = pointers[field] + (sources[k] + done) * size
-                for i in range(rows):
-                    _copy(target + i * width, source + i * size, size)
-            edges[cell] = _opening_edge(records, clock, rule, stream, head + done)
-            for i in range(cell + 1, cell + rows):
-                edges[i] = _edge(records, rule, i - 1, i)
+            rows, cell = min(count - done, cells - offset), stream * cells + offset
+            for row in range(0, rows, _ROWS_AT_ONCE):
+                few, target = min(_ROWS_AT_ONCE, rows - row), base + (cell + row) * width
+                for field in range(len(spans)):
+                    size, to = spans[field, 1], target + spans[field, 0]
+                    source = pointers[field] + (sources[k] + done + row) * size
+                    if few == _ROWS_AT_ONCE:
+                        _copy_each(to, width, source, _NEIGHBOURS, size, _ROWS_AT_ONCE, size)
+                    else:
+                        _copy_each(to, width, source, _NEIGHBOURS, size, few, size)
+            _mark_opening_edge(records, edges, clock, rule, stream, head + done)
+            later = edges[cell + 1 : cell + rows]
+            later[:] = 0
+            for part in range(len(rule) if len(pointers) else 0):
+                size = rule[part, 1]
+                first = pointers[rule[part, 2]] + (sources[k] + done) * size
+                _mark_edges(later, first, first + size, size, part == 0)
             done += rows
         clock[stream, HEAD] = head + count
         clock[stream, CLOSED] = 0
@@ -132,24 +178,42 @@ def gather(
 ) -> None:
     """Carry out ``moves`` for rows ``start`` to ``stop``. A negative cell is ``~spill_entry``."""
     base, width = address_of(records), records.shape[1]
-    spill_base, spill_width = address_of(spill), spill.shape[1]
-    tile, reach = max(1, min(32, _TILE_BYTES // max(width, 1))), min(width, _PREFETCH_BYTES)
-    for first in range(start - tile, stop, tile):
+    tile, reach = max(1, _TILE_BYTES // max(width, 1)), min(width, _PREFETCH_BYTES)
+    offsets = np.empty((len(cells) + 1, min(tile, stop - start)), np.int64)
+    for first in range(start, stop, tile):
+        count = min(tile, stop - first)
         for selector in range(len(cells)):
-            for i in range(first + tile, min(first + 2 * tile, stop)):
-                record = base + max(cells[selector, i], 0) * width
-                for line in range(record & ~63, record + reach, 64):
+            for i in range(count):
+                offsets[selector, i] = at = max(cells[selector, first + i], 0) * width
+                for line in range((base + at) & ~63, base + at + reach, 64):
                     prefetch(line)
-        for m in range(len(moves) if first >= start else 0):
+        for m in range(len(moves)):
             selector, size, step = moves[m, SELECTOR], moves[m, SIZE], moves[m, TARGET_STEP]
-            from_record, from_spill = base + moves[m, RECORD_AT], spill_base + moves[m, SPILL_AT]
-            to = targets[moves[m, TARGET]] + moves[m, TARGET_AT]
-            for i in range(first, min(first + tile, stop)):
-                cell = cells[selector, i]
-                source = (
-                    from_record + cell * width if cell >= 0 else from_spill + ~cell * spill_width
-                )
-                _copy(to + i * step, source, size)
+            to = targets[moves[m, TARGET]] + moves[m, TARGET_AT] + first * step
+            source, sources = base + moves[m, RECORD_AT], offsets[selector]
+            if moves[m, SPILL_AT] >= 0:
+                pool, sources = address_of(spill) + moves[m, SPILL_AT] - source, offsets[-1]
+                for i in range(count):
+                    cell = cells[selector, first + i]
+                    sources[i] = cell * width if cell >= 0 else pool + ~cell * spill.shape[1]
+            _copy_each(to, step, source, sources, 1, count, size)
+
+
+@long_kernel
+def gather_rows(
+    records: np.ndarray,
+    ids: np.ndarray,
+    streams: int,
+    length: int,
+    moves: np.ndarray,
+    targets: np.ndarray,
+) -> None:
+    """``gather`` for moves that follow the rows themselves, and then slots and ids."""
+    cells = ring_places(ids, streams, len(records) // streams)
+    slots = cells if len(records) == streams * length else ring_places(ids, streams, length)
+    gather(records, records, cells.reshape(1, -1), moves, targets, 0, len(ids))
+    memcpy(targets[-2], address_of(slots), 8 * len(ids))
+    memcpy(targets[-1], address_of(ids), 8 * len(ids))
 
 
 @long_kernel
@@ -161,5 +225,5 @@ def apply_patch(records: np.ndarray, patch: np.ndarray) -> None:
     for field in range(fields):
         offset, size = patch[2 + 2 * field], patch[3 + 2 * field]
         for cell in cells:
-            _copy(address_of(records) + cell * records.shape[1] + offset, source, size)
+            memcpy(address_of(records) + cell * records.shape[1] + offset, source, size)
             source += size

@@ -32,7 +32,7 @@ def compile_packer(schema: Schema, order: Iterable[Key]) -> Callable[[Any], byte
         if key:
             children[numbers[key[:-1]]] += 1
     branches = [(numbers[key[:-1]], key[-1], children[n]) for key, n in numbers.items() if key]
-    leaves = [
+    leaves: list[tuple[Any, ...]] = [
         (
             numbers[field.key[:-1]],
             field.key[-1],
@@ -63,7 +63,7 @@ def compile_packer(schema: Schema, order: Iterable[Key]) -> Callable[[Any], byte
                 kind = type(value)
                 if kind is not ndarray:
                     if kind is scalar:
-                        parts.append(pack_scalar(value))  # type: ignore[misc]
+                        parts.append(pack_scalar(value))
                         continue
                     if kind is tensor:
                         value = value.numpy()

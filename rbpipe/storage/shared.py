@@ -28,6 +28,7 @@ from rbpipe.storage.counters import COUNTERS, DIRTY, LISTING
 
 SHARED_MEMORY = Path("/dev/shm")
 _SPINS = 40
+_locks: "weakref.WeakValueDictionary[tuple[int, int], _ProcessLock]" = weakref.WeakValueDictionary()
 
 
 class _ProcessLock:
@@ -37,10 +38,6 @@ class _ProcessLock:
     closed. So the file serves nothing else, and a process has one object for it.
     """
 
-    _known: "weakref.WeakValueDictionary[tuple[int, int], _ProcessLock]" = (
-        weakref.WeakValueDictionary()
-    )
-
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
         self.threads = threading.RLock()
@@ -49,7 +46,7 @@ class _ProcessLock:
     @classmethod
     def of(cls, file: IO[bytes]) -> "_ProcessLock":
         status = os.fstat(file.fileno())
-        lock = cls._known.setdefault((status.st_dev, status.st_ino), cls(file))
+        lock = _locks.setdefault((status.st_dev, status.st_ino), cls(file))
         if lock.file is not file:
             with lock.threads:
                 file.close()
@@ -118,7 +115,7 @@ class SharedArena(Arena):
         self._on_crash = weakref.WeakMethod(on_crash)
 
     @property
-    def lock(self) -> Any:  # type: ignore[override]
+    def lock(self) -> Any:
         return self
 
     def __enter__(self) -> None:

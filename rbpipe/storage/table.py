@@ -17,8 +17,10 @@ from rbpipe.storage.text import TextTable
 from rbpipe.storage.twins import Twins
 from rbpipe.timeline import CUT, FIRST, HEAD, Geometry, Timeline, evict
 
+_address = torch.Tensor.data_ptr
 _NO_SPILL = np.zeros((0, 0), np.uint8)
 _BYTES_PER_THREAD = 2 << 20
+THREADED_BYTES = 2 * _BYTES_PER_THREAD
 _SCAN_ROWS = 1 << 16
 
 
@@ -71,8 +73,9 @@ class Table:
         self.text = TextTable(directory) if self.text_keys else None
         self.pack = None if twins else compile_packer(schema, self.offsets)
         self._spans = self._spans_of(self.offsets)
-        trajectory = self._spans_of([self.rule.trajectory]) if self.rule.trajectory else [[0, 0]]
-        self._rule_spans = np.concatenate([trajectory, self._spans_of(self.rule.ends)])
+        spans = {key: (*self._spans[column], column) for column, key in enumerate(self.offsets)}
+        trajectory = spans[self.rule.trajectory] if self.rule.trajectory else (0, 0, 0)
+        self._rule_spans = np.array([trajectory, *map(spans.get, self.rule.ends)], np.int64)
 
     def _open_records(self, cells: int) -> Any:
         return self.directory.array("records", (cells, self.width), np.uint8, bulk=True)
@@ -199,10 +202,10 @@ class Table:
 
     def gather(self, cells: np.ndarray, moves: np.ndarray, leaves: list[Any], nbytes: int) -> None:
         """Fill ``leaves`` with fields of the rows in ``cells``; see ``copying.gather``."""
-        targets = np.array([leaf.data_ptr() for leaf in leaves], np.int64)
+        targets = np.array(list(map(_address, leaves)), np.int64)
         job = (self.records, self.twins.pool if self.twins else _NO_SPILL, cells, moves, targets)
         rows = cells.shape[1]
-        if nbytes < 2 * _BYTES_PER_THREAD or torch.get_num_threads() == 1:
+        if nbytes < THREADED_BYTES or torch.get_num_threads() == 1:
             copying.gather(*job, 0, rows)
             return
         shares = min(torch.get_num_threads(), nbytes // _BYTES_PER_THREAD)
@@ -218,6 +221,10 @@ class Table:
         finally:
             for helper in helpers:
                 helper.join()
+
+    def gather_rows(self, ids: np.ndarray, moves: np.ndarray, leaves: list[Any]) -> None:
+        targets, timeline = np.array(list(map(_address, leaves)), np.int64), self.timeline
+        copying.gather_rows(self.records, ids, timeline.streams, timeline.length, moves, targets)
 
     def kept_ids(self) -> Iterable[np.ndarray]:
         for _, starts, stops in self.timeline.chunks(max(_SCAN_ROWS // self.timeline.streams, 1)):

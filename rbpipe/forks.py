@@ -1,0 +1,39 @@
+"""Makes a fork wait for each buffer's lock, so that the child gets a whole, unlocked copy."""
+
+import functools
+import os
+import threading
+import weakref
+from typing import Any
+
+_watched: weakref.WeakSet[Any] = weakref.WeakSet()
+_locked: dict[int, list[tuple[Any, Any]]] = {}  # by the thread that is forking
+
+
+def watch(contents: Any) -> None:
+    _register()
+    _watched.add(contents)
+
+
+@functools.cache
+def _register() -> None:
+    os.register_at_fork(
+        before=_lock_all,
+        after_in_parent=lambda: _unlock_all(in_child=False),
+        after_in_child=lambda: _unlock_all(in_child=True),
+    )
+
+
+def _lock_all() -> None:
+    locked = _locked[threading.get_ident()] = []
+    for contents in sorted(_watched, key=id):
+        arena = contents.arena
+        arena.before_fork()
+        locked.append((contents, arena))
+
+
+def _unlock_all(in_child: bool) -> None:
+    for contents, arena in _locked.pop(threading.get_ident(), []):
+        arena.after_fork(in_child)
+        if in_child:
+            contents.after_fork()
