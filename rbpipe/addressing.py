@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rbpipe.batch import ROW_ID
+from rbpipe.batch import BUFFER_ID, ROW_ID, Batch
 from rbpipe.sampling.tree import LARGEST_PRIORITY, first_invalid
 from rbpipe.schema import Shape
 
@@ -36,6 +36,14 @@ def row_ids(batch: Any, row_dims: Shape = ()) -> np.ndarray:
     if row_dims and ids.shape[ids.ndim - len(row_dims) :] == row_dims:
         return ids.reshape(*ids.shape[: -len(row_dims)], -1)[..., 0]
     return ids
+
+
+def own_row_ids(batch: Any, row_dims: Shape) -> np.ndarray:
+    if isinstance(batch, Batch | dict) and batch.get(BUFFER_ID, None) is not None:
+        raise ValueError(
+            "This batch has rows of several buffers, whose ids overlap. Give it to the Mixture."
+        )
+    return row_ids(batch, row_dims)
 
 
 def priorities_for(priority: Any, shape: Shape, row_dims: Shape = ()) -> np.ndarray:

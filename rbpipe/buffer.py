@@ -204,6 +204,8 @@ class ReplayBuffer(ReplaySource):
 
     def episodes(self) -> list[torch.Tensor]:
         """The slots of each run of consecutive steps: stream by stream, oldest first."""
+        if self.storage.device is not None and not self.needs_episodes:
+            raise ValueError("A storage on a device follows episodes only for slices or views.")
         with self._contents.lock:
             if self._contents.parts is None:
                 return []

@@ -11,6 +11,7 @@ from rbpipe.checkpoint.snapshot import Snapshots
 from rbpipe.contents import Contents
 from rbpipe.feed import Feed, Patience, SavedRows, Ticket
 from rbpipe.native import derive
+from rbpipe.pipeline.transfer import map_tensors
 from rbpipe.sampling.planner import NothingToSample, Plan, Request
 from rbpipe.storage import counters as names
 from rbpipe.storage.counters import DRAWN, ERA, FINISHED, LOADS, ROW_VERSION, SAMPLED, WRITTEN
@@ -26,7 +27,7 @@ class BufferFeed(Feed):
         self._sampler, self._slices = contents.sampler, contents.sampler.slices
         self.exhausts, self.gated = self._sampler.exhausts, contents.limiter is not None
         self.slow = contents.arena.on_disk or contents.read_only
-        self.on_device = contents.storage.device is not None
+        self.on_device = contents.storage.device
         self.shared = contents.arena.shared
         self._lane = os.getpid(), 0
         self._latest: np.ndarray | None = None
@@ -139,7 +140,10 @@ class BufferFeed(Feed):
 
     def revive(self, saved: Any) -> Ticket:
         with self.contents.lock:
-            return Planned(self.contents, Request(*saved[0]), Plan(*saved[1]), saved[2])
+            table, copy = parts_of(self.contents).table, saved[2]
+            if table.device is not None:
+                copy = map_tensors(copy, table.upload, table.device)
+            return Planned(self.contents, Request(*saved[0]), Plan(*saved[1]), copy)
 
     def admit(self, ticket: Ticket | None, patience: Patience | None) -> bool:
         contents, rows = self.contents, 0 if ticket is None else ticket.rows

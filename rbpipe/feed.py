@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import torch
+
 # Which rows a save includes. A "live" buffer is one that was written after its first batch.
 SavedRows: TypeAlias = Literal["all", "live", "none"]
 
@@ -51,7 +53,7 @@ class Feed(ABC):
     gated = False  # whether `admit` can make a consumer wait
     slow = False  # whether a fetch waits for a disk or network, so that it should never run inline
     fetches_at_once = 1
-    on_device = False  # whether batches are gathered on an accelerator
+    on_device: torch.device | None = None  # the accelerator that batches are gathered on
     shared = False  # whether a copy in another process sees the same rows
 
     @abstractmethod

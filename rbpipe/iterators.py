@@ -12,12 +12,18 @@ from rbpipe.passes import END, Pass
 
 
 def close_with(owner: object, running: Pass, wait: bool = True) -> Callable[[], Any]:
-    """Close the pass when ``owner`` is collected or the program exits."""
-    creator = os.getpid()
+    """Close the pass when ``owner`` is dropped or the program exits.
+
+    The pass is held weakly, or a stage that refers to its buffer would keep that alive for ever.
+    If both die in a cycle, its threads and workers end by themselves, with no wait: the collector
+    can run anywhere, even under a lock that those threads need.
+    """
+    creator, weakly = os.getpid(), weakref.ref(running)
 
     def close() -> None:
-        if os.getpid() == creator:  # a forked child has the object but not its threads
-            running.close(wait)
+        # A forked child has the object but not its threads.
+        if os.getpid() == creator and (alive := weakly()) is not None:
+            alive.close(wait)
 
     return weakref.finalize(owner, close)
 

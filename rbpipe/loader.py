@@ -93,6 +93,7 @@ class ReplayLoader:
         self._resuming = False
         self._fixed_epoch: int | None = None  # for validation, which repeats one epoch
         self._before_batch: Callable[[], None] | None = None
+        self._on_begin: Callable[[], None] | None = None
         self._mid_epoch: Callable[[], bool] | None = None  # asks the trainer, after a resume
 
     def _place(self) -> tuple[int, int]:
@@ -119,8 +120,11 @@ class ReplayLoader:
         return AsyncBatchIterator(BatchIterator(self._begin, self._before_batch, joins=False))
 
     def _begin(self) -> Pass:
-        buffer = self.buffer
-        progress = self._continued() or self._fresh()
+        buffer, progress = self.buffer, self._continued()
+        if progress is None:
+            if self._on_begin is not None:
+                self._on_begin()
+            progress = self._fresh()
         self._progress, self._trainer_epoch = progress, self.sampler.epoch
         if self._fixed_epoch is None:
             buffer._latest = progress
@@ -137,9 +141,8 @@ class ReplayLoader:
     def _continued(self) -> Progress | None:
         """The pass that a checkpoint left unfinished, if this epoch is its continuation."""
         buffer, resuming, self._resuming = self.buffer, self._resuming, False
-        if self._fixed_epoch is not None or buffer._resume is None:
+        if self._fixed_epoch is not None or (progress := buffer._take_resume()) is None:
             return None
-        progress, buffer._resume = buffer._resume, None
         rank, world = self._place()
         if progress.world != world or progress.cycle != self._cycles or progress.worker != (0, 1):
             self._abandon(progress, "loader or number of ranks")

@@ -21,6 +21,7 @@ from rbpipe.native import derive
 from rbpipe.pipeline.engine import Pipeline
 from rbpipe.pipeline.stage import Stage, Transform
 from rbpipe.sampling.samplers import PrioritizedSampler
+from rbpipe.sampling.views import NStep
 from rbpipe.source import ReplaySource, choose_seed
 
 
@@ -82,12 +83,10 @@ class _MixedTicket(Ticket):
     def fetch(self, pinned: bool = False) -> Any:
         batches = []
         for piece, (member, ticket) in enumerate(self.pieces):
-            stages = Pipeline(self._feed.stages[member], defaultdict(float))
+            stages = Pipeline(self._feed.buffers[member]._stages, defaultdict(float))
             with contextlib.suppress(Overwritten):
                 batch = stages.run(ticket.fetch, derive(self._key, piece))
                 if isinstance(batch, TensorDictBase):
-                    if BUFFER_ID in batch.keys():  # noqa: SIM118
-                        raise ValueError(f"A Mixture adds {BUFFER_ID!r} to batches. Rename yours.")
                     batch[BUFFER_ID] = torch.full_like(batch[ROW_ID], member)
                 batches.append(batch)
         if not batches:
@@ -109,10 +108,11 @@ class _MixedFeed(Feed):
     def __init__(self, buffers: list[ReplayBuffer], weights: list[float]) -> None:
         self._feeds: list[Any] = [buffer._feed for buffer in buffers]
         self._weights = weights
-        self.stages: list[tuple[Stage, ...]] = [buffer._stages for buffer in buffers]
+        self.buffers = buffers
+        self.on_device = next((feed.on_device for feed in self._feeds if feed.on_device), None)
         slices = [buffer.sampler.slices for buffer in buffers]
         self._units = [(s.slice_len or s.num_slices or 1) if s else 1 for s in slices]
-        for flag in ("gated", "slow", "on_device", "shared"):
+        for flag in ("gated", "slow", "shared"):
             setattr(self, flag, any(getattr(feed, flag) for feed in self._feeds))
         self._shares = functools.partial(_shares, weights, units=self._units)
 
@@ -146,6 +146,8 @@ class _MixedFeed(Feed):
         for member, part in request[1]:
             with contextlib.suppress(Overwritten):
                 pieces.append((member, self._feeds[member].draw(part, ahead)))
+        if not pieces:
+            raise Overwritten
         return _MixedTicket(self, request[0], pieces)
 
     def revive(self, saved: Any) -> Ticket:
@@ -155,6 +157,11 @@ class _MixedFeed(Feed):
         if not isinstance(ticket, _MixedTicket):
             return all(feed.admit(None, patience) for feed in self._feeds)
         return all(self._feeds[member].admit(piece, patience) for member, piece in ticket.pieces)
+
+    def await_rows(self, patience: Patience, written: int) -> bool:
+        lacking = min(self._feeds, key=len)
+        own = lacking.totals()[0]
+        return self.totals()[0] != written or bool(lacking.await_rows(patience, own))
 
     def wake(self) -> None:
         for feed in self._feeds:
@@ -235,6 +242,12 @@ class _MixedFeed(Feed):
         return stats | {f"{i}/{k}": v for i, member in enumerate(each) for k, v in member.items()}
 
 
+def _meaning(buffer: ReplayBuffer) -> Any:
+    slices = buffer.sampler.slices
+    sums = [view.discount_key for view in buffer._contents.views if isinstance(view, NStep)]
+    return *sums, slices and (slices.slice_len, slices.strict_length, slices.output_layout)
+
+
 class Mixture(ReplaySource):
     """Endless batches with set shares from each buffer, such as half demonstrations, half live.
 
@@ -275,6 +288,11 @@ class Mixture(ReplaySource):
                 raise ValueError(
                     "Give async and concurrent stages to the Mixture, not its buffers."
                 )
+        if len(set(map(_meaning, buffers))) > 1:
+            raise ValueError(
+                "The buffers differ in NStep, slice length or padding, so rows of one batch would "
+                "mean different things. Give them the same kind of views and slices."
+            )
         self._priority_key = as_key(priority_key)
         super().__init__(
             _MixedFeed(self.buffers, shares),
@@ -307,6 +325,7 @@ class Mixture(ReplaySource):
     def update_rows(self, batch: Any, keys: KeyLike | Sequence[KeyLike]) -> int:
         """Write fields back to each row's own buffer. All of those must be writable."""
         members = batch[BUFFER_ID].reshape(len(batch), -1)[:, 0]
+        batch = batch.exclude(BUFFER_ID)
         targets = {member: self.buffers[member] for member in members.unique().tolist()}
         for buffer in targets.values():
             buffer._contents.check_writable()

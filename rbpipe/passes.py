@@ -77,8 +77,10 @@ class Pass:
         self._left_at = 0.0
         self._workers: Workers | None = None
         self._copy_version = 0
-        moves = settings.device is not None or (settings.pin_memory and not feed.on_device)
-        self._transfer = Transfer(settings.device) if moves else None
+        # Stages that work on a device storage's batches need the hand-over between streams too.
+        device = settings.device or (feed.on_device if settings.stages else None)
+        moves = device is not None or (settings.pin_memory and not feed.on_device)
+        self._transfer = Transfer(device) if moves else None
         self._pinned = self._transfer is not None and self._transfer.pins and not settings.stages
         stages = () if settings.workers else settings.stages
         if self._transfer is not None:
@@ -111,6 +113,8 @@ class Pass:
                 self.stop()  # the traceback keeps this pass alive; a later call starts it again
                 raise
             finally:
+                if batch_size != progress.batch_size:
+                    self._drop_pending()
                 self._lock.release()
             if taken is END:
                 progress.dry = feed.finished and not progress.finished(feed)
@@ -142,7 +146,7 @@ class Pass:
                 try:
                     return Pending(number, cursor, feed.draw(request, ahead))
                 except Overwritten:
-                    if progress.cycle:
+                    if progress.cycle or not feed.exhausts:
                         continue  # an epoch of a set length still gets all its batches
             number += 1
         if not progress.pending:
@@ -157,7 +161,7 @@ class Pass:
             raise RuntimeError("A checkpoint was loaded during this pass. Begin a new one.")
         self._drop_pending()
         progress.era = era
-        if progress.cycle and self.feed.exhausts:
+        if progress.cycle or not self.feed.exhausts:  # its cursor may list rows that are gone
             progress.seed = derive(progress.seed, progress.done[0])
             progress.done = progress.done[0], None
 

@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDictBase, is_non_tensor, is_tensorclass
 
 from rbpipe.arguments import Key, KeyLike, as_key, spell
-from rbpipe.batch import BOOKKEEPING, BUFFER_ID, Batch
+from rbpipe.batch import BOOKKEEPING, Batch
 from rbpipe.values import as_array, as_dtype, cast, dtype_name
 
 MAX_DEPTH = 32
@@ -122,7 +122,7 @@ class Schema:
     @classmethod
     def infer(cls, rows: Rows, dims: int, dtypes: Mapping[Key, torch.dtype]) -> Self:
         for name in BOOKKEEPING:
-            if name != BUFFER_ID and ((name,) in rows.leaves or (name,) in rows.nodes):
+            if (name,) in rows.leaves or (name,) in rows.nodes:
                 raise ValueError(
                     f"The row has a field {name!r}, and batches use that name for their own "
                     f"bookkeeping. Rename yours, or leave it out: rows.exclude({name!r})."

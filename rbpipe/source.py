@@ -67,6 +67,7 @@ class ReplaySource(IterableDataset[Any]):
             feed.check_batch_size(self._batch_size)
         self._next_epoch = 0
         self._worker_seed: int | None = None
+        self._loaded_in_worker = self._sampling_in_worker = False
         self._forget_passes()
 
     def _forget_passes(self) -> None:
@@ -155,6 +156,11 @@ class ReplaySource(IterableDataset[Any]):
             self._next_epoch = epoch + 1
         return epoch
 
+    def _take_resume(self) -> Progress | None:
+        """The pass that a checkpoint left, unless its rows have been dropped since."""
+        progress, self._resume = self._resume, None
+        return progress if progress is not None and progress.era == self._feed.era() else None
+
     def _begin_pass(self) -> Pass:
         seed, batch_size, info = self._own_seed(), self._required_batch_size(), get_worker_info()
         settings, worker = self._settings(), (0, 1)
@@ -171,7 +177,12 @@ class ReplaySource(IterableDataset[Any]):
                 )
             self._feed.forget_copy_checks()
             self._check_copy()
-        progress, self._resume = self._resume, None
+        progress = self._take_resume()
+        if progress is not None and info is not None and not self._loaded_in_worker:
+            if not progress.finished(self._feed):  # the parent would hand it out in every epoch
+                message = "A stock DataLoader's workers cannot continue a saved pass."
+                warnings.warn(f"{message} Use ReplayLoader for that.", stacklevel=2)
+            progress = None
         plain = progress and (progress.world, progress.worker, progress.limit) == (1, worker, None)
         # A worker must not skip to the next epoch while another has batches of this one to go.
         over = progress and (progress.finished(self._feed) if info is None else progress.ended)
@@ -211,12 +222,20 @@ class ReplaySource(IterableDataset[Any]):
         if running is None or self._process != os.getpid():
             running = self._begin_sampling(batch_size)
         taken = running.take(batch_size, timeout and amount("timeout", timeout), True)
+        if self._sampling_in_worker:
+            self._feed.check_copy(split=False)
         if taken is END:
             raise BufferFinished("The buffer is finished or closed, and has no batch left to give.")
         return (taken[0], taken[1].info()) if return_info else taken[0]
 
     def _begin_sampling(self, batch_size: int) -> Pass:
         seed = derive(self._own_seed(), _SAMPLE_BRANCH)
+        info = get_worker_info()
+        if info is not None:  # each worker of each epoch starts from the same copy
+            seed = derive(seed, info.seed % 2**63)
+            if not (self._sampling_in_worker or self._loaded_in_worker):
+                self._sampled = None
+            self._sampling_in_worker = True
         with self._feed.still():
             if self._sampling is None:
                 if self._sampled is None:
@@ -283,9 +302,11 @@ class ReplaySource(IterableDataset[Any]):
         same_use = position["signature"] == [self._batch_size, self._feed.signature()]
         with self._feed.restoring(saved, "0/") as same_places:
             pass
+        self._feed.wake()
         self._stop_sampling()
         self._seed, self._next_epoch = position["seed"], position["next_epoch"]
         self._worker_seed = position["worker_seed"]
+        self._loaded_in_worker = get_worker_info() is not None
         self._latest = self._resume = self._sampled = None
         if same_use and same_places:
             self._resume = position["pass"] and Progress.revive(position["pass"], self._feed)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from tensordict import is_tensor_collection
 
-from rbpipe.addressing import choose_streams, integers, priorities_for, row_ids
+from rbpipe.addressing import choose_streams, integers, own_row_ids, priorities_for
 from rbpipe.arguments import Key, KeyLike, as_key
 from rbpipe.batch import PADDING, Batch, RowList
 from rbpipe.contents import Contents, Parts
@@ -207,11 +207,12 @@ class Writer:
             raise TypeError("update_rows writes fields, and ListStorage knows no fields.")
         table = self._written().table
         schema = table.schema
-        ids = row_ids(batch, schema.nodes.get((), ()))
+        ids = own_row_ids(batch, schema.nodes.get((), ()))
         names = [keys] if isinstance(keys, str | tuple) else keys
         wanted = [find(as_key(name), schema.fields | schema.nodes, "update_rows") for name in names]
         fields = [key for key in schema.fields if any(key[: len(w)] == w for w in wanted)]
         table.check_updatable(fields)
+        self._written().reader.check_writable_back(batch, fields)
         rows = Rows.pick(batch, fields)
         columns = schema.conform(rows, ids.shape, fields)
         ids = ids.ravel()
@@ -248,7 +249,7 @@ class Writer:
         parts = contents.parts or self._written()
         row_dims = parts.table.schema.nodes.get((), ())
         by_id = isinstance(target, (Batch, RowList, Mapping))
-        rows = row_ids(target, row_dims) if by_id else integers(target, "Slots")
+        rows = own_row_ids(target, row_dims) if by_id else integers(target, "Slots")
         if contents.sampler.slices is not None and rows.ndim == 2 and np.ndim(priority) == 1:
             rows = rows[:, 0] if len(priority) == len(rows) else rows
         priorities = priorities_for(priority, rows.shape, row_dims)

@@ -125,3 +125,11 @@ def test_settings_that_would_deadlock_are_refused():
     with pytest.raises(ValueError, match="batch of 5"):
         buffer.sample(5)
     assert len(buffer.sample(3)) == 3
+
+
+def test_a_batch_of_another_size_that_timed_out_is_not_handed_out_later():
+    buffer = limited(RateLimiter(1, 1, 20, timeout=0))
+    buffer.add({"x": 0})
+    with pytest.raises(TimeoutError):
+        buffer.sample(30)
+    assert len(buffer.sample()) == 4

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from rbpipe import CheckpointError, Mixture, PrioritizedSampler, ReplayLoader, SliceSampler
+from rbpipe import CheckpointError, LazyTensorStorage, NStep, ReplayBuffer, Mixture, PrioritizedSampler, ReplayLoader, SliceSampler
 from tests.ranks import on_two_ranks
 from tests.support import epochs_of, filled, flat, numbered, plain, transitions
 
@@ -84,3 +84,36 @@ def demonstrations_seen(rank):
 def test_ranks_split_each_epoch_of_a_mixed_buffer():
     first, second = on_two_ranks(demonstrations_seen)
     assert sorted(first + second) == sorted(list(range(10)) * 3)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.parametrize("way", ["empty", "load"])
+def test_shares_hold_after_a_buffers_rows_are_replaced(way, prefetch):
+    first = epochs_of(100, None)
+    mixture = Mixture([first, filled(numbered(3))], [1, 1], 4, prefetch=prefetch)
+    mixture.sample()
+    if way == "empty":
+        first.empty()
+        first.extend(numbered(10, start=500))
+    else:
+        sampler = first.sampler
+        first.load_state_dict(filled(numbered(10, 500), 100, sampler=sampler).state_dict())
+    assert sorted(flat(mixture.sample()[:2] for _ in range(5))) == list(range(500, 510))
+
+
+def test_a_mixed_batch_is_refused_by_one_of_its_buffers():
+    mixture = mixed()
+    with pytest.raises(ValueError, match="Give it to the Mixture"):
+        mixture.buffers[1].update_priority(mixture.sample(), 9.0)
+
+
+def test_buffers_whose_rows_mean_different_things_are_not_mixed():
+    buffers = [filled(transitions(5)), filled(transitions(5), views=NStep(2, 0.5))]
+    with pytest.raises(ValueError, match="differ in NStep"):
+        Mixture(buffers, [1, 1], 4)
+
+
+def test_sample_with_a_timeout_waits_for_the_empty_buffer():
+    live = ReplayBuffer(storage=LazyTensorStorage(9))
+    with pytest.raises(TimeoutError):
+        Mixture([filled(numbered(3)), live], [1, 1], 2).sample(timeout=0.01)

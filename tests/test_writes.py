@@ -247,7 +247,7 @@ def test_a_sampled_batch_can_be_written_to_another_buffer():
     assert other[:4]["x"].equal(batch["x"])
 
 
-@pytest.mark.parametrize("name", ["index", "row_id", "priority_weight"])
+@pytest.mark.parametrize("name", ["index", "row_id", "priority_weight", "buffer_id"])
 def test_a_users_field_is_not_replaced_by_bookkeeping(name):
     with pytest.raises(ValueError, match=f"field '{name}'.*Rename"):
         fresh().add(TensorDict({"x": 1, name: 5}))

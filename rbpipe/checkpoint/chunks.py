@@ -74,7 +74,7 @@ def columns_of(chunk: Mapping[str, Any], schema: Schema, twins: list[Key]) -> Co
         raw[("next", *key)], at = following, at + size
     columns: Columns = {}
     for key, field in schema.fields.items():
-        column = torch.empty((len(records), *field.shape), dtype=field.dtype)
+        column = torch.empty((len(records), *field.shape), dtype=field.dtype, device="cpu")
         if column.numel():
             column.view(-1).view(torch.uint8).numpy().reshape(raw[key].shape)[:] = raw[key]
         columns[key] = column

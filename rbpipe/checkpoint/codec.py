@@ -113,7 +113,7 @@ def unpack(blob: bytes) -> Any:
                 array = blobs[body[0]].view(body[1]).reshape(body[2])
                 return array if kind == "array" else array[()]
             case "tensor":
-                tensor = torch.empty(body[2], dtype=as_dtype(body[1]))
+                tensor = torch.empty(body[2], dtype=as_dtype(body[1]), device="cpu")
                 if tensor.numel():
                     tensor.view(-1).view(torch.uint8).numpy()[:] = blobs[body[0]]
                 return tensor

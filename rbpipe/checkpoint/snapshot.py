@@ -103,7 +103,6 @@ class Snapshots:
                 raise
             contents.arena.announce_change(to_rows=rebuild)
             contents.change(self._commit, header, parts if rebuild else None, priorities, shift)
-        contents.waiters.wake()
 
     def _check_same_rows(self, header: Any) -> None:
         contents = self._contents

@@ -43,6 +43,7 @@ class _Batches:
     ) -> None:
         self.loader, self._endless, self._on_epoch = loader, endless, on_epoch
         self._iterator: Any = None
+        self._planned: int | None = None
 
     @property
     def sampler(self) -> "_Batches":
@@ -54,6 +55,25 @@ class _Batches:
 
     def __len__(self) -> int:
         return self._endless if self.loader._endless else len(self.loader)
+
+    def length_has_changed(self) -> bool:
+        """Every rank calls this, and all get the same answer."""
+        before, self._planned = self._planned, len(self)
+        if len(lengths := set(from_all_ranks(self._planned))) > 1:
+            raise ValueError(
+                f"The ranks' epochs have {sorted(lengths)} batches, so some would wait for ever "
+                "for the others. Set batches_per_epoch."
+            )
+        return before not in (None, self._planned)
+
+    def check_length(self) -> None:
+        """At an epoch's first batch, after the last hook that could have written rows."""
+        if self._planned is not None and len(self) > self._planned:
+            warnings.warn(
+                "The buffer grew after Lightning had set this epoch's length, so the epoch leaves "
+                "out some rows. Write in on_train_epoch_end, or set batches_per_epoch.",
+                stacklevel=2,
+            )
 
     def __iter__(self) -> Iterator[Any]:
         self.close()
@@ -81,14 +101,25 @@ def _convert_input(plugin: Any, root: torch.device, batch: Any) -> Any:
     return map_tensors(batch, convert, root if root.type == "cpu" else None)
 
 
+def _training_batches(trainer: Any) -> _Batches | None:
+    data = trainer.datamodule
+    return data._train if isinstance(data, ReplayDataModule) else None
+
+
 class _Monitor(Callback):
-    """Logs the buffer's health, and stops training when a finished buffer has no more to give."""
+    """Logs the buffer's health, and keeps the trainer's epochs in step with the buffer's."""
 
     def __init__(self) -> None:
         self._batches = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         leave_finished_epoch(trainer)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        batches = _training_batches(trainer)
+        if batches is not None and batches.length_has_changed():
+            trainer.fit_loop._combined_loader = None  # Lightning asks for the length only here
+            trainer.fit_loop.setup_data()
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         self._batches += 1
@@ -102,12 +133,8 @@ class _Monitor(Callback):
                 logger.log_metrics(metrics, step=trainer.global_step)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        data = getattr(trainer, "datamodule", None)
-        if (
-            isinstance(data, ReplayDataModule)
-            and data._train is not None
-            and data._train.loader._ran_dry()
-        ):
+        batches = _training_batches(trainer)
+        if batches is not None and batches.loader._ran_dry():
             trainer.should_stop = True
 
 
@@ -269,11 +296,8 @@ class ReplayDataModule(LightningDataModule):
             collector.start(target, policy, rank=trainer.global_rank if trainer else 0)
             loader._before_batch = collector.before_batch
         batches = _Batches(loader, self._endless_length(loader), self._resume.restore_random_state)
-        if not shard and len(lengths := set(from_all_ranks(len(batches)))) > 1:
-            raise ValueError(
-                f"The ranks' epochs have {sorted(lengths)} batches, so some would wait for ever "
-                "for the others. Set batches_per_epoch."
-            )
+        batches.length_has_changed()
+        loader._on_begin = batches.check_length
         return batches
 
     def _endless_length(self, loader: ReplayLoader) -> int:

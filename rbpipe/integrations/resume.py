@@ -158,6 +158,8 @@ class Resume:
         self, strategy: Any, checkpoint: Any, filepath: Any, storage_options: Any = None
     ) -> None:
         token, earlier = checkpoint.get(self._name, {}).get("token"), self._last_rows
+        if "optimizer_states" not in checkpoint:  # weights only, so nothing resumes from it
+            token = None
         if token is not None:
             assert self._loader is not None
             rows, own = _beside(filepath) / token, f"rank{rank_and_world()[0]}"

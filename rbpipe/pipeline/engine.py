@@ -2,12 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
+import os
 import threading
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from typing import Any, NamedTuple
+
+import torch
 
 from rbpipe.native import derive
 from rbpipe.pipeline.stage import Stage
@@ -25,6 +30,12 @@ class _Group(NamedTuple):
 
 def _start(job: Job) -> Any:
     return job()
+
+
+def _enlist(threads: set[int], gpu: int | None) -> None:
+    threads.add(threading.get_ident())
+    if gpu is not None:
+        torch.cuda.set_device(gpu)  # a new thread would use the first GPU, whatever its rank's is
 
 
 class Pipeline:
@@ -71,11 +82,12 @@ class Pipeline:
         groups = self._groups
         if self._executor is None:
             threads = sum(group.concurrency for group in groups if not group.awaits)
-            own = self._own_threads
-            self._executor = ThreadPoolExecutor(
-                threads, "rbpipe-stage", lambda: own.add(threading.get_ident())
-            )
-            self._loop = _Loop(groups) if len(groups) > 1 else None
+            gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+            enlist = functools.partial(_enlist, self._own_threads, gpu)
+            self._executor = ThreadPoolExecutor(threads, "rbpipe-stage", enlist)
+            if len(groups) > 1:
+                self._loop = _Loop(groups, enlist)
+                self._stop_loop = weakref.finalize(self, self._loop.stop)
         if self._loop is None:
             return self._executor.submit(self._run, self._stages, job, key)
         result: Future[Any] = Future()
@@ -129,11 +141,12 @@ class Pipeline:
         """Cancel what has not finished. A plain stage that is running cannot be, and ends first."""
         executor, loop, self._executor, self._loop = self._executor, self._loop, None, None
         # Garbage collection can call this on any thread, and none can wait for itself.
-        me = threading.get_ident()
-        wait = wait and me not in self._own_threads and not (loop and loop.thread.ident == me)
+        wait = wait and threading.get_ident() not in self._own_threads
         self._own_threads = set()
         if loop is not None:
-            loop.stop(wait)
+            self._stop_loop()
+            if wait:
+                loop.thread.join()
         if executor is not None:
             executor.shutdown(wait, cancel_futures=True)
 
@@ -157,7 +170,9 @@ class _Turn:
 class _Loop:
     """An event loop on a thread of its own, so it works whether or not the caller runs one."""
 
-    def __init__(self, groups: list[_Group]) -> None:
+    def __init__(self, groups: list[_Group], enlist: Callable[[], None]) -> None:
+        self._creator = os.getpid()
+        self._enlist = enlist
         self._loop = asyncio.new_event_loop()
         self._room = [asyncio.Semaphore(group.concurrency) for group in groups]
         self._ahead: list[asyncio.Event] = []
@@ -167,6 +182,7 @@ class _Loop:
         self.thread.start()
 
     def _serve(self) -> None:
+        self._enlist()
         # On its way out the runner cancels the tasks and lets their `finally` blocks run.
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._stopped.wait())
@@ -181,7 +197,6 @@ class _Loop:
 
         self._loop.call_soon_threadsafe(create_task)
 
-    def stop(self, wait: bool) -> None:
-        self._loop.call_soon_threadsafe(self._stopped.set)
-        if wait:
-            self.thread.join()
+    def stop(self) -> None:
+        if os.getpid() == self._creator:
+            self._loop.call_soon_threadsafe(self._stopped.set)

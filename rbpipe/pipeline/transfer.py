@@ -1,5 +1,6 @@
 """Pinning a batch and moving it to a device, beside the step that uses the one before."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -48,10 +49,16 @@ def _pinned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.pin_memory() if tensor.is_cpu else tensor  # free if it is pinned already
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    """One for all passes, since torch caches memory separately for each stream."""
+    return torch.cuda.Stream(device)
+
+
 class _InFlight(NamedTuple):
     batch: Any
     tensors: list[torch.Tensor]
-    copied: Any
+    events: list[Any]
 
 
 class Transfer:
@@ -63,7 +70,7 @@ class Transfer:
             # The current device is a setting of each thread, so it is resolved on this one.
             index = torch.cuda.current_device() if device.index is None else device.index
             device = torch.device("cuda", index)
-            self._stream = torch.cuda.Stream(device)
+            self._stream = _side_stream(device)
         self._device = device
         self.pins = device is None or self._stream is not None
 
@@ -73,22 +80,26 @@ class Transfer:
             return map_tensors(batch, _pinned)
         if stream is None:
             return map_tensors(batch, lambda tensor: tensor.to(device), device)
-        tensors = []
+        tensors, streams = [], {stream}
 
         def send(tensor: torch.Tensor) -> torch.Tensor:
-            if not tensor.is_cpu:  # a stage has moved it, on the stream that must also finish it
-                return tensor.to(device)
-            with torch.cuda.stream(stream):
-                tensors.append(tensor.pin_memory().to(device, non_blocking=True))
+            if tensor.is_cpu:
+                with torch.cuda.stream(stream):
+                    tensors.append(tensor.pin_memory().to(device, non_blocking=True))
+            else:  # a stage or a gather made it, on this thread's own stream
+                tensors.append(tensor.to(device))
+                streams.add(torch.cuda.current_stream(device))
             return tensors[-1]
 
-        return _InFlight(map_tensors(batch, send, device), tensors, stream.record_event())
+        moved = map_tensors(batch, send, device)
+        return _InFlight(moved, tensors, [each.record_event() for each in streams])
 
     def receive(self, arrival: Any) -> Any:
         if not isinstance(arrival, _InFlight):
             return arrival
         stream = torch.cuda.current_stream(self._device)
-        stream.wait_event(arrival.copied)  # the GPU waits; the host does not
+        for event in arrival.events:
+            stream.wait_event(event)  # the GPU waits; the host does not
         for tensor in arrival.tensors:
             tensor.record_stream(stream)  # or its memory could be reused while the step reads it
         return arrival.batch

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import multiprocessing
+import os
 import pickle
 import queue
 import random
@@ -10,6 +11,7 @@ import signal
 import socket
 import struct
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -113,6 +115,19 @@ def _serve(
             _send(link, reply)
 
 
+def _stop(parent: int, processes: list[Any], links: list[socket.socket]) -> None:
+    if os.getpid() != parent:
+        return
+    for process in processes:
+        process.kill()  # whatever a worker holds, a lock included, goes with it
+    for process in processes:
+        process.join()
+    for link in links:
+        with contextlib.suppress(OSError):
+            link.shutdown(socket.SHUT_RDWR)
+        link.close()
+
+
 class Workers:
     """``call(*args)`` returns ``answer(*args)`` from whichever worker is free."""
 
@@ -121,6 +136,7 @@ class Workers:
         self._idle: queue.SimpleQueue[tuple[socket.socket, Any]] = queue.SimpleQueue()
         self._links: list[socket.socket] = []
         self._processes: list[Any] = []
+        self.stop = weakref.finalize(self, _stop, os.getpid(), self._processes, self._links)
         try:
             for seed in seeds:
                 ours, theirs = socket.socketpair()
@@ -152,13 +168,3 @@ class Workers:
         if error is not None:
             raise error
         return result
-
-    def stop(self) -> None:
-        for process in self._processes:
-            process.kill()  # a worker holds nothing that needs cleaning up, not even a lock
-        for process in self._processes:
-            process.join()
-        for link in self._links:
-            with contextlib.suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)
-            link.close()

@@ -49,6 +49,13 @@ class NStepMarks:
         self._dtype = reward.dtype if reward.dtype.is_floating_point else torch.float32
         self._powers = view.gamma ** np.arange(view.n + 1)
 
+    def check_writable_back(self, batch: Any, keys: list[Key]) -> None:
+        if batch.get(STEPS, None) is not None and any(key[0] == "next" for key in keys):
+            raise ValueError(
+                "In an NStep batch, the fields under 'next' belong to later rows. Change those of "
+                "the single steps instead, which buffer[batch['index']] gives."
+            )
+
     def apply(self, batch: Any, plan: Plan, upload: Upload) -> None:
         assert plan.steps is not None
         following, steps = batch.get("next"), plan.steps
@@ -92,6 +99,14 @@ class SliceMarks:
             _claim(schema, SLICE_END, "Rename yours, or leave it out.")
         if not slices.strict_length:
             _claim(schema, MASK, "Rename yours, or write only the steps where it is true.")
+
+    def check_writable_back(self, batch: Any, keys: list[Key]) -> None:
+        for key in keys:
+            if key in self._last or key == self._init:
+                raise ValueError(
+                    f"Slices mark their ends in {spell(key)}, and writing that back would cut "
+                    "episodes. Leave it out, or use truncated_key=None and init_key=None."
+                )
 
     def _masks(self, steps: np.ndarray, lead: Shape, upload: Upload) -> dict[Key, torch.Tensor]:
         time = np.arange(math.prod(lead) // len(steps))

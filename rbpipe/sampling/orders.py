@@ -79,5 +79,5 @@ def draw_epoch(
         row = firsts[run] + (pick - (ends[run - 1] if run else 0)) * id_step
         stream = row % len(clock) if len(clock) > 1 else 0
         picks[held] = row
-        held += row >= clock[stream, TAIL] * len(clock)
+        held += clock[stream, TAIL] * len(clock) <= row < clock[stream, HEAD] * len(clock)
     return picks[:held]

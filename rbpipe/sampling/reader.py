@@ -132,6 +132,11 @@ class Reader:
             cells[number] = twins.successors(found) if twins and successor else found
         return cells
 
+    def check_writable_back(self, batch: Any, keys: list[Key]) -> None:
+        """Refuse to store what a view or a slice put into the batch."""
+        for marks in self._marks:
+            marks.check_writable_back(batch, keys)
+
     def lead(self, plan: Plan) -> Shape:
         if self._slices and self._slices.output_layout == "batch_time" and plan.steps is not None:
             return len(plan.steps), len(plan.ids) // len(plan.steps)

@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 import threading
+import warnings
 from multiprocessing import context, reduction
 from pathlib import Path
 from typing import IO, Any
@@ -176,6 +177,11 @@ class Arena:
 
     def _diverge(self) -> None:
         self._original = None
+        warnings.warn(
+            "This process has only a copy of the buffer, so the process that made it will not see "
+            "this change. If it should, create the storage with shared=True.",
+            stacklevel=2,
+        )
 
     @property
     def stale(self) -> bool:

@@ -25,9 +25,10 @@ class DeviceTable(Table):
         arrays = self.directory.arrays
         if "records" not in arrays:
             try:
-                arrays["records"] = torch.empty(
-                    cells, self.width, dtype=torch.uint8, device=self.device
-                )
+                with torch.inference_mode(False):  # or only code in that mode could write here
+                    arrays["records"] = torch.empty(
+                        cells, self.width, dtype=torch.uint8, device=self.device
+                    )
             except torch.OutOfMemoryError:
                 raise MemoryError(
                     f"The storage needs {spell_bytes(cells * self.width)} on {self.device}, which "

@@ -150,3 +150,12 @@ def test_a_pass_that_was_running_during_a_load_does_not_go_on():
     buffer.load_state_dict(epochs_of(4, 2, capacity=10).state_dict())
     with pytest.raises(RuntimeError, match="Begin a new one"):
         next(batches)
+
+
+def test_a_saved_pass_is_forgotten_with_its_rows():
+    buffer = epochs_of(10, 2)
+    next(iter(buffer))
+    buffer.load_state_dict(buffer.state_dict())
+    buffer.empty()
+    buffer.extend(numbered(10))
+    assert len(values(buffer)) == 5

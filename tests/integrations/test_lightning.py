@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -212,6 +213,23 @@ def test_a_bare_loader_resumes_its_order(tmp_path, cut):
     assert resumed.seen == unbroken.seen[int(cut[-1]) :]
 
 
+def write_fixtures(folder):
+    """How the fixtures of each format version are made. A released one is never made again."""
+    for setup in ("priorities", "live"):
+        make, after_step = SETUPS[setup]
+        trainer = trainer_for(folder, max_steps=2)
+        trainer.fit(Learner(after_step), datamodule=make(0))
+        trainer.save_checkpoint(folder / f"{setup}.ckpt")
+
+
+@pytest.mark.parametrize("setup", ["priorities", "live"])
+def test_checkpoints_of_format_version_1_resume(tmp_path, setup):
+    saved = Path(__file__).parent / "fixtures" / "v1" / f"{setup}.ckpt"
+    resumed = fit(tmp_path, setup, seed=1, max_steps=6, resume=saved)
+    unbroken = fit(tmp_path, setup, max_steps=6)
+    assert [rows for _, rows in resumed[0]] == [rows for _, rows in unbroken[0][2:]]
+
+
 def test_fixed_rows_are_not_copied_and_other_ones_are_noticed(tmp_path):
     trainer = trainer_for(tmp_path, max_steps=1, callbacks=savers(tmp_path)[:1])
     trainer.fit(Learner(), datamodule=ReplayDataModule(epochs_of(200_000, 3)))
@@ -354,3 +372,26 @@ def test_batches_reach_lightning_already_on_its_gpu(tmp_path):
     devices, trainer = [], trainer_for(tmp_path, max_steps=2, accelerator="gpu", devices=1)
     trainer.fit(Watcher(), datamodule=ReplayDataModule(prioritized()))
     assert devices == [trainer.strategy.root_device] * 2
+
+
+def test_epochs_follow_a_buffer_that_grows(tmp_path):
+    class Growing(Learner):
+        def grow(self):
+            buffer = self.trainer.datamodule.buffer
+            buffer.extend(numbered(10, start=len(buffer)))
+
+    def run(hook):
+        model = type("Model", (Growing,), {hook: Growing.grow})()
+        data = ReplayDataModule(epochs_of(10, 5, capacity=99))
+        trainer_for(tmp_path, max_epochs=3).fit(model, datamodule=data)
+        return [sorted(x for e, rows in model.seen if e == epoch for x in rows) for epoch in range(3)]
+
+    assert run("on_train_epoch_end") == [list(range(count)) for count in (10, 20, 30)]
+    with pytest.warns(UserWarning, match="leaves out some rows"):
+        run("on_train_epoch_start")
+
+
+def test_a_checkpoint_of_weights_only_has_no_rows_beside_it(tmp_path):
+    saver = ModelCheckpoint(tmp_path, every_n_train_steps=2, save_weights_only=True)
+    fit(tmp_path, "live", max_steps=2, callbacks=[saver])
+    assert [path.suffix for path in tmp_path.iterdir()] == [".ckpt"]

@@ -124,3 +124,25 @@ def test_torchdata_states_hold_no_fixed_rows_but_notice_other_ones(make, tmp_pat
     other.load_state_dict(torch.load(tmp_path / "state", weights_only=False))
     with pytest.raises(CheckpointError, match="not those"):
         next(iter(other))
+
+
+class Samples(IterableDataset):
+    def __init__(self, buffer):
+        self.buffer = buffer
+
+    def __iter__(self):
+        return (self.buffer.sample() for _ in range(2))
+
+
+def test_sample_differs_between_a_stock_dataloaders_workers_and_epochs():
+    buffer = filled(numbered(999), batch_size=9)
+    buffer.sample()
+    loader = DataLoader(Samples(buffer), batch_size=None, num_workers=2)
+    assert len(set(map(tuple, values(loader) + values(loader)))) == 8
+
+
+def test_a_stock_dataloaders_worker_does_not_replay_a_saved_remainder():
+    buffer = epochs_of(20, 4)
+    next(iter(buffer))
+    buffer.load_state_dict(buffer.state_dict())
+    assert sorted(flat(DataLoader(buffer, batch_size=None, num_workers=1))) == list(range(20))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import traceback
+import weakref
 
 import pytest
 import torch
@@ -282,3 +283,27 @@ async def test_break_in_async_for_leaves_nothing_behind():
     async for _ in ReplayLoader(counting(50, prefetch=3, transform=STAGES["mixed"])):
         break
     await eventually_async(lambda: not leftovers())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_buffer_in_a_cycle_with_its_stage_is_collected_even_under_its_own_lock(workers):
+    class Agent:
+        def __init__(self):
+            self.buffer = counting(99, prefetch=3, transform=[self.stage, same])
+            self.batches = iter(ReplayLoader(self.buffer, num_workers=workers))
+
+        async def stage(self, batch):
+            return batch
+
+    agent = Agent()
+    next(agent.batches)
+    agent.buffer.sample()
+    lock, buffer = agent.buffer._contents.lock, weakref.ref(agent.buffer)
+    del agent
+
+    def collected():
+        with lock:
+            gc.collect()
+        return buffer() is None and not leftovers()
+
+    eventually(collected)

@@ -126,3 +126,13 @@ def test_a_shared_field_cannot_be_updated():
     buffer = filled(transitions(3), storage=LazyTensorStorage(3, share_next=True))
     with pytest.raises(ValueError, match="stored once"):
         buffer.update_rows(buffer[:], "observation")
+
+
+def test_what_a_view_or_a_slice_computed_is_not_written_back():
+    summed = filled(transitions(9), views=NStep(3, 0.5))
+    sliced = filled(transitions(9), sampler=SliceSampler(slice_len=2))
+    for buffer, message in ((summed, "later rows"), (sliced, "cut episodes")):
+        with pytest.raises(ValueError, match=message):
+            buffer.update_rows(buffer.sample(4), "next")
+        assert plain(buffer[:]["next"]) == plain(transitions(9)["next"])
+    assert summed.update_rows(summed[:2], "next") == 2

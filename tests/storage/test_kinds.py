@@ -100,3 +100,16 @@ def test_a_list_storage_takes_priorities():
     buffer = filled(["a", [1], None], storage=ListStorage(3), sampler=PrioritizedSampler(eps=0))
     buffer.update_priority(buffer[:], [0, 1, 0])
     assert buffer.sample(3) == [[1]] * 3
+
+
+def test_a_write_to_a_forked_copy_warns_that_the_parent_will_not_see_it():
+    buffer = filled(numbered(1), capacity=2)
+
+    def child():
+        with pytest.warns(UserWarning, match="shared=True"):
+            buffer.add({"x": 1})
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert (process.exitcode, len(buffer)) == (0, 1)

@@ -1,0 +1,88 @@
+"""The public names and signatures. ``interface.txt`` may gain lines and optional arguments only."""
+
+import importlib
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import rbpipe
+
+RECIPES = [
+    "babyai.MissionNetwork",
+    "bc.BehaviorCloning",
+    "dqn.DQN",
+    "evaluation.Evaluation",
+    "evaluation.evaluate",
+    "iql.IQL",
+    "networks.AtariNetwork",
+    "networks.MLP",
+]
+
+
+def signature(function):
+    whole = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in whole.parameters.values() if p.name != "self"]
+    return inspect.Signature(bare)
+
+
+def members(kind, name):
+    """Those that rbpipe defines, and that no public base class lists already."""
+    public = [getattr(rbpipe, other) for other in rbpipe.__all__]
+    bases = [base for base in kind.__mro__[1:] if base in public]
+    for owner in kind.__mro__:
+        if owner.__module__.startswith("rbpipe") and not any(issubclass(b, owner) for b in bases):
+            for member, value in vars(owner).items():
+                if not member.startswith("_") and value is inspect.getattr_static(kind, member):
+                    if inspect.isfunction(value):
+                        yield f"{name}.{member}{signature(value)}"
+                    elif isinstance(value, property):
+                        yield f"{name}.{member}"
+
+
+def interface():
+    for name in rbpipe.__all__:
+        value = getattr(rbpipe, name)
+        if isinstance(value, type) and issubclass(value, Exception):
+            yield f"{name} is a {value.__base__.__name__}"
+            continue
+        yield f"{name}{signature(value.__init__ if isinstance(value, type) else value)}"
+        if isinstance(value, type):
+            yield from sorted(members(value, name))
+    for path in RECIPES:
+        module, name = path.split(".")
+        value = getattr(importlib.import_module(f"rbpipe.recipes.{module}"), name)
+        yield f"recipes.{path}{signature(value)}"
+
+
+def test_the_interface_is_the_pinned_one():
+    assert list(interface()) == Path(__file__).with_name("interface.txt").read_text().splitlines()
+
+
+def test_importing_loads_no_heavy_library_and_changes_no_global_state():
+    program = """
+import logging, multiprocessing, os, random, signal, sys, threading, warnings
+import numba, numpy, tensordict, torch
+
+def state():
+    return (
+        torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist(), random.getstate(),
+        torch.get_num_threads(), torch.get_default_dtype(), dict(os.environ), list(warnings.filters),
+        multiprocessing.get_start_method(allow_none=True), threading.active_count(),
+        signal.getsignal(signal.SIGINT), list(logging.root.handlers), logging.root.level,
+        dict(torch.utils.data._utils.collate.default_collate_fn_map),
+    )
+
+before = state()
+import rbpipe
+assert state() == before
+print(sorted({"lightning", "ray", "minari", "torchdata", "gymnasium", "torchrl"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_kernels_work_where_no_cache_can_be_written():
+    # numba looks for a folder only beside a source file, so one with none stands for them all.
+    namespace = {}
+    exec("from rbpipe.native import kernel\n@kernel\ndef twice(x):\n    return 2 * x", namespace)
+    assert namespace["twice"](21) == 42
