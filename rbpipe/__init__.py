@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from rbpipe.buffer import ReplayBuffer, TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
 from rbpipe.checkpoint import CheckpointError
-from rbpipe.limiter import BufferFinished, RateLimiter
 from rbpipe.loader import ReplayLoader
 from rbpipe.mixture import Mixture
 from rbpipe.pipeline.stage import Stage
@@ -19,6 +18,7 @@ from rbpipe.sampling.samplers import (
     SliceSamplerWithoutReplacement,
 )
 from rbpipe.sampling.views import FrameStack, NStep
+from rbpipe.state.limiter import BufferFinished, RateLimiter
 from rbpipe.storage.kinds import LazyMemmapStorage, LazyTensorStorage, ListStorage
 
 if TYPE_CHECKING:

@@ -6,23 +6,23 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from rbpipe.addressing import integers
 from rbpipe.arguments import KeyLike, as_key, optional_count, spell, spell_bytes
 from rbpipe.batch import PADDING
 from rbpipe.checkpoint.snapshot import Snapshots
-from rbpipe.contents import Contents
-from rbpipe.draws import BufferFeed
-from rbpipe.limiter import RateLimiter
+from rbpipe.iteration.draws import BufferFeed
+from rbpipe.iteration.source import ReplaySource, choose_seed
 from rbpipe.pipeline.stage import Transform
 from rbpipe.sampling.planner import Plan
 from rbpipe.sampling.samplers import PrioritizedSampler, RandomSampler, Sampler
 from rbpipe.sampling.views import View
 from rbpipe.schema import declared_dtypes, lookup
-from rbpipe.source import ReplaySource, choose_seed
+from rbpipe.state.addressing import integers
+from rbpipe.state.contents import Contents
+from rbpipe.state.limiter import RateLimiter
+from rbpipe.state.writer import Writer
 from rbpipe.storage.counters import FINISHED
 from rbpipe.storage.kinds import Storage
 from rbpipe.timeline import HEAD, TAIL
-from rbpipe.writer import Writer
 
 
 class ReplayBuffer(ReplaySource):

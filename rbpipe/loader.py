@@ -10,12 +10,12 @@ import torch.distributed as distributed
 
 from rbpipe.arguments import count, optional_count
 from rbpipe.checkpoint import folder
-from rbpipe.iterators import AsyncBatchIterator, BatchIterator
+from rbpipe.iteration.iterators import AsyncBatchIterator, BatchIterator
+from rbpipe.iteration.passes import Pass
+from rbpipe.iteration.progress import Progress
+from rbpipe.iteration.source import ReplaySource
 from rbpipe.native import derive
-from rbpipe.passes import Pass
 from rbpipe.pipeline.transfer import can_pin
-from rbpipe.progress import Progress
-from rbpipe.source import ReplaySource
 from rbpipe.storage.kinds import available_device
 
 _RANK_BRANCH = -3

@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from rbpipe.addressing import integers, priorities_for, row_ids
 from rbpipe.arguments import KeyLike, amount, as_key, count, spell
 from rbpipe.batch import BOOKKEEPING, BUFFER_ID, ROW_ID, WEIGHT, loadable
 from rbpipe.buffer import ReplayBuffer, priority_field
 from rbpipe.checkpoint import CheckpointError
-from rbpipe.feed import Feed, Overwritten, Patience, SavedRows, Ticket
+from rbpipe.iteration.feed import Feed, Overwritten, Patience, SavedRows, Ticket
+from rbpipe.iteration.source import ReplaySource, choose_seed
 from rbpipe.native import derive
 from rbpipe.pipeline.engine import Pipeline
-from rbpipe.pipeline.stage import Stage, Transform
+from rbpipe.pipeline.stage import Transform
 from rbpipe.sampling.samplers import PrioritizedSampler
 from rbpipe.sampling.views import NStep
-from rbpipe.source import ReplaySource, choose_seed
+from rbpipe.state.addressing import integers, priorities_for, row_ids
 
 
 def _shares(weights: Sequence[float], batch_size: int, units: list[int]) -> list[int]:
@@ -110,7 +110,7 @@ class _MixedFeed(Feed):
         self._weights = weights
         self.buffers = buffers
         self.on_device = next((feed.on_device for feed in self._feeds if feed.on_device), None)
-        slices = [buffer.sampler.slices for buffer in buffers]
+        slices = [buffer.sampler._slices for buffer in buffers]
         self._units = [(s.slice_len or s.num_slices or 1) if s else 1 for s in slices]
         for flag in ("gated", "slow", "shared"):
             setattr(self, flag, any(getattr(feed, flag) for feed in self._feeds))
@@ -243,7 +243,7 @@ class _MixedFeed(Feed):
 
 
 def _meaning(buffer: ReplayBuffer) -> Any:
-    slices = buffer.sampler.slices
+    slices = buffer.sampler._slices
     sums = [view.discount_key for view in buffer._contents.views if isinstance(view, NStep)]
     return *sums, slices and (slices.slice_len, slices.strict_length, slices.output_layout)
 

@@ -67,7 +67,7 @@ import numba, numpy, tensordict, torch
 def state():
     return (
         torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist(), random.getstate(),
-        torch.get_num_threads(), torch.get_default_dtype(), dict(os.environ), list(warnings.filters),
+        torch.get_num_threads(), torch.get_default_dtype(), dict(os.environ), warnings.filters[:],
         multiprocessing.get_start_method(allow_none=True), threading.active_count(),
         signal.getsignal(signal.SIGINT), list(logging.root.handlers), logging.root.level,
         dict(torch.utils.data._utils.collate.default_collate_fn_map),
@@ -76,7 +76,8 @@ def state():
 before = state()
 import rbpipe
 assert state() == before
-print(sorted({"lightning", "ray", "minari", "torchdata", "gymnasium", "torchrl"} & set(sys.modules)))
+heavy = {"lightning", "ray", "minari", "torchdata", "gymnasium", "torchrl"}
+print(sorted(heavy & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 

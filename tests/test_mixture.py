@@ -3,7 +3,16 @@ import itertools
 import pytest
 import torch
 
-from rbpipe import CheckpointError, LazyTensorStorage, NStep, ReplayBuffer, Mixture, PrioritizedSampler, ReplayLoader, SliceSampler
+from rbpipe import (
+    CheckpointError,
+    LazyTensorStorage,
+    Mixture,
+    NStep,
+    PrioritizedSampler,
+    ReplayBuffer,
+    ReplayLoader,
+    SliceSampler,
+)
 from tests.ranks import on_two_ranks
 from tests.support import epochs_of, filled, flat, numbered, plain, transitions
 

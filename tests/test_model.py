@@ -102,7 +102,7 @@ class Machine(RuleBasedStateMachine):
     )
     def start(self, length, streams, storage, nstep, frames, text):
         self.length, self.streams, self.frames, self.text = length, streams, frames, text
-        self.window = WINDOW if SAMPLERS[self.sampler]().slices else 1
+        self.window = WINDOW if SAMPLERS[self.sampler]()._slices else 1
         self.nstep = nstep and self.window == 1
         self.prioritized = "prioritized" in self.sampler
         self.history = [[] for _ in range(streams or 1)]
@@ -318,6 +318,10 @@ class Machine(RuleBasedStateMachine):
             batch["next", "truncated"] = torch.ones(len(batch), dtype=torch.bool)
             batch["next", "terminated"] = torch.zeros(len(batch), dtype=torch.bool)
             keys += [("next", "truncated"), ("next", "terminated")]
+        if self.nstep:
+            with pytest.raises(ValueError, match="NStep"):
+                self.buffer.update_rows(batch, keys)
+            del batch["steps_to_next_obs"]
         self.buffer.update_rows(batch, keys)
         for i, row in self.still_held(batch):
             row.reward, row.end = 8.0 * (i + 1), end or row.end

@@ -12,10 +12,10 @@ from rbpipe.arguments import Key, spell
 from rbpipe.checkpoint import chunks
 from rbpipe.checkpoint.codec import feed_hash
 from rbpipe.checkpoint.folder import CheckpointError, opened
-from rbpipe.contents import Contents, Parts
 from rbpipe.sampling.samplers import PrioritizedSampler
 from rbpipe.sampling.tree import first_invalid
 from rbpipe.schema import Rows, Schema, lookup
+from rbpipe.state.contents import Contents, Parts
 from rbpipe.storage import counters as names
 from rbpipe.storage.kinds import LazyMemmapStorage
 from rbpipe.storage.objects import OBJECTS

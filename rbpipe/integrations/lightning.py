@@ -15,13 +15,13 @@ from rbpipe.arguments import amount
 from rbpipe.datasets import load_dataset, split_dataset
 from rbpipe.integrations.gymnasium import GymCollector
 from rbpipe.integrations.resume import Resume, leave_finished_epoch
+from rbpipe.iteration.source import ReplaySource
 from rbpipe.loader import ReplayLoader, from_all_ranks
 from rbpipe.mixture import Mixture
 from rbpipe.pipeline.stage import Stage
 from rbpipe.pipeline.transfer import map_tensors
 from rbpipe.sampling.samplers import Sampler
 from rbpipe.sampling.views import View
-from rbpipe.source import ReplaySource
 
 _ENDLESS = 10**9
 

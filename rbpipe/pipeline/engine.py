@@ -124,7 +124,11 @@ class Pipeline:
                 return None, error
 
         if not group.awaits:
-            return await asyncio.get_running_loop().run_in_executor(executor, run_plain)
+            try:
+                running = asyncio.get_running_loop().run_in_executor(executor, run_plain)
+            except RuntimeError as error:  # shut down, as at the program's exit
+                return None, error
+            return await running
         ((number, stage),) = group.stages
         started = time.perf_counter()
         try:

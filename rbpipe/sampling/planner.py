@@ -46,7 +46,7 @@ class Planner:
 
     def __init__(self, table: Table, sampler: Sampler, lookahead: int | None) -> None:
         self._table, self._timeline = table, table.timeline
-        self._sampler, self._slices, self._lookahead = sampler, sampler.slices, lookahead
+        self._sampler, self._slices, self._lookahead = sampler, sampler._slices, lookahead
         self.prioritized = sampler if isinstance(sampler, PrioritizedSampler) else None
         self.tree: Tree | None = None
         if self.prioritized or (self._slices and not sampler.exhausts):

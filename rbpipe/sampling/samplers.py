@@ -23,13 +23,13 @@ class Sampler:
     overlap = True
 
     @property
-    def slices(self) -> "SliceSampler | None":
+    def _slices(self) -> "SliceSampler | None":
         return None
 
     def _signature(self) -> list[Any]:
         """What a saved position depends on."""
-        slices = self.slices and [self.slices.num_slices, self.slices.slice_len]
-        strict = self.slices and self.slices.strict_length
+        slices = self._slices and [self._slices.num_slices, self._slices.slice_len]
+        strict = self._slices and self._slices.strict_length
         order = [self.exhausts, self.drop_last, self.shuffle, self.overlap]
         return [*order, isinstance(self, PrioritizedSampler), slices, strict]
 
@@ -168,7 +168,7 @@ class SliceSampler(Sampler):
         self.strict_length, self.output_layout = strict_length, output_layout
 
     @property
-    def slices(self) -> "SliceSampler":
+    def _slices(self) -> "SliceSampler":
         return self
 
     def _window(self, batch_size: int) -> int:
@@ -224,8 +224,8 @@ class PrioritizedSliceSampler(PrioritizedSampler):
         **slices: Any,
     ) -> None:
         super().__init__(max_capacity, alpha, beta, eps)
-        self._slices = SliceSampler(**slices)
+        self._settings = SliceSampler(**slices)
 
     @property
-    def slices(self) -> SliceSampler:
-        return self._slices
+    def _slices(self) -> SliceSampler:
+        return self._settings

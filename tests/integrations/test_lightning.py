@@ -384,7 +384,9 @@ def test_epochs_follow_a_buffer_that_grows(tmp_path):
         model = type("Model", (Growing,), {hook: Growing.grow})()
         data = ReplayDataModule(epochs_of(10, 5, capacity=99))
         trainer_for(tmp_path, max_epochs=3).fit(model, datamodule=data)
-        return [sorted(x for e, rows in model.seen if e == epoch for x in rows) for epoch in range(3)]
+        return [
+            sorted(x for e, rows in model.seen if e == epoch for x in rows) for epoch in range(3)
+        ]
 
     assert run("on_train_epoch_end") == [list(range(count)) for count in (10, 20, 30)]
     with pytest.warns(UserWarning, match="leaves out some rows"):

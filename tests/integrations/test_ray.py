@@ -53,11 +53,8 @@ QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": 
 
 
 @pytest.fixture(scope="module", autouse=True)
-def cluster(tmp_path_factory):
+def cluster():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # Ray keeps a file there
         patch.syspath_prepend(EXAMPLES)  # where the example's actors find it
         yield connect("local")
         ray.shutdown()

@@ -15,12 +15,13 @@ from rbpipe.integrations.ray.layout import Layout
 from rbpipe.integrations.ray.link import Link
 from rbpipe.integrations.ray.shard import Setup
 from rbpipe.integrations.ray.writer import ShardedWriter
-from rbpipe.limiter import RateLimiter
-from rbpipe.passes import Pass, Progress, Settings
+from rbpipe.iteration.passes import Pass, Settings
+from rbpipe.iteration.progress import Progress
+from rbpipe.iteration.source import ReplaySource, choose_seed
 from rbpipe.pipeline.stage import Transform
 from rbpipe.sampling.samplers import Sampler
 from rbpipe.sampling.views import View
-from rbpipe.source import ReplaySource, choose_seed
+from rbpipe.state.limiter import RateLimiter
 from rbpipe.storage.kinds import LazyMemmapStorage, LazyTensorStorage, Storage
 
 _RECOVERY_SECONDS = 60.0

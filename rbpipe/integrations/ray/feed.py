@@ -13,13 +13,13 @@ import numpy as np
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.checkpoint import CheckpointError
 from rbpipe.checkpoint.codec import pack, unpack
-from rbpipe.draws import BufferFeed
-from rbpipe.feed import Overwritten, Patience, SavedRows, Ticket
 from rbpipe.integrations.ray.gate import Gate
 from rbpipe.integrations.ray.layout import Layout
 from rbpipe.integrations.ray.link import Link
 from rbpipe.integrations.ray.shard import Status
 from rbpipe.integrations.ray.tickets import Bundle, Delivered, Order, Ordered
+from rbpipe.iteration.draws import BufferFeed
+from rbpipe.iteration.feed import Overwritten, Patience, SavedRows, Ticket
 from rbpipe.native import derive, kernel, random_fraction
 from rbpipe.sampling.orders import permute
 from rbpipe.sampling.planner import Request

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
-from rbpipe.feed import Patience
 from rbpipe.integrations.ray.link import Link
-from rbpipe.limiter import BufferFinished, RateLimiter, WaitTimeout, deadline_after
+from rbpipe.iteration.feed import Patience
+from rbpipe.state.limiter import BufferFinished, RateLimiter, WaitTimeout, deadline_after
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2e-3, 5e-2
 

@@ -20,12 +20,12 @@ from rbpipe.batch import INDEX, ROW_ID, new_batch
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.checkpoint import folder
 from rbpipe.checkpoint.codec import pack
-from rbpipe.contents import Parts
 from rbpipe.integrations.ray import wire
 from rbpipe.integrations.ray.layout import Layout
-from rbpipe.limiter import RateLimiter
 from rbpipe.sampling.planner import NothingToSample, Plan, Request
 from rbpipe.schema import Schema
+from rbpipe.state.contents import Parts
+from rbpipe.state.limiter import RateLimiter
 from rbpipe.storage import counters as names
 
 GONE = (
@@ -211,7 +211,7 @@ class Shard:
             return error
 
     def _steps_for(self, window: int) -> int:
-        slices = self._buffer.sampler.slices
+        slices = self._buffer.sampler._slices
         return window * ((slices and slices.num_slices) or 1)
 
     def explain(self, window: int) -> None:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from rbpipe.batch import INDEX, ROW_ID, WEIGHT, Batch
-from rbpipe.feed import Overwritten, Ticket
 from rbpipe.integrations.ray import wire
 from rbpipe.integrations.ray.link import Calls, Link
 from rbpipe.integrations.ray.shard import Drawn
+from rbpipe.iteration.feed import Overwritten, Ticket
 
 
 class Order(NamedTuple):

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from rbpipe.addressing import choose_streams, integers, priorities_for, row_ids
 from rbpipe.arguments import Key, KeyLike, as_key
 from rbpipe.batch import PADDING
 from rbpipe.buffer import ReplayBuffer
@@ -15,6 +14,7 @@ from rbpipe.integrations.ray.shard import Piece
 from rbpipe.integrations.ray.wire import to_array
 from rbpipe.sampling.samplers import PrioritizedSampler
 from rbpipe.schema import Rows, Schema, find
+from rbpipe.state.addressing import choose_streams, integers, priorities_for, row_ids
 
 # For each shard, its pieces, and for each of them which of the write's rows or streams it holds.
 _Routes = dict[int, list[tuple[Piece, np.ndarray]]]
@@ -117,7 +117,7 @@ class ShardedWriter:
             self._checks.update_priority(target, priority)  # raises, and names the samplers
         row_dims, by_id = self._written().nodes.get((), ()), isinstance(target, Mapping)
         rows = row_ids(target, row_dims) if by_id else integers(target, "Slots")
-        if self._sampler.slices is not None and rows.ndim == 2 and np.ndim(priority) == 1:
+        if self._sampler._slices is not None and rows.ndim == 2 and np.ndim(priority) == 1:
             rows = rows[:, 0] if len(priority) == len(rows) else rows
         priorities = priorities_for(priority, rows.shape, row_dims)
         ids = rows.ravel() if by_id else self._ids_in(rows.ravel())

@@ -15,15 +15,15 @@ from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 
 from rbpipe.arguments import amount, count, optional_count
 from rbpipe.checkpoint import folder
-from rbpipe.feed import Feed, SavedRows
-from rbpipe.iterators import AsyncBatchIterator, BatchIterator, close_with
-from rbpipe.limiter import BufferFinished
+from rbpipe.iteration.feed import Feed, SavedRows
+from rbpipe.iteration.iterators import AsyncBatchIterator, BatchIterator, close_with
+from rbpipe.iteration.passes import END, Pass, Settings
+from rbpipe.iteration.progress import Progress
 from rbpipe.native import derive
-from rbpipe.passes import END, Pass, Settings
 from rbpipe.pipeline.adapters import BatchPipe
 from rbpipe.pipeline.stage import Stage, Transform, as_stages
 from rbpipe.pipeline.transfer import can_pin
-from rbpipe.progress import Progress
+from rbpipe.state.limiter import BufferFinished
 from rbpipe.storage.kinds import available_device
 
 if TYPE_CHECKING:
@@ -245,8 +245,8 @@ class ReplaySource(IterableDataset[Any]):
             return self._sampling
 
     def _stop_sampling(self) -> None:
-        if self._sampling is not None:
-            self._sampling = None
+        running, self._sampling = self._sampling, None  # the name keeps it alive to be closed
+        if running is not None:
             self._close_sampling()
 
     def as_datapipe(self) -> IterDataPipe[Any]:

@@ -4,15 +4,15 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from rbpipe import forks
 from rbpipe.arguments import Key
 from rbpipe.episodes import EpisodeRule
-from rbpipe.limiter import RateLimiter, Waiters
 from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.reader import ObjectReader, Reader
 from rbpipe.sampling.samplers import PrioritizedSampler, Sampler
 from rbpipe.sampling.views import FrameStack, NStep, View
 from rbpipe.schema import Schema
+from rbpipe.state import forks
+from rbpipe.state.limiter import RateLimiter, Waiters
 from rbpipe.storage.arena import Directory
 from rbpipe.storage.counters import DIRTY, DRAWN, LIVE, WRITTEN
 from rbpipe.storage.kinds import Storage
@@ -48,7 +48,7 @@ class Contents:
         _check_combination(storage, sampler, views)
         self.storage, self.sampler, self.views, self.limiter = storage, sampler, views, limiter
         self.decode = decode
-        self.window = sampler.slices._window(batch_size) if sampler.slices and batch_size else 1
+        self.window = sampler._slices._window(batch_size) if sampler._slices and batch_size else 1
         self.arena = storage._arena()
         self.closed = False
         if limiter is not None:
@@ -84,12 +84,12 @@ class Contents:
 
     @property
     def needs_episodes(self) -> bool:
-        return self.sampler.slices is not None or bool(self.views)
+        return self.sampler._slices is not None or bool(self.views)
 
     def _rule(self, schema: Schema) -> EpisodeRule:
         if self.storage.device is not None and not self.needs_episodes:
             return EpisodeRule()  # reading the flags back would make every write wait for the GPU
-        slices = self.sampler.slices
+        slices = self.sampler._slices
         keys = (slices.traj_key, slices.end_key) if slices else (None, None)
         rule = EpisodeRule.resolve(schema, *keys)
         if self.needs_episodes and not rule.keys:
@@ -123,7 +123,7 @@ class Contents:
         return parts
 
     def open(self, directory: Directory) -> Parts:
-        table, slices = self.storage._table(directory), self.sampler.slices
+        table, slices = self.storage._table(directory), self.sampler._slices
         lookahead = next((view.n for view in self.views if isinstance(view, NStep)), None)
         kind = ObjectReader if self.storage.holds_objects else Reader
         reader = kind(table, slices, self.views, self.decode)
@@ -251,7 +251,7 @@ def _check_combination(storage: Storage, sampler: Sampler, views: Sequence[View]
             raise TypeError(f"The {name} must be an instance of one of rbpipe's, not {value!r}.")
     if storage.in_use:
         raise ValueError("This storage serves another buffer. Create one for each.")
-    if storage.holds_objects and (sampler.slices or views):
+    if storage.holds_objects and (sampler._slices or views):
         raise ValueError(
             "Slices and views read fields of neighbouring rows, and ListStorage knows no fields. "
             "Use LazyTensorStorage, or store each whole episode as one row."
@@ -259,7 +259,7 @@ def _check_combination(storage: Storage, sampler: Sampler, views: Sequence[View]
     nsteps = sum(isinstance(view, NStep) for view in views)
     if nsteps > 1:
         raise ValueError("A buffer takes one NStep, since each would replace the reward.")
-    if nsteps and sampler.slices:
+    if nsteps and sampler._slices:
         raise ValueError(
             "NStep does not go with slices: a slice already holds the following rewards, which "
             "would be counted twice. Drop one of the two."

@@ -3,10 +3,10 @@
 from typing import Any
 
 from rbpipe.batch import RowList
-from rbpipe.contents import Contents, Parts
-from rbpipe.feed import Overwritten, Ticket
+from rbpipe.iteration.feed import Overwritten, Ticket
 from rbpipe.sampling.planner import Plan, Request, empty_error
 from rbpipe.sampling.reader import Gathered
+from rbpipe.state.contents import Contents, Parts
 from rbpipe.storage.counters import WRITTEN
 from rbpipe.storage.objects import independent
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from tensordict import is_tensor_collection
 
-from rbpipe.addressing import choose_streams, integers, own_row_ids, priorities_for
 from rbpipe.arguments import Key, KeyLike, as_key
 from rbpipe.batch import PADDING, Batch, RowList
-from rbpipe.contents import Contents, Parts
-from rbpipe.limiter import BufferFinished, deadline_after
 from rbpipe.sampling.samplers import PrioritizedSampler
 from rbpipe.schema import Columns, Rows, Schema, Shape, find, lookup
+from rbpipe.state.addressing import choose_streams, integers, own_row_ids, priorities_for
+from rbpipe.state.contents import Contents, Parts
+from rbpipe.state.limiter import BufferFinished, deadline_after
 from rbpipe.storage.counters import ERA, FINISHED, WRITTEN
 from rbpipe.storage.objects import OBJECTS, independent
 from rbpipe.storage.table import as_bytes
@@ -250,7 +250,7 @@ class Writer:
         row_dims = parts.table.schema.nodes.get((), ())
         by_id = isinstance(target, (Batch, RowList, Mapping))
         rows = own_row_ids(target, row_dims) if by_id else integers(target, "Slots")
-        if contents.sampler.slices is not None and rows.ndim == 2 and np.ndim(priority) == 1:
+        if contents.sampler._slices is not None and rows.ndim == 2 and np.ndim(priority) == 1:
             rows = rows[:, 0] if len(priority) == len(rows) else rows
         priorities = priorities_for(priority, rows.shape, row_dims)
         with contents.lock:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from rbpipe.checkpoint.snapshot import Snapshots
-from rbpipe.contents import Contents
-from rbpipe.feed import Feed, Patience, SavedRows, Ticket
+from rbpipe.iteration.feed import Feed, Patience, SavedRows, Ticket
+from rbpipe.iteration.tickets import Immediate, Planned, parts_of, plan_for
 from rbpipe.native import derive
 from rbpipe.pipeline.transfer import map_tensors
 from rbpipe.sampling.planner import NothingToSample, Plan, Request
+from rbpipe.state.contents import Contents
 from rbpipe.storage import counters as names
 from rbpipe.storage.counters import DRAWN, ERA, FINISHED, LOADS, ROW_VERSION, SAMPLED, WRITTEN
-from rbpipe.tickets import Immediate, Planned, parts_of, plan_for
 from rbpipe.timeline import CLOSED, HEAD
 
 
@@ -24,7 +24,7 @@ class BufferFeed(Feed):
 
     def __init__(self, contents: Contents, snapshots: Snapshots) -> None:
         self.contents, self._snapshots = contents, snapshots
-        self._sampler, self._slices = contents.sampler, contents.sampler.slices
+        self._sampler, self._slices = contents.sampler, contents.sampler._slices
         self.exhausts, self.gated = self._sampler.exhausts, contents.limiter is not None
         self.slow = contents.arena.on_disk or contents.read_only
         self.on_device = contents.storage.device

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from rbpipe.feed import Feed, Ticket
+from rbpipe.iteration.feed import Feed, Ticket
 
 
 @dataclass(slots=True)

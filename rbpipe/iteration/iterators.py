@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from rbpipe.passes import END, Pass
+from rbpipe.iteration.passes import END, Pass
 
 
 def close_with(owner: object, running: Pass, wait: bool = True) -> Callable[[], Any]:

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import torch
 
 from rbpipe.batch import loadable
-from rbpipe.feed import Feed, Overwritten, Patience, Ticket
-from rbpipe.limiter import WaitTimeout
+from rbpipe.iteration.feed import Feed, Overwritten, Patience, Ticket
+from rbpipe.iteration.progress import Pending, Progress
 from rbpipe.native import derive
 from rbpipe.pipeline.engine import Pipeline
 from rbpipe.pipeline.stage import Stage
 from rbpipe.pipeline.transfer import Transfer
 from rbpipe.pipeline.workers import Workers
-from rbpipe.progress import Pending, Progress
 from rbpipe.sampling.planner import NothingToSample
+from rbpipe.state.limiter import WaitTimeout
 
 # A consumer who returns sooner than this leaves no time for a gather to overlap with, and waking
 # a thread would cost more than doing it on the spot.

@@ -1,0 +1,1 @@
+"""A buffer's state under its one lock, and everything that changes it."""
