@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorData, NonTensorStack, TensorDict
+from tensordict.utils import LinkedList
 from torch.utils.data import default_convert
 
 INDEX, ROW_ID, WEIGHT, BUFFER_ID = "index", "row_id", "priority_weight", "buffer_id"
@@ -44,6 +45,47 @@ class RowList(list[Any]):
 def new_batch(entries: dict[str, Any], size: torch.Size, device: torch.device | None = None) -> Any:
     """Wrap entries whose shapes are right by construction; checking them costs a whole gather."""
     return Batch._new_unsafe(entries, size, device, nested=False)
+
+
+class _UnbuiltStrings(NonTensorStack):
+    """A list of strings that turns into a true stack when it is used for more than reading them.
+
+    A stack holds an object for each string, and building those costs many times the whole gather.
+    """
+
+    def __getattribute__(self, name: str) -> Any:
+        if name not in ("tolist", "__class__", "_is_non_tensor"):
+            _build(self)
+        return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _build(self)
+        object.__setattr__(self, name, value)
+
+    def tolist(self, *, as_linked_list: bool = False, **options: Any) -> Any:
+        strings = object.__getattribute__(self, "__dict__").get("_unbuilt")
+        if strings is None:
+            return NonTensorStack.tolist(self, as_linked_list=as_linked_list, **options)
+        return LinkedList(strings, td=self) if as_linked_list else list(strings)
+
+
+def _build(stack: _UnbuiltStrings) -> None:
+    state = object.__getattribute__(stack, "__dict__")
+    if strings := state.get("_unbuilt"):
+        state.update(vars(NonTensorStack(*strings)))
+        state.pop("_unbuilt", None)
+    object.__setattr__(stack, "__class__", NonTensorStack)
+
+
+def new_strings(nested: list[Any], shape: torch.Size) -> Any:
+    """A batch's entry for nested lists of strings."""
+    if not shape.numel():
+        return NonTensorData("", batch_size=shape)
+    if len(shape) > 1:
+        return NonTensorStack(*(new_strings(inner, shape[1:]) for inner in nested))
+    stack = object.__new__(_UnbuiltStrings)
+    object.__setattr__(stack, "_unbuilt", nested)
+    return stack
 
 
 def loadable(value: Any) -> Any:

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack
 
 from rbpipe.arguments import Key, spell
-from rbpipe.batch import INDEX, PADDING, ROW_ID, WEIGHT, RowList, new_batch
+from rbpipe.batch import INDEX, PADDING, ROW_ID, WEIGHT, RowList, new_batch, new_strings
 from rbpipe.sampling import windows
 from rbpipe.sampling.marks import REWARD, NStepMarks, SliceMarks
 from rbpipe.sampling.planner import Plan
@@ -196,9 +195,9 @@ class Reader:
     def assemble(self, gathered: Gathered) -> Any:
         plan, layout, leaves = gathered
         if not self._leaf_places:
-            return _strings(*leaves[0]) if self._text else leaves[0]
+            return new_strings(*leaves[0]) if self._text else leaves[0]
         for leaf in self._text:
-            leaves[leaf] = _strings(*leaves[leaf])
+            leaves[leaf] = new_strings(*leaves[leaf])
         sizes, device = layout.node_sizes, self._table.device
         nodes: list[dict[str, Any]] = [{} for _ in sizes]
         for (parent, name), leaf in zip(self._leaf_places, leaves, strict=False):
@@ -234,11 +233,3 @@ class ObjectReader(Reader):
 def _spread(values: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
     """One value a row, repeated over the batch dimensions that a row has of its own."""
     return values[(..., *[None] * (len(size) - values.ndim))].expand(*size).contiguous()
-
-
-def _strings(nested: list[Any], shape: torch.Size) -> Any:
-    if not shape.numel():
-        return NonTensorData("", batch_size=shape)
-    if len(shape) == 1:
-        return NonTensorStack(*nested)
-    return NonTensorStack(*(_strings(inner, shape[1:]) for inner in nested))

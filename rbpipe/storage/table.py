@@ -15,7 +15,7 @@ from rbpipe.storage.arena import Directory
 from rbpipe.storage.packer import compile_packer
 from rbpipe.storage.text import TextTable
 from rbpipe.storage.twins import Twins
-from rbpipe.timeline import CUT, FIRST, HEAD, Geometry, Timeline, evict
+from rbpipe.timeline import CUT, FIRST, FLOOR, HEAD, Geometry, Timeline, evict
 
 _address = torch.Tensor.data_ptr
 _NO_SPILL = np.zeros((0, 0), np.uint8)
@@ -114,7 +114,8 @@ class Table:
     ) -> None:
         """Add ``count`` encoded rows to each stream, from its ``sources`` row of the columns on.
 
-        Of more rows than fit, the newest are kept, and begin at the slot where the head was.
+        Of more rows than fit, the newest are kept, and begin at the slot where the head was;
+        unless frame stacks still need rows from before the write, which must stay in step.
         """
         timeline, twins = self.timeline, self.twins
         kept = min(count, timeline.cells)
@@ -123,7 +124,9 @@ class Table:
         if count > timeline.length:
             skip = -(kept - timeline.length) % timeline.length
             for stream in streams:
-                timeline.restart(stream, timeline.clock[stream, HEAD] + skip)
+                floor, head = timeline.clock[stream, [FLOOR, HEAD]]
+                if kept == timeline.cells or floor == head:
+                    timeline.restart(stream, head + skip)
         if twins is None:
             self._append(columns, streams, sources, kept)
             return

@@ -76,6 +76,20 @@ def test_frames_stored_once_give_the_batches_of_full_stacks_in_little_more_than_
     assert lean.stats()["bytes"] <= 1.1 * 500 * 84 * 84
 
 
+@pytest.mark.parametrize("share_next", [False, True])
+@pytest.mark.parametrize("count", range(4, 11))
+def test_the_oldest_row_has_its_history_after_a_write_of_about_the_capacity(count, share_next):
+    buffer = filled(
+        transitions(3, episode=99),
+        storage=LazyTensorStorage(5, share_next=share_next),
+        sampler=SamplerWithoutReplacement(shuffle=False),
+        views=FrameStack("observation", 4),
+    )
+    buffer.extend(transitions(count, start=3, episode=99))
+    expected = [[max(x - back, 0) for back in (3, 2, 1, 0)] for x in range(count - 2, count + 3)]
+    assert buffer.sample(5)["observation"].squeeze(2).tolist() == expected
+
+
 def test_b6_a_time_limit_keeps_its_final_observation():
     buffer = ReplayBuffer(storage=LazyTensorStorage(9, share_next=True))
     for observation, following, truncated in [(10, 11, False), (11, 12, True), (50, 51, False)]:

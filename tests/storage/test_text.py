@@ -1,10 +1,14 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
+from tensordict import NonTensorStack
 from torch.utils.data import DataLoader
 
 from rbpipe import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer, ReplayLoader, SliceSampler
-from tests.support import filled, transitions
+from tests.support import filled, plain, transitions
 
 WORDS = ["", "go left", "向左走", "ﻳﺴﺎﺭ", "🙂", "nul\0", "\ud800", "line\nbreak", "x" * 5000]
 
@@ -42,6 +46,43 @@ def test_strings_come_in_lists_tuples_and_arrays(given):
     buffer.add({"word": np.str_("d")})
     buffer.extend(buffer[:2])
     assert buffer[:]["word"] == ["a", "bc", "d", "a", "bc"]
+
+
+def set_through_the_list(batch):
+    batch["word"][1] = "changed"
+    return batch
+
+
+def set_a_row(batch):
+    batch[0] = batch[2]
+    return batch
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        set_through_the_list,
+        set_a_row,
+        copy.deepcopy,
+        lambda batch: pickle.loads(pickle.dumps(batch)),
+        lambda batch: batch.clone(),
+        lambda batch: batch.to("cpu"),
+        lambda batch: batch[torch.tensor([2, 0])],
+        lambda batch: batch[batch["x"] > 3],
+        lambda batch: batch.reshape(3, 3),
+        lambda batch: batch.unsqueeze(0),
+        lambda batch: batch.lock_().split(4)[1],
+        lambda batch: torch.cat([batch, batch]),
+        lambda batch: torch.stack([batch, batch]),
+        lambda batch: batch.set("word", torch.cat([batch.get("word")] * 2)[::2]),
+        lambda batch: batch.set("word", type(batch.get("word"))(*"abcdefghi")),
+    ],
+)
+def test_a_batchs_strings_behave_as_those_of_any_tensordict(use):
+    ours, theirs = filled(worded())[:], filled(worded())[:].set("word", NonTensorStack(*WORDS))
+    assert ours["word"] == WORDS
+    assert plain(use(ours)) == plain(use(theirs))
+    assert plain(ours) == plain(theirs)
 
 
 def test_a_mix_of_strings_and_numbers_is_refused():

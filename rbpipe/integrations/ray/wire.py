@@ -8,8 +8,7 @@ import torch
 from tensordict import TensorDictBase, is_non_tensor
 
 from rbpipe.arguments import Key
-from rbpipe.batch import new_batch
-from rbpipe.sampling.reader import _strings
+from rbpipe.batch import new_batch, new_strings
 from rbpipe.schema import Schema
 from rbpipe.values import NUMPY_DTYPES
 
@@ -58,7 +57,7 @@ class Form(NamedTuple):
         entries: list[dict[str, Any]] = [{} for _ in self.nodes]
         for (parent, name, dtype), array in zip(self.leaves, arrays, strict=True):
             entries[parent][name] = (
-                _strings(array.tolist(), torch.Size(array.shape))
+                new_strings(array.tolist(), torch.Size(array.shape))
                 if dtype is None
                 else _to_tensor(array, dtype)
             )
