@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
+from tensordict._pytree import _register_td_node
 from tensordict.utils import LinkedList
 from torch.utils.data import default_convert
 
@@ -27,6 +28,9 @@ class Batch(TensorDict):
         if caller is default_convert.__code__:
             return iter(())
         return super().__iter__()
+
+
+_register_td_node(Batch)  # torch's tree functions go by exact type, and would skip the tensors
 
 
 class RowList(list[Any]):
