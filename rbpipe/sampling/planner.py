@@ -96,11 +96,10 @@ class Planner:
             )
         elif self.tree is None:
             ids = orders.draw_uniform(timeline.clock, key, position, anchors)
+        elif self.prioritized:
+            ids, weights = self.tree.draw(key, position, anchors, self.prioritized.beta)
         else:
-            ids, masses = self.tree.draw(key, position, anchors)
-            if self.prioritized and len(ids):
-                ratios = np.divide(self.tree.least_mass, masses, out=masses)
-                weights = np.power(ratios, self.prioritized.beta, out=ratios).astype(np.float32)
+            ids, _ = self.tree.draw(key, position, anchors, 0.0)
         if not len(ids):
             if span is None:
                 self._explain_nothing(window)

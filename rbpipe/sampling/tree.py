@@ -199,31 +199,40 @@ def _update(
 
 @kernel
 def _draw(
-    nodes: Any, levels: Any, clock: Any, length: int, key: int, position: int, masses: Any
+    nodes: Any,
+    low: Any,
+    levels: Any,
+    clock: Any,
+    length: int,
+    key: int,
+    position: int,
+    beta: float,
+    weights: Any,
 ) -> np.ndarray:
-    """Row ids by mass, with those masses put in ``masses``; or no ids if no row has any."""
+    """Row ids by mass, with their importance in ``weights``; or no ids if no row has any mass."""
     mass, key, before = nodes[MASS], derive(key, position), np.zeros(FAN)
-    picks = np.zeros(len(masses) if mass[levels[-1]] > 0 else 0, np.int64)
+    picks = np.zeros(len(weights) if mass[levels[-1]] > 0 else 0, np.int64)
+    targets = np.empty(len(picks))
     for i in range(len(picks)):
-        masses[i] = random_fraction(key, i) * mass[levels[-1]]
+        targets[i] = random_fraction(key, i) * mass[levels[-1]]
     # All draws descend together, so each one's next line arrives while the others work.
     for level in range(len(levels) - 2, -1, -1):
         for i in range(len(picks)):
-            first, target = levels[level] + picks[i] * FAN, masses[i]
+            first, target = levels[level] + picks[i] * FAN, targets[i]
             running, child = 0.0, 0
             for c in range(FAN - 1):
                 running += mass[np.uint64(first + c)]
                 child += running <= target
                 before[c + 1] = running
-            while (
-                mass[np.uint64(first + child)] == 0
-            ):  # rounding can point past the last child with mass
+            # Rounding can point past the last child with mass.
+            while mass[np.uint64(first + child)] == 0:
                 child -= 1
-            picks[i], masses[i] = picks[i] * FAN + child, target - before[np.uint64(child)]
+            picks[i], targets[i] = picks[i] * FAN + child, target - before[np.uint64(child)]
             if level:
                 prefetch(address_of(mass) + 8 * (levels[level - 1] + picks[i] * FAN))
     for i, slot in enumerate(picks):
-        masses[i], picks[i] = mass[slot], id_in_slot(clock, length, slot)
+        weights[i] = (low[-FAN] / mass[slot]) ** beta if beta else 1.0
+        picks[i] = id_in_slot(clock, length, slot)
     return picks
 
 
@@ -294,6 +303,8 @@ class Tree:
     def priorities(self, ids: np.ndarray) -> np.ndarray:
         return self._nodes[HIGH, self._timeline.slots_of(ids)]
 
-    def draw(self, key: int, position: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        masses = np.empty(count)
-        return _draw(self._nodes, self._levels, *self._rows[1:], key, position, masses), masses
+    def draw(
+        self, key: int, position: int, count: int, beta: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        weights, tree = np.empty(count, np.float32), (self._nodes, self._low, self._levels)
+        return _draw(*tree, *self._rows[1:], key, position, beta, weights), weights
