@@ -156,6 +156,8 @@ class Pass:
     def _follow_era(self) -> None:
         """All rows were dropped or replaced, and the planned batches go with them."""
         progress, era = self.progress, self.feed.era()
+        if progress.limit == progress.done[0]:
+            return  # the next epoch is to find it outdated, whether or not its end was asked for
         replaced = progress.era is not None and era[1] != progress.era[1]
         if replaced and self.feed.exhausts and not progress.cycle:
             raise RuntimeError("A checkpoint was loaded during this pass. Begin a new one.")

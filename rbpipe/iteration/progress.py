@@ -42,11 +42,17 @@ class Progress:
             return False
         return feed.advance(cursor, self.batch_size, self.rank, self.world, False) is None
 
-    def save(self) -> dict[str, Any]:
-        pending, (count, cursor) = list(self.pending), self.done
+    def outdated(self, feed: Feed) -> bool:
+        """Whether all rows were dropped or replaced since its last batch."""
+        return self.era is not None and self.era != feed.era()
+
+    def save(self, feed: Feed) -> dict[str, Any]:
+        outdated = self.outdated(feed)
+        pending, (count, cursor) = [] if outdated else list(self.pending), self.done
         names = ("seed", "epoch", "batch_size", "rank", "world", "cycle", "limit", "worker")
         return {name: getattr(self, name) for name in names} | {
             "ended": self.ended,
+            "outdated": outdated,
             "done": (count, cursor),
             "pending": [
                 (p.number, p.cursor, p.ticket.save()) for p in pending if p.number >= count
@@ -56,4 +62,7 @@ class Progress:
     @classmethod
     def revive(cls, saved: dict[str, Any], feed: Feed) -> "Progress":
         pending = deque(Pending(n, cursor, feed.revive(t)) for n, cursor, t in saved["pending"])
-        return cls(**{**saved, "pending": pending, "era": feed.era()})
+        fields, (dropped, replaced) = dict(saved), feed.era()
+        # Eras are not saved, only whether the pass has yet to notice a new one.
+        era = dropped - fields.pop("outdated", False), replaced
+        return cls(**{**fields, "pending": pending, "era": era})

@@ -87,8 +87,9 @@ class ReplaySource(IterableDataset[Any]):
             "_passes": None,
             "_process": None,
         }
-        passes = {name: state[name] and state[name].save() for name in ("_resume", "_sampled")}
-        return {**state, "_latest": None, **passes}
+        for name in ("_resume", "_sampled"):
+            state[name] = state[name] and state[name].save(self._feed)
+        return {**state, "_latest": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _passes=weakref.WeakSet(), _process=os.getpid())
@@ -139,9 +140,9 @@ class ReplaySource(IterableDataset[Any]):
         if self._process != os.getpid():  # forked: the parent's threads are not here
             resume, sampled = self._resume, self._sampled
             self._forget_passes()
-            self._resume = resume and Progress.revive(resume.save(), self._feed)
+            self._resume = resume and Progress.revive(resume.save(self._feed), self._feed)
             if sampled is not None and not self._feed.shared:
-                self._sampled = Progress.revive(sampled.save(), self._feed)
+                self._sampled = Progress.revive(sampled.save(self._feed), self._feed)
         lane = 0 if get_worker_info() else self._feed.lane()
         return int(derive(self._seed, lane)) if lane else self._seed
 
@@ -157,9 +158,12 @@ class ReplaySource(IterableDataset[Any]):
         return epoch
 
     def _take_resume(self) -> Progress | None:
-        """The pass that a checkpoint left, unless its rows have been dropped since."""
-        progress, self._resume = self._resume, None
-        return progress if progress is not None and progress.era == self._feed.era() else None
+        """The pass that a checkpoint left. An epoch over rows that were dropped is at its end."""
+        progress, self._resume, feed = self._resume, None, self._feed
+        if progress and progress.outdated(feed) and feed.exhausts and not progress.cycle:
+            progress.limit, progress.era = progress.done[0], feed.era()
+            progress.pending.clear()
+        return progress
 
     def _begin_pass(self) -> Pass:
         seed, batch_size, info = self._own_seed(), self._required_batch_size(), get_worker_info()
@@ -268,8 +272,8 @@ class ReplaySource(IterableDataset[Any]):
             "worker_seed": self._worker_seed,
             "next_epoch": self._next_epoch,
             "signature": [self._batch_size, self._feed.signature()],
-            "pass": progress and progress.save(),
-            "sample": self._sampled and self._sampled.save(),
+            "pass": progress and progress.save(self._feed),
+            "sample": self._sampled and self._sampled.save(self._feed),
             "loader": extra,
         }
         yield "position", position

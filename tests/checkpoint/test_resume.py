@@ -1,3 +1,4 @@
+import copy
 import itertools
 
 import pytest
@@ -159,3 +160,68 @@ def test_a_saved_pass_is_forgotten_with_its_rows():
     buffer.empty()
     buffer.extend(numbered(10))
     assert len(values(buffer)) == 5
+
+
+def refill(buffer):
+    buffer.empty()
+    buffer.extend(numbered(10))
+
+
+def emptied_pair(sampler, prefetch):
+    def make():
+        storage = LazyTensorStorage(10)
+        return ReplayBuffer(
+            storage=storage, sampler=SAMPLERS[sampler](), batch_size=2, prefetch=prefetch, seed=0
+        )
+
+    unbroken = make()
+    refill(unbroken)
+    return unbroken, make()
+
+
+def ids(batches):
+    return [batch["row_id"].tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("prefetch", [0, 3])
+@pytest.mark.parametrize("sampler", ["uniform", "epochs", "prioritized"])
+def test_sample_resumes_from_a_save_right_after_empty(sampler, prefetch):
+    unbroken, resumed = emptied_pair(sampler, prefetch)
+    unbroken.sample()
+    refill(unbroken)
+    resumed.load_state_dict(unbroken.state_dict())
+    buffers = unbroken, resumed, copy.deepcopy(unbroken)
+    wanted, *others = (ids(buffer.sample() for _ in range(7)) for buffer in buffers)
+    assert others == [wanted, wanted]
+
+
+@pytest.mark.parametrize("prefetch", [0, 3])
+@pytest.mark.parametrize("taken", [2, 4], ids=["mid-epoch", "epoch end"])
+@pytest.mark.parametrize("saved_first", [False, True])
+@pytest.mark.parametrize("sampler", ["uniform", "epochs"])
+def test_a_loader_resumes_on_either_side_of_empty(sampler, saved_first, taken, prefetch):
+    unbroken, resumed = (
+        ReplayLoader(buffer, batches_per_epoch=4) for buffer in emptied_pair(sampler, prefetch)
+    )
+    batches = iter(unbroken)
+    ids(itertools.islice(batches, taken))
+    if not saved_first:
+        refill(unbroken.buffer)
+    resumed.buffer.load_state_dict(unbroken.buffer.state_dict())
+    resumed.load_state_dict(unbroken.state_dict())
+    if saved_first:
+        refill(unbroken.buffer)
+        refill(resumed.buffer)
+    wanted = ids(batches) + ids(unbroken)
+    assert (ids(resumed) if taken < 4 else []) + ids(resumed) == wanted
+
+
+@pytest.mark.parametrize("prefetch", [0, 3])
+def test_a_pass_over_rows_that_were_dropped_before_the_save_is_not_continued(prefetch):
+    unbroken, resumed = emptied_pair("epochs", prefetch)
+    next(iter(unbroken))
+    refill(unbroken)
+    resumed.load_state_dict(unbroken.state_dict())
+    epoch = ids(resumed)
+    assert len(epoch) == 5
+    assert epoch == ids(unbroken)
