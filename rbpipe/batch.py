@@ -51,6 +51,17 @@ def new_batch(entries: dict[str, Any], size: torch.Size, device: torch.device | 
     return Batch._new_unsafe(entries, size, device, nested=False)
 
 
+def entries_beside(batch: Any, key: tuple[str, ...]) -> dict[str, Any]:
+    """The unchecked entries of a new batch's node for ``key``, which is made if need be."""
+    entries: dict[str, Any] = batch._tensordict
+    for name in key[:-1]:
+        if name not in entries:
+            entries[name] = new_batch({}, batch.batch_size, batch.device)
+        batch = entries[name]
+        entries = batch._tensordict
+    return entries
+
+
 class _UnbuiltStrings(NonTensorStack):
     """A list of strings that turns into a true stack when it is used for more than reading them.
 

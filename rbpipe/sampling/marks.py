@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key, spell
-from rbpipe.batch import new_batch
+from rbpipe.batch import entries_beside
 from rbpipe.sampling.planner import Plan
 from rbpipe.sampling.samplers import SliceSampler
 from rbpipe.sampling.views import NStep
@@ -25,14 +25,6 @@ def _claim(schema: Schema, key: Key, mend: str) -> None:
     blocked = any(key[:end] in schema.fields for end in range(len(key) + 1))
     if blocked or key in schema.nodes:
         raise ValueError(f"Batches would get a field {spell(key)}, which the rows have. {mend}")
-
-
-def _put(batch: Any, key: Key, value: torch.Tensor) -> None:
-    for name in key[:-1]:
-        if batch.get(name, None) is None:
-            batch.set(name, new_batch({}, batch.batch_size, batch.device))
-        batch = batch.get(name)
-    batch.set(key[-1], value)
 
 
 class NStepMarks:
@@ -82,7 +74,7 @@ class SliceMarks:
         self._init = slices.init_key and lookup(slices.init_key, schema.fields)
         self._last: list[Key] = []
         self._blank: list[Key] = []
-        self._cached: tuple[Any, dict[Key, torch.Tensor]] = None, {}
+        self._cached: tuple[Any, dict[Key, np.ndarray]] = None, {}
         self._flag_shape: Shape = (*self._row_dims, 1)
         if slices.truncated_key is not None:
             truncated = lookup(slices.truncated_key, schema.fields) or slices.truncated_key
@@ -108,7 +100,7 @@ class SliceMarks:
                     "episodes. Leave it out, or use truncated_key=None and init_key=None."
                 )
 
-    def _masks(self, steps: np.ndarray, lead: Shape, upload: Upload) -> dict[Key, torch.Tensor]:
+    def _masks(self, steps: np.ndarray, lead: Shape) -> dict[Key, np.ndarray]:
         time = np.arange(math.prod(lead) // len(steps))
         last = time == steps[:, None] - 1
         wanted = {key: (np.zeros_like(last), self._flag_shape) for key in self._blank}
@@ -122,31 +114,34 @@ class SliceMarks:
         masks = {}
         for key, (by_step, shape) in wanted.items():
             shape = self._schema.fields[key].shape if key in self._schema.fields else shape
-            masks[key] = upload(by_step.repeat(math.prod(shape)).reshape(*lead, *shape))
+            masks[key] = by_step.repeat(math.prod(shape)).reshape(*lead, *shape)
         return masks
 
     def apply(self, batch: Any, plan: Plan, upload: Upload) -> None:
         assert plan.steps is not None
         size, masks = self._cached
-        # Whole slices are all marked alike. On a GPU, a kept mask would outlive its stream's order.
         if size != (key := (len(plan.steps), len(plan.ids))):
             lead = batch.batch_size[: batch.ndim - len(self._row_dims)]
-            masks = self._masks(plan.steps, lead, upload)
-            if self._slices.strict_length and batch.device is None:
+            masks = self._masks(plan.steps, lead)
+            if self._slices.strict_length:  # whole slices are all marked alike
                 self._cached = key, masks
         for name, mask in masks.items():
+            entries = entries_beside(batch, name)
             if name in self._blank:
-                self._infer_terminated(batch, name, mask.clone())
-            elif name in self._schema.fields:
-                batch.get(name).masked_fill_(mask, 1)
+                entries[name[-1]] = self._infer_terminated(batch, upload(mask.copy()))
+            elif (stored := entries.get(name[-1])) is None:
+                entries[name[-1]] = upload(mask.copy())
+            elif stored.dtype is torch.bool and batch.device is None:
+                flags = stored.numpy()  # several times cheaper than any torch operation
+                flags |= mask
             else:
-                _put(batch, name, mask.clone())
+                stored.masked_fill_(upload(mask), 1)
         if self._slices.output_layout == "batch_time":
             batch.names = [None, "time", *[None] * len(self._row_dims)]
 
-    def _infer_terminated(self, batch: Any, key: Key, unset: torch.Tensor) -> None:
+    def _infer_terminated(self, batch: Any, unset: torch.Tensor) -> Any:
         """Marking ``done`` would hide the real ends, so they are kept as ``terminated`` first."""
         truncated, done = (batch.get(flag, None) for flag in self._last)
-        if done is not None:
-            unset = done != 0 if truncated is None else (done != 0) & (truncated == 0)
-        _put(batch, key, unset)
+        if done is None:
+            return unset
+        return done != 0 if truncated is None else (done != 0) & (truncated == 0)
