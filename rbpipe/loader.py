@@ -176,7 +176,7 @@ class ReplayLoader:
         if not self._cycles:
             return Progress(seed, epoch, self.batch_size, rank, world, limit=self._length)
         assert self._length is not None
-        if before is None or self._fixed_epoch is not None or before.era != buffer._feed.era():
+        if before is None or self._fixed_epoch is not None or before.outdated(buffer._feed):
             return Progress(seed, epoch, self.batch_size, rank, world, True, self._length)
         limit = before.done[0] + self._length
         return Progress(

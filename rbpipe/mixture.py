@@ -22,12 +22,12 @@ from rbpipe.pipeline.engine import Pipeline
 from rbpipe.pipeline.stage import Transform
 from rbpipe.sampling.samplers import PrioritizedSampler
 from rbpipe.sampling.views import NStep
-from rbpipe.state.addressing import integers, priorities_for, row_ids
+from rbpipe.state.addressing import first_steps_if_per_slice, integers, priorities_for, row_ids
 
 
-def _shares(weights: Sequence[float], batch_size: int, units: list[int]) -> list[int]:
+@functools.lru_cache
+def _shares(weights: tuple[float, ...], unit: int, batch_size: int) -> tuple[int, ...]:
     """Rows from each buffer, in whole slices: the largest remainders get what is left over."""
-    unit = math.lcm(*units)
     exact = np.array(weights) / sum(weights) * (batch_size // unit)
     shares = np.floor(exact + 1e-9).astype(int)
     shares[np.argsort(shares - exact, kind="stable")[: batch_size // unit - shares.sum()]] += 1
@@ -36,7 +36,7 @@ def _shares(weights: Sequence[float], batch_size: int, units: list[int]) -> list
             f"A batch of {batch_size} cannot be split in the ratio {list(weights)}, in multiples "
             f"of {unit}, with some for each buffer. Use a larger batch size that {unit} divides."
         )
-    return [int(share) * unit for share in shares]
+    return tuple(int(share) * unit for share in shares)
 
 
 def _join(batches: list[Any]) -> Any:
@@ -111,10 +111,10 @@ class _MixedFeed(Feed):
         self.buffers = buffers
         self.on_device = next((feed.on_device for feed in self._feeds if feed.on_device), None)
         slices = [buffer.sampler._slices for buffer in buffers]
-        self._units = [(s.slice_len or s.num_slices or 1) if s else 1 for s in slices]
+        unit = math.lcm(*((s.slice_len or s.num_slices or 1) if s else 1 for s in slices))
         for flag in ("gated", "slow", "shared"):
             setattr(self, flag, any(getattr(feed, flag) for feed in self._feeds))
-        self._shares = functools.partial(_shares, weights, units=self._units)
+        self._shares = functools.partial(_shares, tuple(weights), unit)
 
     def __len__(self) -> int:
         return sum(map(len, self._feeds))
@@ -311,8 +311,7 @@ class Mixture(ReplaySource):
         if not any(isinstance(buffer.sampler, PrioritizedSampler) for buffer in self.buffers):
             raise TypeError("None of the Mixture's buffers has a prioritized sampler.")
         ids, members = row_ids(batch), integers(batch[BUFFER_ID], "Buffer ids")
-        if ids.ndim == 2 and np.ndim(priority) == 1 and len(priority) == len(ids):
-            ids, members = ids[:, 0], members[:, 0]
+        ids, members = (first_steps_if_per_slice(each, priority) for each in (ids, members))
         values = priorities_for(priority, ids.shape)
         for member, buffer in enumerate(self.buffers):
             own = members.ravel() == member

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, TypeAlias
@@ -185,6 +185,12 @@ class Schema:
     def field(self, key: KeyLike, wanted_by: str) -> Field:
         return self.fields[find(as_key(key), self.fields, wanted_by)]
 
+    def fields_under(self, keys: KeyLike | Sequence[KeyLike], wanted_by: str) -> list[Key]:
+        """The fields at or below one key, or a list of keys."""
+        names = [keys] if isinstance(keys, str | tuple) else keys
+        wanted = [find(as_key(name), self.fields | self.nodes, wanted_by) for name in names]
+        return [key for key in self.fields if any(key[: len(w)] == w for w in wanted)]
+
     def differences(self, other: "Schema") -> list[str]:
         def describe(schema: Schema, key: Key) -> str:
             return schema.fields[key].describe() if key in schema.fields else "absent"
@@ -237,6 +243,19 @@ def find(key: Key, known: Mapping[Key, Any], wanted_by: str) -> Key:
         f"{wanted_by} names the field {spell(key)}, which the rows do not have. "
         f"Write it with every row, or name one of: {', '.join(closest)}."
     )
+
+
+def nested(leaves: Mapping[Key, Any]) -> Any:
+    """Leaves by key as nested dicts; or, for a bare row, the leaf itself."""
+    if () in leaves:
+        return leaves[()]
+    tree: dict[str, Any] = {}
+    for key, leaf in leaves.items():
+        branch = tree
+        for name in key[:-1]:
+            branch = branch.setdefault(name, {})
+        branch[key[-1]] = leaf
+    return tree
 
 
 def declared_dtypes(dtypes: Mapping[Any, Any] | None) -> dict[Key, torch.dtype]:

@@ -116,7 +116,6 @@ class Timeline:
     """A head for each stream, and an edge byte for each cell."""
 
     def __init__(self, geometry: Geometry, clock: np.ndarray, edges: np.ndarray) -> None:
-        self.geometry = geometry
         self.streams, self.length, self.cells = geometry
         self.clock = clock
         self.edges = edges

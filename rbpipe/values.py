@@ -102,12 +102,11 @@ def cast(key: Key, tensor: torch.Tensor, dtype: torch.dtype, declared: bool) -> 
     rounds = (tensor.is_floating_point() or tensor.is_complex()) and (
         dtype in _NARROWER.values() or (declared and dtype.is_floating_point)
     )
+    wide = torch.complex128 if dtype.is_complex else torch.float64
     if rounds:
-        wide = torch.complex128 if dtype.is_complex else torch.float64
         changed = torch.isfinite(tensor.to(wide)) & ~torch.isfinite(result.to(wide))
     else:
         # The way back can undo a wrap-around (-1 to 255 to -1), so sizes are compared as well.
-        wide = torch.complex128 if dtype.is_complex else torch.float64
         before, after = tensor.to(wide), result.to(wide)
         back = (result.real if dtype.is_complex else result).to(tensor.dtype)
         changed = ((back != tensor) | (before != after)) & ~(before.isnan() & after.isnan())

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key, spell
-from rbpipe.datasets.readers.common import Fields, Notes, Run
+from rbpipe.datasets.readers.common import Notes, Run
+from rbpipe.schema import nested
 from rbpipe.storage.frozen import FrozenWriter
 from rbpipe.values import as_dtype
 
@@ -88,7 +89,7 @@ def _write(
             if columns.adapt(run):
                 return False
             try:
-                writer.append(_nested({key: run.fields[key] for key in columns.types}))
+                writer.append(nested({key: run.fields[key] for key in columns.types}))
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{columns.source}: {run.place}: {error}") from error
             if run.ends_episode:
@@ -96,15 +97,3 @@ def _write(
         if not columns.types:
             raise ValueError(f"{columns.source} holds no steps. Record some first.")
     return True
-
-
-def _nested(fields: Fields) -> Any:
-    if () in fields:
-        return fields[()]
-    tree: dict[str, Any] = {}
-    for key, leaf in fields.items():
-        branch = tree
-        for name in key[:-1]:
-            branch = branch.setdefault(name, {})
-        branch[key[-1]] = leaf
-    return tree

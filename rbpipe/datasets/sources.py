@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rbpipe.checkpoint.folder import MANIFEST
 from rbpipe.datasets.minari_ids import is_minari_id, locate
 from rbpipe.datasets.readers import buffers, hdf5, minari, npz, torchrl_dumps
 from rbpipe.datasets.readers.common import Notes, Run
@@ -53,7 +54,7 @@ def find_source(
     if path.is_file() and path.suffix.lower() in _SUFFIXES:
         return Source(path.resolve(), _SUFFIXES[path.suffix.lower()], table_options)
     _refuse(table_options, path)
-    if (path / buffers.MARKER).is_file():
+    if (path / MANIFEST).is_file():
         return Source(path.resolve(), "rbpipe")
     if (path / torchrl_dumps.MARKER).is_file():
         return Source(path.resolve(), "torchrl")

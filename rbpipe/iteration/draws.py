@@ -56,18 +56,20 @@ class BufferFeed(Feed):
             )
         return full + bool(rest and not self._sampler.drop_last)
 
+    def span(self, window: int) -> np.ndarray:
+        with self.contents.lock:
+            return parts_of(self.contents).planner.span(window)
+
     def length(self, batch_size: int, world: int) -> int:
         contents, window = self.contents, self._window(batch_size)
         with contents.lock:
             if self._counted[:2] != (state := (contents.counters[ROW_VERSION], window)):
-                self._counted = *state, int(parts_of(contents).planner.span(window)[1, -1])
+                self._counted = *state, self.span(window).item(-1)
             return self._steps(self._counted[2], batch_size // window, world)
 
     def begin(self, seed: int, epoch: int, batch_size: int) -> Any:
-        window, span = self._window(batch_size), None
-        if self.exhausts:
-            with self.contents.lock:
-                span = parts_of(self.contents).planner.span(window)
+        window = self._window(batch_size)
+        span = self.span(window) if self.exhausts else None
         return seed, epoch, derive(seed, epoch), 0, 0, window, span
 
     def advance(
@@ -166,9 +168,8 @@ class BufferFeed(Feed):
         return bool(admitted)
 
     def _wait(self, attempt: Any, patience: Patience, what: str) -> Any:
-        limiter, timeout = self.contents.limiter, patience.timeout
-        timeout = limiter.timeout if timeout is None and limiter is not None else timeout
-        deadline = None if timeout is None else patience.started + timeout
+        limiter = self.contents.limiter
+        deadline = patience.deadline(limiter.timeout if limiter else None)
         return self.contents.waiters.wait(attempt, deadline, what)
 
     def totals(self) -> tuple[int, int]:
@@ -188,10 +189,7 @@ class BufferFeed(Feed):
                 counters = contents.counters
                 if counters[WRITTEN] != written:
                     return True
-                largest = max(counters[names.LARGEST_WRITE], 1)
-                stuck = limiter is not None and not limiter._may_write(
-                    counters, len(contents), largest
-                )
+                stuck = limiter is not None and limiter._holds_back_writers(counters, len(contents))
                 over = counters[FINISHED] or contents.closed or patience.abandoned()
                 return False if stuck or over else None
 

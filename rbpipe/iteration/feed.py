@@ -18,6 +18,10 @@ class Patience(NamedTuple):
     started: float  # time.monotonic() when the consumer asked
     abandoned: Callable[[], bool]  # becomes true, with a wake(), when the consumer has gone
 
+    def deadline(self, usual_timeout: float | None) -> float | None:
+        timeout = usual_timeout if self.timeout is None else self.timeout
+        return None if timeout is None else self.started + timeout
+
 
 class Overwritten(Exception):
     """Every row of a planned batch has gone, so the pass goes on to the next."""
@@ -52,7 +56,6 @@ class Feed(ABC):
     exhausts = False  # whether a pass runs out
     gated = False  # whether `admit` can make a consumer wait
     slow = False  # whether a fetch waits for a disk or network, so that it should never run inline
-    fetches_at_once = 1
     on_device: torch.device | None = None  # the accelerator that batches are gathered on
     shared = False  # whether a copy in another process sees the same rows
 

@@ -85,9 +85,7 @@ class Pass:
         stages = () if settings.workers else settings.stages
         if self._transfer is not None:
             stages += (Stage(self._transfer.transfer),)
-        jobs = (
-            (settings.workers, "worker") if settings.workers else (feed.fetches_at_once, "gather")
-        )
+        jobs = (settings.workers, "worker") if settings.workers else (1, "gather")
         self._pipeline = Pipeline(stages, settings.seconds, *jobs)
         self._bare = not stages and not settings.workers
         self._direct = not (settings.prefetch or settings.workers or feed.gated or self._pinned)

@@ -40,7 +40,7 @@ class Immediate(Ticket):
         return self._reader.assemble(self._gathered)
 
     def info(self) -> dict[str, Any]:
-        return dict(self._reader.info(self.plan))
+        return self._reader.info(self.plan)
 
     def save(self) -> Any:
         raise NotImplementedError("A batch that is taken at once is never pending.")
@@ -90,7 +90,7 @@ class Planned(Ticket):
         return self._copy.clone()
 
     def info(self) -> dict[str, Any]:
-        return dict(self._reader.info(self.plan))
+        return self._reader.info(self.plan)
 
     def save(self) -> Any:
         return tuple(self._request), tuple(self.plan), self._copy

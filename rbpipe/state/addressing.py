@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rbpipe.batch import BUFFER_ID, ROW_ID, Batch
+from rbpipe.batch import BUFFER_ID, PADDING, ROW_ID, Batch
 from rbpipe.sampling.tree import LARGEST_PRIORITY, first_invalid
 from rbpipe.schema import Shape
 
@@ -70,6 +70,24 @@ def priorities_for(priority: Any, shape: Shape, row_dims: Shape = ()) -> np.ndar
     raise ValueError(
         f"The priorities have shape {list(given)}, for rows of shape {list(shape)}. Give one a row."
     )
+
+
+def first_steps_if_per_slice(rows: np.ndarray, priority: Any) -> np.ndarray:
+    """For ``[slices, time]`` rows with one priority a slice, each slice's first step."""
+    per_slice = rows.ndim == 2 and np.ndim(priority) == 1 and len(priority) == len(rows)
+    return rows[:, 0] if per_slice else rows
+
+
+def check_occupied(slots: np.ndarray, ids: np.ndarray) -> None:
+    if len(vacant := slots[(ids == PADDING) & (slots != PADDING)]):
+        raise IndexError(f"Slot {vacant[0]} holds no row, so it has no priority.")
+
+
+def stream_axes(flat: bool, stream: Any, mask: Any) -> int:
+    """1 if a write's first axis counts streams, and otherwise 0."""
+    if flat and (stream is not None or mask is not None):
+        raise ValueError("stream= and mask= need a storage with ndim=2.")
+    return int(not flat and (stream is None or np.ndim(stream) > 0))
 
 
 def choose_streams(

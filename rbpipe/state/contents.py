@@ -141,13 +141,7 @@ class Contents:
     def retune(self, window: int) -> None:
         """Reweigh the tree for another slice length or alpha. No result changes by it."""
         assert self.parts is not None
-        self.counters[DIRTY] = 1
-        try:
-            self.parts.planner.tune(window)
-        except BaseException:
-            self.repair()
-            raise
-        self.counters[DIRTY] = 0
+        self.change(self.parts.planner.tune, window)
 
     def __len__(self) -> int:
         with self.lock:

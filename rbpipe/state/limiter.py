@@ -85,6 +85,9 @@ class RateLimiter:
         self._check_sizes(counters, write=rows)
         return self._surplus(counters, writing=rows) <= (self.tolerance or 0)
 
+    def _holds_back_writers(self, counters: Any, held: int) -> bool:
+        return not self._may_write(counters, held, max(counters[LARGEST_WRITE], 1))
+
     def _may_sample(self, counters: Any, held: int, rows: int) -> bool:
         if held < self.min_size or not rows:
             return held >= self.min_size

@@ -7,11 +7,19 @@ import numpy as np
 import torch
 from tensordict import is_tensor_collection
 
-from rbpipe.arguments import Key, KeyLike, as_key
-from rbpipe.batch import PADDING, Batch, RowList
+from rbpipe.arguments import Key, KeyLike
+from rbpipe.batch import Batch, RowList
 from rbpipe.sampling.samplers import PrioritizedSampler
-from rbpipe.schema import Columns, Rows, Schema, Shape, find, lookup
-from rbpipe.state.addressing import choose_streams, integers, own_row_ids, priorities_for
+from rbpipe.schema import Columns, Rows, Schema, Shape, lookup
+from rbpipe.state.addressing import (
+    check_occupied,
+    choose_streams,
+    first_steps_if_per_slice,
+    integers,
+    own_row_ids,
+    priorities_for,
+    stream_axes,
+)
 from rbpipe.state.contents import Contents, Parts
 from rbpipe.state.limiter import BufferFinished, deadline_after
 from rbpipe.storage.counters import ERA, FINISHED, WRITTEN
@@ -82,9 +90,7 @@ class Writer:
     def _write(self, data: Any, time_dims: int, stream: Any, mask: Any) -> torch.Tensor:
         contents = self.contents
         contents.check_writable()
-        if self._flat and (stream is not None or mask is not None):
-            raise ValueError("stream= and mask= need a storage with ndim=2.")
-        stream_dims = int(not self._flat and (stream is None or np.ndim(stream) > 0))
+        stream_dims = stream_axes(self._flat, stream, mask)
         with contents.lock:
             parts = contents.parts
         known = parts and parts.table.schema
@@ -100,10 +106,7 @@ class Writer:
         )
         if not len(streams):
             return torch.zeros(0, dtype=torch.int64)
-        priorities = None
-        if key := self._priority_field(schema):
-            rows = (picked[:, None] * count + np.arange(count)).ravel()
-            priorities = priorities_for(columns[key][rows], (len(rows),), schema.nodes[()])
+        priorities = self._written_priorities(schema, columns, picked, count)
         write = (schema, total, columns, streams, picked * count, count, priorities)
         slots = self._append(len(streams) * count, self._append_columns, *write)
         if slots is False:
@@ -143,6 +146,15 @@ class Writer:
 
     def _priority_field(self, schema: Schema) -> Key | None:
         return lookup(self.priority_key, schema.fields) if self._prioritized else None
+
+    def _written_priorities(
+        self, schema: Schema, columns: Columns, picked: np.ndarray, count: int
+    ) -> np.ndarray | None:
+        """The checked priorities that the ``picked`` streams' rows bring along, if they do."""
+        if not (key := self._priority_field(schema)):
+            return None
+        rows = (picked[:, None] * count + np.arange(count)).ravel()
+        return priorities_for(columns[key][rows], (len(rows),), schema.nodes[()])
 
     def _append_columns(
         self,
@@ -208,9 +220,7 @@ class Writer:
         table = self._written().table
         schema = table.schema
         ids = own_row_ids(batch, schema.nodes.get((), ()))
-        names = [keys] if isinstance(keys, str | tuple) else keys
-        wanted = [find(as_key(name), schema.fields | schema.nodes, "update_rows") for name in names]
-        fields = [key for key in schema.fields if any(key[: len(w)] == w for w in wanted)]
+        fields = schema.fields_under(keys, "update_rows")
         table.check_updatable(fields)
         self._written().reader.check_writable_back(batch, fields)
         rows = Rows.pick(batch, fields)
@@ -250,16 +260,15 @@ class Writer:
         row_dims = parts.table.schema.nodes.get((), ())
         by_id = isinstance(target, (Batch, RowList, Mapping))
         rows = own_row_ids(target, row_dims) if by_id else integers(target, "Slots")
-        if contents.sampler._slices is not None and rows.ndim == 2 and np.ndim(priority) == 1:
-            rows = rows[:, 0] if len(priority) == len(rows) else rows
+        if contents.sampler._slices is not None:
+            rows = first_steps_if_per_slice(rows, priority)
         priorities = priorities_for(priority, rows.shape, row_dims)
         with contents.lock:
             table, planner, _, _ = contents.parts or self._written()
             ids = rows.ravel()
             if not by_id:
                 slots, ids = ids, table.timeline.ids_in(ids)
-                if len(vacant := slots[(ids == PADDING) & (slots != PADDING)]):
-                    raise IndexError(f"Slot {vacant[0]} holds no row, so it has no priority.")
+                check_occupied(slots, ids)
             assert planner.tree is not None
             contents.arena.announce_change()
             contents.change(planner.tree.update, ids, priorities)

@@ -14,8 +14,6 @@ from rbpipe.buffer import ReplayBuffer
 from rbpipe.checkpoint import storage_for
 from rbpipe.datasets.readers.common import Fields, Notes, Run, flatten, progress, spans
 
-MARKER = "rbpipe.json"
-
 
 def read(path: Path, notes: Notes) -> Iterator[Run]:
     with ExitStack() as stack:

@@ -81,7 +81,7 @@ class ShardedFeed(BufferFeed):
     def __len__(self) -> int:
         return sum(status.rows for status in self.link.survey())
 
-    def _span(self, window: int) -> np.ndarray:
+    def span(self, window: int) -> np.ndarray:
         answers, runs, total = self.link.ask_all("span", window), [], 0
         for shard, span in enumerate(answers):
             if isinstance(span, np.ndarray):
@@ -96,12 +96,7 @@ class ShardedFeed(BufferFeed):
 
     def length(self, batch_size: int, world: int) -> int:
         window = self._window(batch_size)
-        return self._steps(self._span(window).item(-1), batch_size // window, world)
-
-    def begin(self, seed: int, epoch: int, batch_size: int) -> Any:
-        window = self._window(batch_size)
-        span = self._span(window) if self.exhausts else None
-        return seed, epoch, derive(seed, epoch), 0, 0, window, span
+        return self._steps(self.span(window).item(-1), batch_size // window, world)
 
     def _statuses(self, window: int | None) -> list[Status]:
         """Recent news of the shards, once they all weigh rows by this window and one alpha."""

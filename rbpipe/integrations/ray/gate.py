@@ -44,10 +44,9 @@ class Gate:
             self._link.recent()
         return result
 
-    def _deadline(self, patience: Patience) -> float | None:
-        timeout = patience.timeout
-        timeout = self._limiter.timeout if timeout is None and self._limiter else timeout
-        return None if timeout is None else patience.started + timeout
+    @property
+    def _timeout(self) -> float | None:
+        return self._limiter.timeout if self._limiter else None
 
     def let_write(self, rows: int) -> None:
         def attempt() -> bool | None:
@@ -57,7 +56,7 @@ class Gate:
                 raise BufferFinished("finish() was called, so the buffer takes no more rows.")
             return self._limiter is None or self._permits(rows, 0) or None
 
-        deadline = deadline_after(self._limiter.timeout if self._limiter else None)
+        deadline = deadline_after(self._timeout)
         self._poll(attempt, deadline, "the rate limiter to allow a write; nothing was written")
 
     def let_sample(self, rows: int, patience: Patience) -> bool:
@@ -68,7 +67,7 @@ class Gate:
             return self._permits(0, rows) or (False if finished else None)
 
         return self._limiter is None or self._poll(
-            attempt, self._deadline(patience), "the rate limiter to allow a batch"
+            attempt, patience.deadline(self._timeout), "the rate limiter to allow a batch"
         )
 
     def await_rows(self, patience: Patience, written: int) -> bool:
@@ -82,4 +81,4 @@ class Gate:
             )
 
         waits = self._limiter is not None or patience.timeout is not None
-        return waits and self._poll(attempt, self._deadline(patience), "rows to sample")
+        return waits and self._poll(attempt, patience.deadline(self._timeout), "rows to sample")

@@ -8,7 +8,7 @@ import shutil
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import ray
@@ -22,6 +22,7 @@ from rbpipe.checkpoint import folder
 from rbpipe.checkpoint.codec import pack
 from rbpipe.integrations.ray import wire
 from rbpipe.integrations.ray.layout import Layout
+from rbpipe.iteration.draws import BufferFeed
 from rbpipe.sampling.planner import NothingToSample, Plan, Request
 from rbpipe.schema import Schema
 from rbpipe.state.contents import Parts
@@ -92,7 +93,7 @@ class Shard:
         self._number, self._setup, self._layout = number, setup, setup.layout
         storage = setup.layout.storage_of(number, setup.buffer["storage"])
         self._buffer = ReplayBuffer(**{**setup.buffer, "storage": storage})
-        self._contents, self._feed = self._buffer._contents, self._buffer._feed
+        self._contents, self._feed = self._buffer._contents, cast(BufferFeed, self._buffer._feed)
         actor = cluster_state.actors(ray.get_runtime_context().get_actor_id())
         self._life, self._version, self._era = int(actor["NumRestarts"]), 0, (0, 0)
         self._window = self._contents.window
@@ -206,13 +207,9 @@ class Shard:
 
     def span(self, window: int) -> np.ndarray | NothingToSample:
         try:
-            return self._feed.begin(0, 0, self._steps_for(window))[-1]
+            return self._feed.span(window)
         except NothingToSample as error:
             return error
-
-    def _steps_for(self, window: int) -> int:
-        slices = self._buffer.sampler._slices
-        return window * ((slices and slices.num_slices) or 1)
 
     def explain(self, window: int) -> None:
         """Raise the reason for having nothing to sample, if there is one."""
@@ -281,8 +278,8 @@ class Shard:
 
     def is_stuck(self, held: int) -> bool:
         """Whether the limiter holds every writer back."""
-        limiter, largest = self._setup.limiter, max(self._ledger[names.LARGEST_WRITE], 1)
-        return limiter is not None and not limiter._may_write(self._ledger, held, largest)
+        limiter = self._setup.limiter
+        return limiter is not None and limiter._holds_back_writers(self._ledger, held)
 
     def stats(self) -> dict[str, float]:
         return self._feed.stats()

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase, is_non_tensor
 
 from rbpipe.arguments import Key
 from rbpipe.batch import new_batch, new_strings
-from rbpipe.schema import Schema
+from rbpipe.schema import Schema, nested
 from rbpipe.values import NUMPY_DTYPES
 
 BARE = "row"  # where a row that is a bare tensor travels, beside its bookkeeping
@@ -34,16 +34,11 @@ def _to_tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
 
 def to_rows(schema: Schema, columns: Mapping[Key, np.ndarray]) -> Any:
     """Columns as the nested fields that a buffer takes. Ray's arrays are read-only."""
-    root: dict[str, Any] = {}
+    leaves = {}
     for key, array in columns.items():
-        field, node = schema.fields[key], root
-        leaf = array if field.text else _to_tensor(array.copy(), field.dtype)
-        if not key:
-            return leaf
-        for name in key[:-1]:
-            node = node.setdefault(name, {})
-        node[key[-1]] = leaf
-    return root
+        field = schema.fields[key]
+        leaves[key] = array if field.text else _to_tensor(array.copy(), field.dtype)
+    return nested(leaves)
 
 
 class Form(NamedTuple):

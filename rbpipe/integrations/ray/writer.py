@@ -6,15 +6,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from rbpipe.arguments import Key, KeyLike, as_key
+from rbpipe.arguments import Key, KeyLike
 from rbpipe.batch import PADDING
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.integrations.ray.feed import ShardedFeed
 from rbpipe.integrations.ray.shard import Piece
 from rbpipe.integrations.ray.wire import to_array
 from rbpipe.sampling.samplers import PrioritizedSampler
-from rbpipe.schema import Rows, Schema, find
-from rbpipe.state.addressing import choose_streams, integers, priorities_for, row_ids
+from rbpipe.schema import Rows, Schema
+from rbpipe.state.addressing import (
+    check_occupied,
+    choose_streams,
+    first_steps_if_per_slice,
+    integers,
+    priorities_for,
+    row_ids,
+    stream_axes,
+)
 
 # For each shard, its pieces, and for each of them which of the write's rows or streams it holds.
 _Routes = dict[int, list[tuple[Piece, np.ndarray]]]
@@ -34,9 +42,7 @@ class ShardedWriter:
     def write(self, data: Any, time_dims: int, stream: Any, mask: Any) -> torch.Tensor:
         feed, link = self._feed, self._link
         link.check_usable()
-        if self._flat and (stream is not None or mask is not None):
-            raise ValueError("stream= and mask= need a storage with ndim=2.")
-        stream_dims = int(not self._flat and (stream is None or np.ndim(stream) > 0))
+        stream_dims = stream_axes(self._flat, stream, mask)
         known = feed.schema()
         schema, columns, lead = self._checks._columns(data, stream_dims, time_dims, known)
         if schema is None:
@@ -47,9 +53,7 @@ class ShardedWriter:
             _, streams, picked = choose_streams(self._layout.streams, stream, mask, given)
         if not len(streams):
             return torch.zeros(0, dtype=torch.int64)
-        if key := self._checks._priority_field(schema):
-            rows = (picked[:, None] * count + np.arange(count)).ravel()
-            priorities_for(columns[key][rows], (len(rows),), schema.nodes[()])
+        self._checks._written_priorities(schema, columns, picked, count)
         if known is None:
             feed.schema(schema)
             return self.write(data, time_dims, stream, mask)  # another writer may have won
@@ -117,8 +121,8 @@ class ShardedWriter:
             self._checks.update_priority(target, priority)  # raises, and names the samplers
         row_dims, by_id = self._written().nodes.get((), ()), isinstance(target, Mapping)
         rows = row_ids(target, row_dims) if by_id else integers(target, "Slots")
-        if self._sampler._slices is not None and rows.ndim == 2 and np.ndim(priority) == 1:
-            rows = rows[:, 0] if len(priority) == len(rows) else rows
+        if self._sampler._slices is not None:
+            rows = first_steps_if_per_slice(rows, priority)
         priorities = priorities_for(priority, rows.shape, row_dims)
         ids = rows.ravel() if by_id else self._ids_in(rows.ravel())
         shares = self._split(self._layout.shards_of(ids)).items()
@@ -134,16 +138,13 @@ class ShardedWriter:
         found = self._link.ask("ids_in", {shard: (local[own],) for shard, own in shares.items()})
         for shard, own in shares.items():
             ids[own] = found[shard]
-        if len(vacant := slots[(ids == PADDING) & (slots != PADDING)]):
-            raise IndexError(f"Slot {vacant[0]} holds no row, so it has no priority.")
+        check_occupied(slots, ids)
         return ids
 
     def update_rows(self, batch: Any, keys: KeyLike | Sequence[KeyLike]) -> int:
         schema = self._written()
         ids = row_ids(batch, schema.nodes.get((), ()))
-        names = [keys] if isinstance(keys, str | tuple) else keys
-        wanted = [find(as_key(name), schema.fields | schema.nodes, "update_rows") for name in names]
-        fields = [key for key in schema.fields if any(key[: len(w)] == w for w in wanted)]
+        fields = schema.fields_under(keys, "update_rows")
         columns = schema.conform(Rows.pick(batch, fields), ids.shape, fields)
         arrays, ids = {key: to_array(column) for key, column in columns.items()}, ids.ravel()
         calls = {
