@@ -9,18 +9,30 @@ Key: TypeAlias = tuple[str, ...]
 KeyLike: TypeAlias = str | tuple[str, ...] | list[str]
 
 
-def count(name: str, value: object, least: int = 1) -> int:
+# The most steps that a view reads for one row, and the most batches in a pipeline.
+MOST_AT_ONCE = 1 << 16
+
+
+def count(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
     """A whole number, also when written as ``1e6``."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     number = float(value)
     if not number.is_integer() or number < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if number > most:
+        raise ValueError(f"{name} may be at most {most:,}, not {value!r}.")
     return int(value) if isinstance(value, numbers.Integral) else int(number)
 
 
-def optional_count(name: str, value: object, least: int = 1) -> int | None:
-    return None if value is None else count(name, value, least)
+def optional_count(name: str, value: object, least: int = 1, most: float = math.inf) -> int | None:
+    return None if value is None else count(name, value, least, most)
+
+
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, str):
+        raise TypeError(f"{name} must be True or False, not the text {value!r}.")
+    return bool(value)
 
 
 def amount(name: str, value: object, most: float = math.inf) -> float:
@@ -34,11 +46,19 @@ def amount(name: str, value: object, most: float = math.inf) -> float:
     return number
 
 
+def optional_amount(name: str, value: object) -> float | None:
+    return None if value is None else amount(name, value)
+
+
 def as_key(key: KeyLike) -> Key:
     path = (key,) if isinstance(key, str) else key
     if not (isinstance(path, Sequence) and path and all(isinstance(part, str) for part in path)):
         raise TypeError(f"A key is a string or a tuple of strings, not {key!r}.")
     return tuple(path)
+
+
+def optional_key(name: str, key: KeyLike | None) -> Key | None:
+    return None if key is None else as_key(key)
 
 
 def spell(key: Key) -> str:

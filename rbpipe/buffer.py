@@ -3,11 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
 from rbpipe.arguments import KeyLike, as_key, optional_count, spell, spell_bytes
-from rbpipe.batch import PADDING
 from rbpipe.checkpoint.snapshot import Snapshots
 from rbpipe.iteration.draws import BufferFeed
 from rbpipe.iteration.source import ReplaySource, choose_seed
@@ -16,13 +14,11 @@ from rbpipe.sampling.planner import Plan
 from rbpipe.sampling.samplers import PrioritizedSampler, RandomSampler, Sampler
 from rbpipe.sampling.views import View
 from rbpipe.schema import declared_dtypes, lookup
-from rbpipe.state.addressing import integers
+from rbpipe.state.addressing import ids_in_slots, integers
 from rbpipe.state.contents import Contents
 from rbpipe.state.limiter import RateLimiter
 from rbpipe.state.writer import Writer
-from rbpipe.storage.counters import FINISHED
 from rbpipe.storage.kinds import Storage
-from rbpipe.timeline import HEAD, TAIL
 
 
 class ReplayBuffer(ReplaySource):
@@ -96,7 +92,7 @@ class ReplayBuffer(ReplaySource):
                 seed=choose_seed(seed, generator),
             )
         except BaseException:
-            contents.close()
+            contents.change(contents.close)
             raise
 
     @property
@@ -161,38 +157,27 @@ class ReplayBuffer(ReplaySource):
 
     def finish(self) -> None:
         """Say that no more rows will come: writes fail, waiters wake, and endless passes end."""
-        contents = self._contents
-        with contents.lock:
-            contents.check_open()
-            contents.counters[FINISHED] = 1
-        contents.waiters.wake()
+        self._contents.change(self._contents.finish)
 
     def close(self) -> None:
         """End every pass and release the storage. Other processes keep a shared one."""
         super().close()
-        self._contents.close()
+        self._contents.change(self._contents.close)
         self._forget_passes()
 
     def __getitem__(self, slots: Any) -> Any:
         """The rows in a slot, a slice of slots or a tensor of them, with no view or transform."""
         contents = self._contents
-        with contents.lock:
+
+        def gather() -> tuple[Any, Any, Any]:
             contents.check_open()
             if contents.parts is None:
                 raise IndexError("The buffer is empty. Write rows with add() or extend() first.")
             table, _, _, reader = contents.parts
-            timeline = table.timeline
-            if isinstance(slots, slice):
-                wanted = np.arange(*slots.indices(timeline.slot_count()))
-                ids = timeline.ids_in(wanted)
-                ids, shape = ids[ids != PADDING], None
-            else:
-                wanted = integers(slots, "Slots (to read a field, use buffer[:][key])")
-                shape, wanted = wanted.shape, wanted.ravel()
-                ids = timeline.ids_in(np.where(wanted < 0, wanted + timeline.slot_count(), wanted))
-                if len(vacant := wanted[ids == PADDING]):
-                    raise IndexError(f"Slot {vacant[0]} holds no row; {len(timeline)} others do.")
-            gathered = reader.gather(Plan(ids), reuse=False)
+            ids, shape = ids_in_slots(table.timeline, slots)
+            return reader, reader.gather(Plan(ids), reuse=False), shape
+
+        reader, gathered, shape = contents.hold(gather)
         contents.check_disk_copy()
         rows = reader.assemble(gathered)
         if shape is None or len(shape) == 1:
@@ -206,24 +191,25 @@ class ReplayBuffer(ReplaySource):
         """The slots of each run of consecutive steps: stream by stream, oldest first."""
         if self.storage.device is not None and not self.needs_episodes:
             raise ValueError("A storage on a device follows episodes only for slices or views.")
-        with self._contents.lock:
-            if self._contents.parts is None:
-                return []
-            timeline, found = self._contents.parts.table.timeline, []
-            for stream in np.flatnonzero(
-                timeline.clock[:, HEAD] > timeline.clock[:, TAIL]
-            ).tolist():
-                slots = torch.from_numpy(timeline.slots_of(timeline.held_ids(stream)))
-                found += slots.split(timeline.episodes(stream)[1].tolist())
-            return found
+        return self._contents.hold(self._episodes)
+
+    def _episodes(self) -> list[torch.Tensor]:
+        if self._contents.parts is None or not self._contents.held():
+            return []
+        timeline = self._contents.parts.table.timeline
+        slots = torch.from_numpy(timeline.slots_of(timeline.ids_of(timeline.held())))
+        return list(slots.split(timeline.episodes().lengths.tolist()))
 
     def decode(self, ids: Any) -> Any:
         """The strings behind the ids of ``text="ids"``, in nested lists of the same shape."""
-        with self._contents.lock:
+
+        def look_up() -> Any:
             parts = self._contents.parts
             if parts is None or parts.table.text is None:
                 raise ValueError("The buffer holds no strings.")
             return parts.table.text.lookup(integers(ids, "Text ids"))
+
+        return self._contents.hold(look_up)
 
     def __repr__(self) -> str:
         stats, parts = self._feed.stats(), self._contents.parts

@@ -1,21 +1,80 @@
-"""The rule that says, from a row's own fields, where an episode ends."""
+"""The one rule that says, from a row's own fields, where an episode ends."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from rbpipe.arguments import Key
-from rbpipe.schema import Schema
+from rbpipe.native import byte_at, inlined, kernel, memcmp
+from rbpipe.schema import Columns, Schema
+from rbpipe.timeline import FIRST
+from rbpipe.values import addresses
 
 END_FLAGS = ("done", "terminated", "truncated")
 _USUAL_TRAJ_KEYS = (("collector", "traj_ids"), ("episode",))
 
+# A rule, as the kernels take it, has a line for the trajectory id and then one for each end flag.
+# These are its columns: the field's offset in a record, its size in bytes, its number among a
+# record's fields, and its count of elements.
+OFFSET, BYTES, COLUMN, ELEMENTS = range(4)
+
+
+@inlined
+def _is_set(address: int, size: int) -> bool:
+    found = False
+    for at in range(address, address + size):
+        found |= byte_at(at) != 0
+    return found
+
+
+@kernel
+def _ends_for_all(rule: np.ndarray, places: np.ndarray, row: int, elements: int) -> bool:
+    """Whether each of a row's ``elements`` agents has one of its flags set."""
+    for element in range(elements):
+        ended = False
+        for flag in range(1, len(rule)):
+            if rule[flag, ELEMENTS] == elements:
+                size = rule[flag, BYTES] // elements
+                ended |= _is_set(places[flag] + (row * elements + element) * size, size)
+        if not ended:
+            return False
+    return elements > 0
+
+
+@inlined
+def mark_after_ends(edges: np.ndarray, rule: np.ndarray, places: np.ndarray) -> None:
+    """Mark ``edges[i]`` if row ``i`` ends an episode. Each field's rows begin at its place."""
+    for flag in range(1, len(rule)):
+        place = places[flag]
+        if rule[flag, BYTES] == 1:
+            for i in range(len(edges)):
+                edges[i] |= FIRST * (byte_at(place + i) != 0)
+        else:
+            for i in range(len(edges)):
+                edges[i] |= FIRST * _ends_for_all(rule, places, i, rule[flag, ELEMENTS])
+
+
+@inlined
+def mark_new_trajectories(edges: np.ndarray, before: int, after: int, size: int) -> None:
+    for i in range(len(edges) if size else 0):
+        edges[i] |= FIRST * (memcmp(before + i * size, after + i * size, size) != 0)
+
+
+@kernel
+def _mark_ended(edges: np.ndarray, rule: np.ndarray, places: np.ndarray) -> None:
+    mark_after_ends(edges, rule, places)
+
 
 @dataclass(frozen=True)
 class EpisodeRule:
-    """An episode ends where one of ``ends`` is set, and before ``trajectory`` changes."""
+    """An episode ends where one of ``ends`` is set, and before ``trajectory`` changes.
+
+    Flags with an element for each agent end it once every agent has one of them set.
+    """
 
     ends: tuple[Key, ...] = ()
     trajectory: Key | None = None
@@ -27,7 +86,8 @@ class EpisodeRule:
             ends = [schema.field(end_key, "end_key").key]
         else:
             # Beside flags under "next", those at the top describe the step before.
-            ends = [("next", flag) for flag in END_FLAGS if ("next", flag) in fields]
+            spellings = [key for flag in END_FLAGS for key in (("next", flag), (f"next.{flag}",))]
+            ends = [key for key in spellings if key in fields]
             ends = ends or [(flag,) for flag in END_FLAGS if (flag,) in fields]
         if traj_key is not None:
             return cls(tuple(ends), schema.field(traj_key, "traj_key").key)
@@ -42,32 +102,42 @@ class EpisodeRule:
     def keys(self) -> tuple[Key, ...]:
         return self.ends if self.trajectory is None else (*self.ends, self.trajectory)
 
-    def begins(
-        self, read: Callable[[Key, np.ndarray], np.ndarray], before: np.ndarray, rows: np.ndarray
-    ) -> np.ndarray:
-        """Whether each of ``rows`` opens an episode. ``read`` gives a field's bytes, by row."""
-        opens = np.zeros(len(rows), bool)
-        for key in self.ends:
-            opens |= read(key, before).any(axis=1)
-        if self.trajectory is not None:
-            opens |= (read(self.trajectory, before) != read(self.trajectory, rows)).any(axis=1)
-        return opens
+    def for_kernels(self, schema: Schema, offsets: Mapping[Key, int]) -> np.ndarray:
+        columns = {key: column for column, key in enumerate(offsets)}
 
-    def wrap_point(self, read: Callable[[Key, np.ndarray], np.ndarray], rows: np.ndarray) -> int:
-        """Where the oldest row is, if ``rows`` are the image of a ring that has wrapped; else 0.
+        def line(key: Key) -> tuple[int, ...]:
+            field = schema.fields[key]
+            return offsets[key], field.nbytes, columns[key], math.prod(field.shape)
+
+        trajectory = (0, 0, 0, 0) if self.trajectory is None else line(self.trajectory)
+        return np.array([trajectory, *map(line, self.ends)], np.int64)
+
+    def flagged(self, columns: Columns, count: int) -> np.ndarray:
+        """Whether the flags of each of ``count`` rows end its episode."""
+        flags = [torch.as_tensor(columns[key]).cpu().contiguous() for key in self.ends]
+        lines = [(0, flag.nbytes // (count or 1), 0, flag[:1].numel()) for flag in flags]
+        edges, rule = np.zeros(count, np.uint8), np.array([(0, 0, 0, 0), *lines], np.int64)
+        _mark_ended(edges, rule, np.append(0, addresses(flags)))
+        return edges != 0
+
+    def wrap_points(self, columns: Columns, streams: int, count: int) -> np.ndarray:
+        """Where each stream's oldest row is, if its rows are the image of a wrapped ring; else 0.
 
         They are if the first and the last run share a trajectory id, no other id recurs, and the
         last row ends no episode.
         """
-        if self.trajectory is None or any(read(key, rows[-1:]).any() for key in self.ends):
-            return 0
-        if (read(self.trajectory, rows[:1]) != read(self.trajectory, rows[-1:])).any():
-            return 0
-        ids = read(self.trajectory, rows)
-        later_runs = np.flatnonzero((ids[1:] != ids[:-1]).any(axis=1)) + 1
-        if not len(later_runs) or len(np.unique(ids[later_runs], axis=0)) < len(later_runs):
-            return 0
-        return int(later_runs[0])
+        turns = np.zeros(streams, np.int64)
+        if self.trajectory is None:
+            return turns
+        ids = columns[self.trajectory].cpu().reshape(streams, count, -1).view(torch.uint8).numpy()
+        last_rows = {key: columns[key][count - 1 :: count] for key in self.ends}
+        wraps = (ids[:, 0] == ids[:, -1]).all(axis=1) & ~self.flagged(last_rows, streams)
+        stream, before = np.nonzero((ids[:, 1:] != ids[:, :-1]).any(axis=2) & wraps[:, None])
+        turning, first_run, runs = np.unique(stream, return_index=True, return_counts=True)
+        named = np.unique(np.column_stack([stream, ids[stream, before + 1]]), axis=0)
+        distinct = np.bincount(named[:, 0], minlength=streams)[turning] == runs
+        turns[turning[distinct]] = before[first_run[distinct]] + 1
+        return turns
 
     def to_json(self) -> dict[str, Any]:
         trajectory = None if self.trajectory is None else list(self.trajectory)

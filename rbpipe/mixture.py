@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,20 @@ import torch
 from tensordict import TensorDictBase
 
 from rbpipe.arguments import KeyLike, amount, as_key, count, spell
+from rbpipe.atomic import Change, Result
 from rbpipe.batch import BOOKKEEPING, BUFFER_ID, ROW_ID, WEIGHT, loadable
 from rbpipe.buffer import ReplayBuffer, priority_field
 from rbpipe.checkpoint import CheckpointError
+from rbpipe.checkpoint.snapshot import Restored
 from rbpipe.iteration.feed import Feed, Overwritten, Patience, SavedRows, Ticket
 from rbpipe.iteration.source import ReplaySource, choose_seed
 from rbpipe.native import derive
 from rbpipe.pipeline.engine import Pipeline
 from rbpipe.pipeline.stage import Transform
+from rbpipe.sampling.planner import NothingToSample
 from rbpipe.sampling.samplers import PrioritizedSampler
 from rbpipe.sampling.views import NStep
+from rbpipe.settings import FixedList
 from rbpipe.state.addressing import first_steps_if_per_slice, integers, priorities_for, row_ids
 
 
@@ -70,14 +74,26 @@ def _is_leaf(kind: type) -> bool:
     return issubclass(kind, torch.Tensor) or getattr(kind, "_is_non_tensor", False)
 
 
+@contextlib.contextmanager
+def _blaming(member: int) -> Iterator[None]:
+    try:
+        yield
+    except NothingToSample as error:
+        error.member = member
+        raise
+
+
 class _MixedTicket(Ticket):
     def __init__(self, feed: "_MixedFeed", key: int, pieces: list[tuple[int, Ticket]]) -> None:
         self._feed, self._key, self.pieces = feed, key, pieces
         self.rows = sum(ticket.rows for _, ticket in pieces)
         self._info: dict[str, Any] = {}
 
+    def rows_of(self, member: int) -> int:
+        return sum(ticket.rows for own, ticket in self.pieces if own == member)
+
     @property
-    def settled(self) -> int:  # type: ignore[override]
+    def settled(self) -> int:
         return sum(ticket.settled for _, ticket in self.pieces)
 
     def fetch(self, pinned: bool = False) -> Any:
@@ -105,16 +121,28 @@ class _MixedTicket(Ticket):
 class _MixedFeed(Feed):
     """A cursor is (key, batches taken, each buffer's cursor). Buffers that run out start again."""
 
-    def __init__(self, buffers: list[ReplayBuffer], weights: list[float]) -> None:
+    def __init__(self, buffers: list[ReplayBuffer], weights: tuple[float, ...]) -> None:
         self._feeds: list[Any] = [buffer._feed for buffer in buffers]
-        self._weights = weights
+        self.weights = self._first_weights = weights  # they may be annealed
         self.buffers = buffers
         self.on_device = next((feed.on_device for feed in self._feeds if feed.on_device), None)
-        slices = [buffer.sampler._slices for buffer in buffers]
-        unit = math.lcm(*((s.slice_len or s.num_slices or 1) if s else 1 for s in slices))
         for flag in ("gated", "slow", "shared"):
             setattr(self, flag, any(getattr(feed, flag) for feed in self._feeds))
-        self._shares = functools.partial(_shares, tuple(weights), unit)
+
+    def _shares(self, batch_size: int) -> tuple[int, ...]:
+        return self.shares_by(self.weights, batch_size)
+
+    def shares_by(self, weights: tuple[float, ...], batch_size: int) -> tuple[int, ...]:
+        slices = [buffer.sampler._slices for buffer in self.buffers]
+        unit = math.lcm(*((s.slice_len or s.num_slices or 1) if s else 1 for s in slices))
+        shares = _shares(weights, unit, batch_size)
+        lengths = {s._window(share) for s, share in zip(slices, shares, strict=True) if s and share}
+        if len(lengths) > 1:
+            raise ValueError(
+                f"The buffers' shares of a batch, {list(shares)}, would have slices of "
+                f"{sorted(lengths)} steps. Give every sampler the same slice_len."
+            )
+        return shares
 
     def __len__(self) -> int:
         return sum(map(len, self._feeds))
@@ -125,9 +153,7 @@ class _MixedFeed(Feed):
                 feed.check_batch_size(share)
 
     def begin(self, seed: int, epoch: int, batch_size: int) -> Any:
-        key, shares = derive(seed, epoch), enumerate(self._shares(batch_size))
-        cursors = [self._feeds[i].begin(derive(key, i), 0, n) if n else None for i, n in shares]
-        return key, 0, cursors
+        return derive(seed, epoch), 0, [None] * len(self._feeds)
 
     def advance(
         self, cursor: Any, batch_size: int, rank: int, world: int, cycle: bool
@@ -137,14 +163,17 @@ class _MixedFeed(Feed):
         for member, share in enumerate(self._shares(batch_size)):
             # Each rank walks through every rank's rows, so that all cursors stay the same.
             for turn in range(world if share else 0):
-                taken, cursors[member] = self._feeds[member].take_rows(cursors[member], share)
+                feed = self._feeds[member]
+                with _blaming(member):
+                    own = cursors[member] or feed.begin(derive(key, member), 0, share)
+                    taken, cursors[member] = feed.take_rows(own, share)
                 requests += [(member, request) for request in taken if turn == rank]
         return (derive(key, -1 - position * world - rank), requests), (key, position + 1, cursors)
 
     def draw(self, request: Any, ahead: bool) -> Ticket:
         pieces = []
         for member, part in request[1]:
-            with contextlib.suppress(Overwritten):
+            with contextlib.suppress(Overwritten), _blaming(member):
                 pieces.append((member, self._feeds[member].draw(part, ahead)))
         if not pieces:
             raise Overwritten
@@ -153,15 +182,29 @@ class _MixedFeed(Feed):
     def revive(self, saved: Any) -> Ticket:
         return _MixedTicket(self, saved[0], [(i, self._feeds[i].revive(t)) for i, t in saved[1]])
 
-    def admit(self, ticket: Ticket | None, patience: Patience | None) -> bool:
-        if not isinstance(ticket, _MixedTicket):
-            return all(feed.admit(None, patience) for feed in self._feeds)
-        return all(self._feeds[member].admit(piece, patience) for member, piece in ticket.pieces)
+    def await_turn(self, ticket: Any, patience: Patience) -> bool:
+        if ticket is None:
+            return all(feed.await_allowance(0, patience) for feed in self._feeds)
+        return all(feed.await_allowance(rows, patience) for feed, rows in self._owed(ticket))
 
-    def await_rows(self, patience: Patience, written: int) -> bool:
-        lacking = min(self._feeds, key=len)
+    def _owed(self, ticket: _MixedTicket) -> list[tuple[Any, int]]:
+        return [(feed, rows) for i, feed in enumerate(self._feeds) if (rows := ticket.rows_of(i))]
+
+    def hand_over(self, ticket: Any, change: Change) -> bool:
+        def count_all() -> bool:
+            if not all(feed.may_sample(rows) for feed, rows in self._owed(ticket)):
+                return False
+            for feed, rows in self._owed(ticket):
+                feed.count(change, rows)
+            change.commit()
+            return True
+
+        return self.hold(count_all)
+
+    def await_rows(self, patience: Patience, written: int, error: NothingToSample) -> bool:
+        lacking = self._feeds[error.member]
         own = lacking.totals()[0]
-        return self.totals()[0] != written or bool(lacking.await_rows(patience, own))
+        return self.totals()[0] != written or bool(lacking.await_rows(patience, own, error))
 
     def wake(self) -> None:
         for feed in self._feeds:
@@ -194,7 +237,7 @@ class _MixedFeed(Feed):
         return max(feed.lane() for feed in self._feeds)
 
     def signature(self) -> Any:
-        return [self._weights, [feed.signature() for feed in self._feeds]]
+        return [list(self._first_weights), [feed.signature() for feed in self._feeds]]
 
     def fingerprint(self) -> str:
         return " ".join(feed.fingerprint() for feed in self._feeds)
@@ -211,29 +254,36 @@ class _MixedFeed(Feed):
         for feed in self._feeds:
             feed.end_episodes()
 
-    @contextlib.contextmanager
-    def still(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for feed in sorted(self._feeds, key=lambda feed: id(feed.contents)):
-                stack.enter_context(feed.still())
-            yield
+    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
+        for feed in sorted(self._feeds, key=lambda feed: id(feed.contents)):
+            action = functools.partial(feed.hold, action)
+        return action(*args)
+
+    def check_not_interrupting(self) -> None:
+        for feed in self._feeds:
+            feed.check_not_interrupting()
 
     def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
         for member, feed in enumerate(self._feeds):
             yield from feed.parts(f"{prefix}{member}/", rows, priorities)
-        yield f"{prefix}mixture", {"buffers": len(self._feeds)}
+        weights = {"first_weights": self._first_weights, "weights": self.weights}
+        yield f"{prefix}mixture", {"buffers": len(self._feeds), **weights}
 
-    @contextlib.contextmanager
-    def restoring(self, saved: Mapping[str, Any], prefix: str) -> Iterator[bool]:
-        if (buffers := saved[f"{prefix}mixture"]["buffers"]) != len(self._feeds):
+    def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
+        header = saved[f"{prefix}mixture"]
+        if header["buffers"] != len(self._feeds):
             raise CheckpointError(
-                f"The checkpoint is of {buffers} buffers, not {len(self._feeds)}."
+                f"The checkpoint is of {header['buffers']} buffers, not {len(self._feeds)}."
             )
-        with self.still(), contextlib.ExitStack() as stack:
-            restored = [
-                feed.restoring(saved, f"{prefix}{i}/") for i, feed in enumerate(self._feeds)
-            ]
-            yield all([stack.enter_context(each) for each in restored])  # noqa: C419
+        if header.get("first_weights") == self._first_weights:
+            change.assign(self, weights=header["weights"])
+        each = [feed.restore(change, saved, f"{prefix}{i}/") for i, feed in enumerate(self._feeds)]
+        return Restored(
+            all(member.same_places for member in each),
+            (sum(member.era[0] for member in each), sum(member.era[1] for member in each)),
+            sum(member.written for member in each),
+            sum(member.sampled for member in each),
+        )
 
     def stats(self) -> dict[str, float]:
         each = [feed.stats() for feed in self._feeds]
@@ -275,10 +325,8 @@ class Mixture(ReplaySource):
         seed: int | None = None,
         priority_key: KeyLike = "td_error",
     ) -> None:
-        self.buffers = list(buffers)
-        shares = [amount("A weight", weight) for weight in weights]
-        if len(shares) != len(self.buffers) or not sum(shares):
-            raise ValueError(f"Give one weight for each of the {len(buffers)} buffers, not all 0.")
+        self._buffers = list(buffers)
+        shares = self._checked(weights)
         if len(set(map(id, buffers))) < len(buffers):
             raise ValueError("A buffer is in the Mixture twice. Add its weights instead.")
         for buffer in buffers:
@@ -288,14 +336,16 @@ class Mixture(ReplaySource):
                 raise ValueError(
                     "Give async and concurrent stages to the Mixture, not its buffers."
                 )
+            buffer._warn_of_overrides("sample")
         if len(set(map(_meaning, buffers))) > 1:
             raise ValueError(
                 "The buffers differ in NStep, slice length or padding, so rows of one batch would "
                 "mean different things. Give them the same kind of views and slices."
             )
         self._priority_key = as_key(priority_key)
+        self._mixed = _MixedFeed(self._buffers, shares)
         super().__init__(
-            _MixedFeed(self.buffers, shares),
+            self._mixed,
             batch_size=count("batch_size", batch_size),
             prefetch=prefetch,
             transform=transform,
@@ -303,6 +353,31 @@ class Mixture(ReplaySource):
             device=device,
             seed=choose_seed(seed, None),
         )
+
+    def _checked(self, weights: Sequence[float]) -> tuple[float, ...]:
+        shares = tuple(amount("A weight", weight) for weight in weights)
+        if len(shares) != len(self._buffers) or not sum(shares):
+            raise ValueError(
+                f"Give one weight for each of the {len(self._buffers)} buffers, not all 0."
+            )
+        return shares
+
+    @property
+    def buffers(self) -> list[ReplayBuffer]:
+        return FixedList(self._buffers)
+
+    @property
+    def weights(self) -> Sequence[float]:
+        """The buffers' shares. New ones hold from the next batch that is planned."""
+        return self._mixed.weights
+
+    @weights.setter
+    def weights(self, weights: Sequence[float]) -> None:
+        shares = self._checked(weights)
+        self._mixed.shares_by(shares, self._required_batch_size())
+        self._mixed.weights = shares
+        for buffer in self._buffers:
+            buffer._contents.setting_changed()
 
     def update_priority(self, batch: Any, priority: Any) -> None:
         """Send each row's priority to its own buffer, if that one has priorities."""

@@ -23,6 +23,8 @@ def _compiler(**options: bool) -> Callable[[Callable[..., Any]], Any]:
     return compile_lazily
 
 
+# A kernel fills arrays that it is given, and returns none: making one for Python runs Python code,
+# where a Ctrl-C would turn into a SystemError.
 # A short kernel keeps the GIL: winning it back can cost more than the whole call.
 kernel = _compiler()
 long_kernel = _compiler(nogil=True)

@@ -1,5 +1,6 @@
 """What a row consists of, and the check that every write passes."""
 
+import dataclasses
 import difflib
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,6 +20,7 @@ MAX_DEPTH = 32
 MAX_FIELDS = 4096
 
 Shape: TypeAlias = tuple[int, ...]
+Names: TypeAlias = tuple[str | None, ...]
 # One entry a field, with the rows along the first axis: a tensor, or an object array of strings.
 Columns: TypeAlias = dict[Key, Any]
 
@@ -37,8 +39,36 @@ class Field:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def from_bytes(self, raw: np.ndarray) -> torch.Tensor:
+        """A new column, from ``[rows, nbytes]`` bytes."""
+        column = torch.empty((len(raw), *self.shape), dtype=self.dtype, device="cpu")
+        if column.numel():
+            column.view(-1).view(torch.uint8).numpy().reshape(raw.shape)[:] = raw
+        return column
+
     def describe(self) -> str:
         return f"{'str' if self.text else dtype_name(self.dtype)}{list(self.shape)}"
+
+
+def is_record(value: Any) -> bool:
+    """Whether it is a namedtuple or a dataclass."""
+    if isinstance(value, tuple):
+        return hasattr(value, "_fields")
+    return dataclasses.is_dataclass(type(value)) and not is_tensorclass(value)
+
+
+def is_one_array(value: Any) -> bool:
+    """Whether it is a tuple of like items, which stack."""
+    try:
+        return isinstance(value, tuple) and bool(as_array((), value))
+    except TypeError:
+        return False
+
+
+def _named(value: Any) -> dict[str, Any]:
+    if not isinstance(value, tuple):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return dict(zip(getattr(value, "_fields", map(str, range(len(value)))), value, strict=True))
 
 
 class Rows:
@@ -47,6 +77,9 @@ class Rows:
     def __init__(self, data: Any) -> None:
         self.leaves: dict[Key, tuple[Any, torch.dtype | None]] = {}
         self.nodes: dict[Key, Shape | None] = {}
+        self.names: dict[Key, Names] = {}
+        if is_record(data):
+            data = _named(data)
         if isinstance(data, tuple):
             raise TypeError(
                 "A tuple could be several rows or the fields of one. Pass a list of rows, or a "
@@ -80,10 +113,16 @@ class Rows:
             return
         if is_tensorclass(value):
             value = value.to_tensordict(retain_none=False)
+        elif (isinstance(value, tuple) or is_record(value)) and not is_one_array(value):
+            value = _named(value)
         if not isinstance(value, Mapping):
             self.leaves[key] = as_array(key, value)
             return
-        self.nodes[key] = tuple(value.batch_size) if isinstance(value, TensorDictBase) else None
+        self.nodes[key] = None
+        if isinstance(value, TensorDictBase):
+            self.nodes[key] = tuple(value.batch_size)
+            if value._has_names():
+                self.names[key] = tuple(value.names)
         sampled = not key and isinstance(value, Batch)
         for name, child in value.items():
             if not isinstance(name, str):
@@ -114,9 +153,15 @@ class Rows:
 class Schema:
     """The fields of a row, and the batch size within one row of each level of nesting."""
 
-    def __init__(self, fields: Iterable[Field], nodes: Mapping[Key, Shape]) -> None:
+    def __init__(
+        self,
+        fields: Iterable[Field],
+        nodes: Mapping[Key, Shape],
+        names: Mapping[Key, Names] | None = None,
+    ) -> None:
         self.fields = {field.key: field for field in fields}
         self.nodes = dict(nodes)
+        self.names = dict(names or {})  # of those batch dimensions, where a level has any
         self.bare = () in self.fields
 
     @classmethod
@@ -137,7 +182,8 @@ class Schema:
         nodes: dict[Key, Shape] = {}
         for key, size in rows.nodes.items():
             nodes[key] = nodes.get(key[:-1], ()) if size is None else size[dims:]
-        return cls(fields, nodes)
+        names = {key: each[dims:] for key, each in rows.names.items() if any(each[dims:])}
+        return cls(fields, nodes, names)
 
     def conform(self, rows: Rows, lead: Shape, keys: Iterable[Key] | None = None) -> Columns:
         """The write's leaves in their columns' types, contiguous, with ``lead`` flattened."""
@@ -151,8 +197,9 @@ class Schema:
             if tuple(leaf.shape) != lead + field.shape:
                 raise ValueError(
                     f"{spell(key)} has shape {list(leaf.shape)}, but this write needs "
-                    f"{list(lead + field.shape)}: a row of it is {field.describe()}. Reshape it; "
-                    "for rows of varying shape use ListStorage."
+                    f"{list(lead + field.shape)}: a row of it is {field.describe()}. Reshape it, "
+                    "or write several rows with extend(). For rows of varying shape, use "
+                    "ListStorage."
                 )
             if field.text != (dtype is None):
                 raise TypeError(
@@ -214,6 +261,7 @@ class Schema:
                 for field in self.fields.values()
             ],
             "nodes": [[list(key), list(size)] for key, size in self.nodes.items()],
+            "names": [[list(key), list(names)] for key, names in self.names.items()],
         }
 
     @classmethod
@@ -224,7 +272,8 @@ class Schema:
             )
             for f in data["fields"]
         )
-        return cls(fields, {tuple(key): tuple(size) for key, size in data["nodes"]})
+        nodes = {tuple(key): tuple(size) for key, size in data["nodes"]}
+        return cls(fields, nodes, {tuple(key): tuple(each) for key, each in data.get("names", ())})
 
 
 def lookup(key: Key, known: Mapping[Key, Any]) -> Key | None:

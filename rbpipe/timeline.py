@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rbpipe.atomic import Change
 from rbpipe.batch import PADDING
 from rbpipe.native import inlined, kernel
 
@@ -28,6 +29,19 @@ class Geometry(NamedTuple):
     cells: int
 
 
+class Runs(NamedTuple):
+    """Runs of rows that follow one another in their streams."""
+
+    firsts: np.ndarray  # the id of each run's first row
+    lengths: np.ndarray
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray, step: int = 1) -> np.ndarray:
+    """For each start, ``count`` numbers that are ``step`` apart; all in one array."""
+    before = np.cumsum(counts) - counts
+    return np.repeat(starts - before * step, counts) + np.arange(counts.sum()) * step
+
+
 @kernel
 def evict(clock: np.ndarray, stream: int, count: int, length: int, cells: int) -> None:
     """Give up the rows that ``count`` new ones replace, before any byte of theirs is touched."""
@@ -37,32 +51,38 @@ def evict(clock: np.ndarray, stream: int, count: int, length: int, cells: int) -
 
 
 @kernel
-def ring_places(ids: np.ndarray, streams: int, size: int) -> np.ndarray:
+def _restart(clock: np.ndarray, streams: np.ndarray, positions: np.ndarray) -> None:
+    for k, stream in enumerate(streams):
+        clock[stream, TAIL] = positions[k]
+        clock[stream, FLOOR] = positions[k]
+        clock[stream, HEAD] = positions[k]
+
+
+@kernel
+def ring_places(ids: np.ndarray, streams: int, size: int, places: np.ndarray) -> None:
     """Slots (``size`` is the length) or cells (``size`` is the cell count) of row ids."""
-    places = np.empty(len(ids), np.int64)
     if streams > 1:
         for i, row in enumerate(ids):
             places[i] = row % streams * size + row // streams % size
     else:
         for i in range(len(ids)):
             places[i] = np.uint64(ids[i]) % np.uint64(size)
-    return places
 
 
 @kernel
-def held_mask(clock: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    mask = np.empty(len(ids), np.bool_)
+def _mark_held(clock: np.ndarray, ids: np.ndarray, mask: np.ndarray) -> None:
     for i, row in enumerate(ids):
         position, stream = divmod(row, len(clock))
         mask[i] = clock[stream, TAIL] <= position < clock[stream, HEAD]
-    return mask
 
 
 @kernel
 def _holds_all(clock: np.ndarray, ids: np.ndarray) -> bool:
     if len(clock) == 1:
         return bool(clock[0, TAIL] <= ids.min() and ids.max() < clock[0, HEAD])
-    return bool(held_mask(clock, ids).all())
+    mask = np.empty(len(ids), np.bool_)
+    _mark_held(clock, ids, mask)
+    return bool(mask.all())
 
 
 @inlined
@@ -77,22 +97,18 @@ def id_in_slot(clock: np.ndarray, length: int, slot: int) -> int:
 
 
 @kernel
-def _ids_in_slots(clock: np.ndarray, length: int, slots: np.ndarray) -> np.ndarray:
-    ids = np.empty(len(slots), np.int64)
+def _ids_in_slots(clock: np.ndarray, length: int, slots: np.ndarray, ids: np.ndarray) -> None:
     for i, slot in enumerate(slots):
         ids[i] = id_in_slot(clock, length, slot)
-    return ids
 
 
 @kernel
-def _newest_slots(clock: np.ndarray, length: int, streams: np.ndarray, count: int) -> np.ndarray:
-    slots = np.empty((len(streams), count), np.int64)
+def _slots_before(length: int, streams: np.ndarray, ends: np.ndarray, slots: np.ndarray) -> None:
     for k, stream in enumerate(streams):
-        offset = (clock[stream, HEAD] - count) % length
-        for i in range(count):
+        offset = (ends[k] - slots.shape[1]) % length
+        for i in range(slots.shape[1]):
             slots[k, i] = stream * length + offset
             offset = offset + 1 if offset + 1 < length else 0
-    return slots
 
 
 @kernel
@@ -112,6 +128,24 @@ def _lifetime(clock: np.ndarray, length: int, ids: np.ndarray) -> int:
     return least
 
 
+@kernel
+def _list_episodes(clock: np.ndarray, edges: np.ndarray, runs: np.ndarray) -> int:
+    """Fill ``runs`` with first ids and lengths, if it has room. Returns how many there are."""
+    cells, found = len(edges) // len(clock), 0
+    for stream in range(len(clock)):
+        tail = clock[stream, TAIL]
+        offset = tail % cells
+        for position in range(tail, clock[stream, HEAD]):
+            if position == tail or edges[stream * cells + offset]:
+                found += 1
+                if runs.size:
+                    runs[0, found - 1] = position * len(clock) + stream
+            if runs.size:
+                runs[1, found - 1] += 1
+            offset = offset + 1 if offset + 1 < cells else 0
+    return found
+
+
 class Timeline:
     """A head for each stream, and an edge byte for each cell."""
 
@@ -124,13 +158,19 @@ class Timeline:
         return int(count_held(self.clock))
 
     def slots_of(self, ids: np.ndarray) -> np.ndarray:
-        return ring_places(ids, self.streams, self.length)
+        slots = np.empty(len(ids), np.int64)
+        ring_places(ids, self.streams, self.length, slots)
+        return slots
 
     def cells_of(self, ids: np.ndarray) -> np.ndarray:
-        return ring_places(ids, self.streams, self.cells)
+        cells = np.empty(len(ids), np.int64)
+        ring_places(ids, self.streams, self.cells, cells)
+        return cells
 
     def holds(self, ids: np.ndarray) -> np.ndarray:
-        return held_mask(self.clock, ids)
+        mask = np.empty(len(ids), bool)
+        _mark_held(self.clock, ids, mask)
+        return mask
 
     def holds_all(self, ids: np.ndarray) -> bool:
         return bool(_holds_all(self.clock, ids))
@@ -150,53 +190,57 @@ class Timeline:
 
     def ids_in(self, slots: np.ndarray) -> np.ndarray:
         """The row now in each slot, or ``PADDING`` where there is none."""
-        return _ids_in_slots(self.clock, self.length, slots)
+        ids = np.empty(len(slots), np.int64)
+        _ids_in_slots(self.clock, self.length, slots, ids)
+        return ids
 
-    def ids_between(self, stream: int, start: int, stop: int) -> np.ndarray:
-        return np.arange(start, stop, dtype=np.int64) * self.streams + stream
+    def ids_of(self, runs: Runs) -> np.ndarray:
+        return ranges(runs.firsts, runs.lengths, self.streams)
 
-    def newest_slots(self, streams: np.ndarray, count: int) -> np.ndarray:
-        return _newest_slots(self.clock, self.length, streams, count)
+    def ids_between(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """The rows from one position of each stream to another, stream by stream."""
+        return self.ids_of(Runs(starts * self.streams + np.arange(self.streams), stops - starts))
 
-    def held_ids(self, stream: int) -> np.ndarray:
-        return self.ids_between(stream, self.clock[stream, TAIL], self.clock[stream, HEAD])
+    def slots_before(self, streams: np.ndarray, ends: np.ndarray, count: int) -> np.ndarray:
+        """For each stream, the slots of the ``count`` positions up to its end."""
+        slots = np.empty((len(streams), count), np.int64)
+        _slots_before(self.length, streams, ends, slots)
+        return slots
 
     def chunks(self, steps: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
         """Everything kept, cut at multiples of ``steps``: (number, starts, stops), by stream."""
         floors, heads = self.clock[:, FLOOR], self.clock[:, HEAD]
-        numbers: set[int] = set()
-        for floor, head in zip(floors.tolist(), heads.tolist(), strict=True):
-            if head > floor:
-                numbers.update(range(floor // steps, (head - 1) // steps + 1))
+        firsts, lasts = (np.sort(at[heads > floors] // steps) for at in (floors, heads - 1))
+        firsts[1:] = np.maximum(firsts[1:], lasts[:-1] + 1)  # so that no number comes twice
         return [
             (n, np.clip(n * steps, floors, heads), np.clip((n + 1) * steps, floors, heads))
-            for n in sorted(numbers)
+            for n in ranges(firsts, lasts + 1 - firsts).tolist()
         ]
-
-    def ids_of_chunk(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        streams = np.flatnonzero(stops > starts).tolist()
-        return np.concatenate([self.ids_between(s, starts[s], stops[s]) for s in streams])
 
     def lifetime(self, ids: np.ndarray) -> int:
         """How many rows can be written before one of ``ids`` may be overwritten."""
         return int(_lifetime(self.clock, self.length, ids))
 
-    def episodes(self, stream: int) -> tuple[np.ndarray, np.ndarray]:
-        """The first position and the length of each run of consecutive steps in a stream."""
-        ids = self.held_ids(stream)
-        begins = self.edges[self.cells_of(ids)] != 0
-        begins[:1] = True
-        offsets = np.flatnonzero(begins)
-        return self.clock[stream, TAIL] + offsets, np.diff(offsets, append=len(ids))
+    def held(self) -> Runs:
+        """One run for each stream."""
+        tails = self.clock[:, TAIL]
+        return Runs(tails * self.streams + np.arange(self.streams), self.clock[:, HEAD] - tails)
 
-    def restart(self, stream: int, position: int) -> None:
-        """Drop a stream's rows and go on from ``position``, at or after its head."""
-        self.clock[stream, TAIL] = position
-        self.clock[stream, FLOOR] = position
-        self.clock[stream, HEAD] = position
+    def episodes(self) -> Runs:
+        """The held rows of each episode: stream by stream, oldest first."""
+        count = _list_episodes(self.clock, self.edges, np.zeros((2, 0), np.int64))
+        runs = np.zeros((2, count), np.int64)
+        _list_episodes(self.clock, self.edges, runs)
+        return Runs(*runs)
+
+    def restart(self, change: Change, streams: np.ndarray, positions: np.ndarray) -> None:
+        """Drop these streams' rows, and go on from ``positions``, at or after their heads."""
+        change.run(_restart, self.clock, streams, positions)
+
+    def end_episodes(self, change: Change, streams: np.ndarray | slice = slice(None)) -> None:
+        change.put(self.clock, (streams, CLOSED), 1)
 
     def repair(self) -> None:
-        """Finish a ``restart`` or an eviction that was interrupted."""
-        clock = self.clock
-        dropped = clock[:, TAIL] > clock[:, HEAD]
-        clock[dropped, FLOOR] = clock[dropped, HEAD] = clock[dropped, TAIL]
+        """Finish a ``restart`` or an eviction whose process was killed."""
+        dropped = np.flatnonzero(self.clock[:, TAIL] > self.clock[:, HEAD])
+        _restart(self.clock, dropped, self.clock[dropped, TAIL])

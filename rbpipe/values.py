@@ -1,6 +1,7 @@
 """Turning what users write into tensors, without changing a value."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ _NUMPY_NAMES = (
     "float16 float32 float64 complex64 complex128"
 )
 NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split()}
+_address = torch.Tensor.data_ptr
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
@@ -32,12 +34,51 @@ def as_dtype(dtype: Any) -> torch.dtype:
     return found
 
 
+def dense(key: Key, tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in a plain tensor that owns its bytes, as the kernels need them."""
+    if type(tensor) is not torch.Tensor:
+        tensor = _unwrapped(key, tensor)
+    if tensor.is_nested or tensor.layout is not torch.strided or tensor.is_quantized:
+        raise _unsupported(key, "a nested, sparse or quantized tensor")
+    if tensor._is_zerotensor():  # what autograd gives for a gradient that is 0 everywhere
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    try:
+        held = tensor.untyped_storage().nbytes() // tensor.element_size()
+    except RuntimeError:
+        raise _unsupported(key, "a tensor inside a torch.func transform") from None
+    needed = tensor.numel()
+    if needed and not tensor.is_contiguous():
+        needed = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    if needed and tensor.storage_offset() + needed > held:
+        raise _unsupported(key, "a tensor whose memory has been freed")
+    return tensor.detach().resolve_conj().resolve_neg()
+
+
+def _unwrapped(key: Key, tensor: Any) -> torch.Tensor:
+    kind = type(tensor)
+    if kind.__name__ == "AsyncCollectiveTensor":
+        return tensor.wait()
+    if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not tensor.is_nested:
+        return tensor.as_subclass(torch.Tensor)
+    mends = {"DTensor": "its full_tensor() or to_local()", "MaskedTensor": "its to_tensor(0)"}
+    raise TypeError(
+        f"{spell(key)} is a {kind.__name__}, which does not hold its values as plain memory. "
+        f"Write {mends.get(kind.__name__, 'a plain tensor')}, or use ListStorage."
+    )
+
+
+def addresses(tensors: Sequence[torch.Tensor]) -> np.ndarray:
+    """Where contiguous tensors begin, for a kernel. The caller keeps them alive."""
+    found = list(map(_address, tensors))
+    if 0 in found and any(t.numel() and not at for t, at in zip(tensors, found, strict=True)):
+        raise TypeError("A tensor has no memory. Use the buffer outside of tracing or fake modes.")
+    return np.array(found, np.int64)
+
+
 def as_array(key: Key, value: Any) -> tuple[Any, torch.dtype | None]:
     """A leaf as a tensor, with the dtype that a new column would get; or as strings, with None."""
     if isinstance(value, torch.Tensor):
-        if value.is_nested or value.layout is not torch.strided or value.is_quantized:
-            raise _unsupported(key, "a nested, sparse or quantized tensor")
-        return value.detach().resolve_conj().resolve_neg(), value.dtype
+        return dense(key, value), value.dtype
     if is_non_tensor(value):
         value = value.tolist()
     from_python = not isinstance(value, np.ndarray | np.generic)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from rbpipe.arguments import Key
 from rbpipe.batch import BOOKKEEPING, Batch
@@ -14,7 +13,7 @@ from rbpipe.sampling.reader import Reader
 from rbpipe.schema import Columns, Schema
 from rbpipe.storage.arena import Arena, Directory
 from rbpipe.storage.objects import OBJECTS, ObjectTable
-from rbpipe.storage.table import Table, describe, record_layout
+from rbpipe.storage.table import Table, describe, record_layout, under_next
 from rbpipe.timeline import Geometry
 
 # Parts of 2 MB are copied fastest. A small buffer gets smaller ones, so that a second save writes
@@ -36,7 +35,7 @@ def chunk_steps(table: Table) -> int:
 def export(table: Table, starts: np.ndarray, stops: np.ndarray) -> dict[str, Any]:
     """Positions ``starts`` to ``stops`` of each stream. It may share memory with the table."""
     timeline = table.timeline
-    ids = timeline.ids_of_chunk(starts, stops)
+    ids = timeline.ids_between(starts, stops)
     cells, used = timeline.cells_of(ids), np.flatnonzero(stops > starts)
     chunk: dict[str, Any] = {
         "runs": np.stack([used, starts[used], stops[used]], axis=1),
@@ -65,7 +64,7 @@ def export(table: Table, starts: np.ndarray, stops: np.ndarray) -> dict[str, Any
 
 def columns_of(chunk: Mapping[str, Any], schema: Schema, twins: list[Key]) -> Columns:
     """A chunk of records as the columns that were written."""
-    records, offsets = chunk["records"], record_layout(schema, twins)[0]
+    records, offsets = chunk["records"], record_layout(schema, under_next(twins))[0]
     raw = {key: records[:, at : at + schema.fields[key].nbytes] for key, at in offsets.items()}
     at = 0
     for key in twins:
@@ -74,10 +73,7 @@ def columns_of(chunk: Mapping[str, Any], schema: Schema, twins: list[Key]) -> Co
         raw[("next", *key)], at = following, at + size
     columns: Columns = {}
     for key, field in schema.fields.items():
-        column = torch.empty((len(records), *field.shape), dtype=field.dtype, device="cpu")
-        if column.numel():
-            column.view(-1).view(torch.uint8).numpy().reshape(raw[key].shape)[:] = raw[key]
-        columns[key] = column
+        column = columns[key] = field.from_bytes(raw[key])
         if field.text:
             strings = [chunk["text"][text_id] for text_id in column.view(-1).tolist()]
             columns[key] = np.array(strings, object).reshape(column.shape)
@@ -86,8 +82,8 @@ def columns_of(chunk: Mapping[str, Any], schema: Schema, twins: list[Key]) -> Co
 
 def columns_to_objects(columns: Columns, schema: Schema, count: int) -> Columns:
     meta = describe(Geometry(1, count, count), schema, [], EpisodeRule())
-    table, first = Table(Directory(Arena(), meta)), np.zeros(1, np.int64)
-    table.append(table.encode(columns), first, first, count)
+    table = Table(Directory(Arena(), meta))
+    table.append_now(table.encode(columns), 0, count)
     reader = Reader(table)
     batch = reader.assemble(reader.gather(Plan(np.arange(count))))
     batch = batch.exclude(*BOOKKEEPING) if isinstance(batch, Batch) else batch

@@ -13,8 +13,9 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from rbpipe.batch import Batch, RowList
-from rbpipe.values import as_dtype, dtype_name
+from rbpipe.values import as_dtype, dense, dtype_name
 
+_WORTH_SHARING = 1024
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -22,10 +23,14 @@ class _Packer:
     def __init__(self, lenient: bool) -> None:
         self.blobs: dict[str, np.ndarray] = {}
         self._lenient = lenient
+        self._names: dict[tuple[int, int], str] = {}  # of large blobs, by address and size
 
     def _blob(self, array: np.ndarray) -> str:
-        name = str(len(self.blobs))
-        self.blobs[name] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        """An array that comes up again is saved once. Fingerprints count it each time."""
+        name, raw = str(len(self.blobs)), np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        if len(raw) >= _WORTH_SHARING and not self._lenient:
+            name = self._names.setdefault((raw.ctypes.data, len(raw)), name)
+        self.blobs[name] = raw
         return name
 
     def encode(self, value: Any, where: str) -> Any:
@@ -51,9 +56,7 @@ class _Packer:
             and value.layout is torch.strided
             and not value.is_nested
         ):
-            flat = (
-                value.detach().cpu().resolve_conj().contiguous().as_strided((value.numel(),), (1,))
-            )
+            flat = dense((where,), value).cpu().contiguous().as_strided((value.numel(),), (1,))
             blob = self._blob(flat.view(torch.uint8).numpy())
             return {"tensor": [blob, dtype_name(value.dtype), list(value.shape)]}
         if kind is RowList:

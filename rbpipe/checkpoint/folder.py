@@ -1,21 +1,24 @@
 """A checkpoint on disk: files named by their hash, and a manifest that is replaced last."""
 
 import contextlib
-import fcntl
+import itertools
 import json
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
-from tqdm.auto import tqdm
 
+from rbpipe.atomic import Result
+from rbpipe.bars import Bar
 from rbpipe.checkpoint.codec import pack, unpack
+from rbpipe.checkpoint.locking import Visit, locked
+from rbpipe.paths import local_path
+from rbpipe.threads import Promise, in_background
 
 FORMAT, VERSION = "rbpipe checkpoint", 1
 MANIFEST = "rbpipe.json"
@@ -25,6 +28,7 @@ _OUR_FILE = re.compile(r"[0-9a-f]{32}\.safetensors(\.\d+\.tmp)?")
 _WRITERS = 3
 _LARGEST_MANIFEST = 256 << 20
 _BYTES_IN_A_SMALL_PART = 1 << 16
+_drafts = itertools.count()
 
 
 class CheckpointError(ValueError):
@@ -51,22 +55,8 @@ def _part_path(folder: Path, digest: str) -> Path:
     return folder / _PARTS / f"{digest}.safetensors"
 
 
-def _progress(verb: str, folder: Path, total: int | None = None) -> tqdm:
-    return tqdm(desc=f"{verb} {folder.name}", total=total, unit="B", unit_scale=True, delay=2)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[int]:
-    """Keeps a save from deleting parts that another save or a load is using."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        with contextlib.suppress(OSError):  # some cluster file systems have no locks
-            fcntl.flock(descriptor, mode)
-        yield descriptor
-    finally:
-        with contextlib.suppress(OSError):  # a child forked meanwhile would otherwise keep it
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+def _progress(verb: str, folder: Path, total: int | None = None) -> Bar:
+    return Bar(desc=f"{verb} {folder.name}", total=total, unit="B", unit_scale=True, delay=2)
 
 
 def sync_folder(folder: Path) -> None:
@@ -77,7 +67,8 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _write_whole(path: Path, content: bytes, draft: Path) -> None:
+def _write_whole(folder: Path, path: Path, content: bytes) -> None:
+    draft = _part_path(folder, "0" * 32).with_suffix(f".safetensors.{next(_drafts)}.tmp")
     try:
         with draft.open("wb") as file:
             file.write(content)
@@ -97,32 +88,58 @@ def save(
     path: str | Path, parts: Iterable[tuple[str, Any]], nbytes: int, earlier: Path | None = None
 ) -> None:
     """Write the parts that the folder lacks. Those that ``earlier`` has are linked from there."""
-    folder = Path(path).expanduser()
-    added: list[Path] = []
+    folder = local_path("path", path)
+
+    def write(visit: Visit, interrupting: bool) -> None:
+        _refuse_newer(folder)
+        before, running = _our_files(folder), deque[Promise]()
+        try:
+            digests = _write_parts(folder, parts, nbytes, earlier, running)
+            wanted = {_part_path(folder, digest) for digest in digests.values()}
+            if interrupting:
+                visit.spared.update(map(str, wanted))
+            sync_folder(folder / _PARTS)
+            _write_whole(folder, folder / MANIFEST, _manifest_text(digests))
+        except BaseException:
+            for writer in running:
+                writer.wait()
+            if not interrupting:
+                # Only the manifest on the disk can tell whether it was replaced.
+                _delete_others(folder, visit, before | _listed_files(folder))
+            raise
+        sync_folder(folder)
+        sync_folder(folder.resolve().parent)
+        if not interrupting:
+            _delete_others(folder, visit, wanted)
+
     try:
         (folder / _PARTS).mkdir(parents=True, exist_ok=True)
-        with _locked(folder, fcntl.LOCK_EX):
-            _refuse_newer(folder)
-            try:
-                digests = _write_parts(folder, parts, nbytes, earlier, added)
-                sync_folder(folder / _PARTS)
-                _write_whole(folder / MANIFEST, _manifest_text(digests), folder / f"{MANIFEST}.tmp")
-            except Exception:
-                for file in added:
-                    file.unlink(missing_ok=True)
-                raise
-            sync_folder(folder)
-            sync_folder(folder.resolve().parent)
-            wanted = {_part_path(folder, digest) for digest in digests.values()}
-            for file in (folder / _PARTS).iterdir():
-                if file not in wanted and _OUR_FILE.fullmatch(file.name):
-                    file.unlink()
+        locked(folder, True, write)
     except OSError as error:
+        if error.errno is None:  # a signal handler's, such as a TimeoutError
+            raise
         message = (
             f"Could not save to {folder}: {error.strerror}. Any checkpoint there is intact. A save "
             "needs a writable folder with room for the changed parts beside the old ones."
         )
         raise OSError(error.errno, message) from error
+
+
+def _our_files(folder: Path) -> set[Path]:
+    return {file for file in (folder / _PARTS).iterdir() if _OUR_FILE.fullmatch(file.name)}
+
+
+def _listed_files(folder: Path) -> set[Path]:
+    try:
+        return {_part_path(folder, digest) for digest in _read_manifest(folder).values()}
+    except CheckpointError:
+        return set()
+
+
+def _delete_others(folder: Path, visit: Visit, kept: set[Path]) -> None:
+    # One compiled loop, so that no signal handler can save between a check and its unlink.
+    doomed = [str(file) for file in _our_files(folder) - kept]
+    deque(map(os.unlink, itertools.filterfalse(visit.spared.__contains__, doomed)), 0)
 
 
 def _refuse_newer(folder: Path) -> None:
@@ -139,33 +156,31 @@ def _write_parts(
     parts: Iterable[tuple[str, Any]],
     nbytes: int,
     earlier: Path | None,
-    added: list[Path],
+    running: deque[Promise],
 ) -> dict[str, str]:
-    def store(number: int, name: str, value: Any) -> tuple[str, str, int]:
+    def store(name: str, value: Any) -> tuple[str, str, int]:
         content = pack(value, name)
         digest = xxhash.xxh3_128_hexdigest(content)
         file = _part_path(folder, digest)
-        if not file.exists():
-            added.append(file)
-            if earlier is not None:
-                with contextlib.suppress(OSError):  # not there, or on another file system
-                    os.link(_part_path(earlier, digest), file)
+        if earlier is not None and not file.exists():
+            with contextlib.suppress(OSError):  # not there, or on another file system
+                os.link(_part_path(earlier, digest), file)
         if not _holds(file, content):
-            _write_whole(file, content, file.with_name(f"{file.name}.{number}.tmp"))
+            _write_whole(folder, file, content)
         return name, digest, len(content)
 
     digests: dict[str, str] = {}
-    running: deque[Future[tuple[str, str, int]]] = deque()
-    with ThreadPoolExecutor(_WRITERS) as pool, _progress("Saving", folder, nbytes) as progress:
+    with _progress("Saving", folder, nbytes) as progress:
 
         def finish_oldest() -> None:
-            name, digest, size = running.popleft().result()
+            name, digest, size = running[0].result()
+            running.popleft()
             digests[name] = digest
             progress.update(size)
 
-        for number, (name, value) in enumerate(parts):
-            running.append(pool.submit(store, number, name, value))
-            if len(running) > _WRITERS:
+        for name, value in parts:
+            in_background(store, name, value, listed_in=running)
+            if len(running) >= _WRITERS:
                 finish_oldest()
         while running:
             finish_oldest()
@@ -216,12 +231,13 @@ def _read_manifest(folder: Path) -> dict[str, str]:
     raise CheckpointError(f"{path} is damaged: it does not match its checksum.")
 
 
-@contextlib.contextmanager
-def opened(path: str | Path) -> Iterator[Mapping[str, Any]]:
-    folder = Path(path).expanduser()
+def read(path: str | Path, action: Callable[[Mapping[str, Any]], Result]) -> Result:
+    """Call ``action`` with a checkpoint's parts, which no save deletes meanwhile."""
+    folder = local_path("path", path)
     if not folder.is_dir():
         raise CheckpointError(f"There is no checkpoint folder at {folder}.")
-    with _locked(folder, fcntl.LOCK_SH):
+
+    def read_all(visit: Visit, interrupting: bool) -> Result:
         digests = _read_manifest(folder)
         files = [_part_path(folder, digest) for digest in digests.values()]
         for file in files:
@@ -229,7 +245,7 @@ def opened(path: str | Path) -> Iterator[Mapping[str, Any]]:
                 raise CheckpointError(f"{file} is missing. Restore it, or load another checkpoint.")
         with _progress("Loading", folder, sum(file.stat().st_size for file in files)) as progress:
 
-            def read(digest: str) -> bytes:
+            def read_one(digest: str) -> bytes:
                 content = (file := _part_path(folder, digest)).read_bytes()
                 if xxhash.xxh3_128_hexdigest(content) != digest:
                     raise CheckpointError(
@@ -238,7 +254,9 @@ def opened(path: str | Path) -> Iterator[Mapping[str, Any]]:
                 progress.update(len(content))
                 return content
 
-            yield _SavedParts(digests, read)
+            return action(_SavedParts(digests, read_one))
+
+    return locked(folder, False, read_all)
 
 
 def to_state(parts: Iterable[tuple[str, Any]]) -> dict[str, Any]:

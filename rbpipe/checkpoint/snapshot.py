@@ -1,17 +1,15 @@
 """One buffer's contents as parts, and back."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from rbpipe.arguments import Key, spell
-from rbpipe.checkpoint import chunks
-from rbpipe.checkpoint.codec import feed_hash
-from rbpipe.checkpoint.folder import CheckpointError, opened
+from rbpipe.atomic import Change, atomically
+from rbpipe.checkpoint import chunks, fingerprints, folder
+from rbpipe.checkpoint.folder import CheckpointError
 from rbpipe.sampling.samplers import PrioritizedSampler
 from rbpipe.sampling.tree import first_invalid
 from rbpipe.schema import Rows, Schema, lookup
@@ -19,8 +17,8 @@ from rbpipe.state.contents import Contents, Parts
 from rbpipe.storage import counters as names
 from rbpipe.storage.kinds import LazyMemmapStorage
 from rbpipe.storage.objects import OBJECTS
-from rbpipe.storage.table import Table
-from rbpipe.timeline import CLOSED, FLOOR, HEAD, TAIL
+from rbpipe.storage.table import Placement, Table
+from rbpipe.timeline import CLOSED, CUT, FLOOR, HEAD, TAIL, Runs, ranges
 
 _COUNTERS = {
     "written": names.WRITTEN,
@@ -29,8 +27,17 @@ _COUNTERS = {
     "drawn": names.DRAWN,
     "live": names.LIVE,
 }
+_RESTORED = (names.ERA, names.LOADS, names.WRITTEN, names.SAMPLED)
 _PRIORITIES_PER_PART = 1 << 16
-_HASHED_AT_ONCE = 1 << 22
+
+
+class Restored(NamedTuple):
+    """How things will stand once a load is committed."""
+
+    same_places: bool  # whether rows keep their ids and slots, as a saved position needs
+    era: tuple[int, int]
+    written: int
+    sampled: int
 
 
 class Snapshots:
@@ -41,13 +48,17 @@ class Snapshots:
         self._fingerprint = (-1, "")
 
     def fingerprint(self) -> str:
-        """A hash of the rows held and their order."""
-        contents = self._contents
-        with contents.lock:
-            version = contents.counters[names.ROW_VERSION]
-            if self._fingerprint[0] != version:
-                self._fingerprint = version, _hash(contents.parts.table) if contents.parts else ""
-            return self._fingerprint[1]
+        """A hash of the rows held and their order. The caller holds the lock."""
+        parts, version = self._contents.parts, self._contents.counters[names.ROW_VERSION]
+        if self._fingerprint[0] != version:
+            self._fingerprint = version, fingerprints.of(parts.table) if parts else ""
+        return self._fingerprint[1]
+
+    def _is_ours(self, fingerprint: str | None) -> bool:
+        parts = self._contents.parts
+        if fingerprint == self.fingerprint():
+            return True
+        return parts is not None and fingerprint == fingerprints.by_first_rule(parts.table)
 
     def parts(self, prefix: str, rows: bool, priorities: bool = True) -> Iterator[tuple[str, Any]]:
         """The caller holds the lock until it has consumed them all."""
@@ -60,6 +71,9 @@ class Snapshots:
         header["fingerprint"] = self.fingerprint() if fixed else None
         if isinstance(sampler, PrioritizedSampler):
             header["exponents"] = [sampler.alpha, sampler.beta]
+        if contents.nstep is not None:
+            header["views"] = contents.view_names
+            header["horizon"] = {"n": contents.nstep.n, "gamma": contents.nstep.gamma}
         if contents.parts is not None:
             table, planner, _, _ = contents.parts
             timeline, meta = table.timeline, table.directory.meta
@@ -73,47 +87,76 @@ class Snapshots:
                 for number, starts, stops in timeline.chunks(steps):
                     starts = np.clip(timeline.clock[:, TAIL], starts, stops)
                     if (stops > starts).any():
-                        values = planner.tree.priorities(timeline.ids_of_chunk(starts, stops))
+                        values = planner.tree.priorities(timeline.ids_between(starts, stops))
                         header["priorities"].append(name := f"priorities-{number}")
                         yield prefix + name, {"starts": starts, "stops": stops, "values": values}
         yield f"{prefix}buffer", header
 
-    @contextlib.contextmanager
-    def restoring(self, saved: Mapping[str, Any], prefix: str) -> Iterator[bool]:
-        """Read and check everything, and take it on when the block ends without an error.
-
-        Yields whether rows keep their ids and slots, without which a saved position means nothing.
-        """
+    def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
+        """Read and check everything, and prepare to take it on. The caller holds the lock."""
         contents, header = self._contents, saved[f"{prefix}buffer"]
-        with contents.lock:
-            contents.check_open()
-            rebuild = header["rows"] is not None and not contents.read_only
-            if not rebuild:
-                self._check_same_rows(header)
-            parts = self._draft(saved, prefix, header) if rebuild else contents.parts
-            try:
-                shift = self._fill(parts, saved, prefix, header) if rebuild and parts else None
-                priorities = [saved[prefix + name] for name in header["priorities"]]
-                if any(first_invalid(part["values"]) >= 0 for part in priorities):
-                    raise CheckpointError("The checkpoint holds a priority that is not valid.")
-                yield shift is None
-            except BaseException:
-                if rebuild and parts is not None:
-                    contents.arena.discard(parts.table.directory)
-                raise
-            contents.arena.announce_change(to_rows=rebuild)
-            contents.change(self._commit, header, parts if rebuild else None, priorities, shift)
+        contents.check_open()
+        rebuild = header["rows"] is not None and not contents.read_only
+        if not rebuild:
+            self._check_same_rows(header)
+        parts = self._draft(change, saved, prefix, header) if rebuild else contents.parts
+        shift = self._fill(parts, saved, prefix, header) if rebuild and parts else None
+        contents.arena.announce(change, to_rows=rebuild)
+        self._restore_settings(change, header)
+        counters = {index: contents.counters[index] for index in _RESTORED}
+        if header["rows"] is not None:
+            counters |= {index: header[name] for name, index in _COUNTERS.items()}
+        elif header["fingerprint"] is not None:
+            counters[names.SAMPLED] = header["sampled"]
+        if parts is not None:
+            priorities = [saved[prefix + name] for name in header["priorities"]]
+            self._restore_priorities(change, parts, priorities, shift, fresh=rebuild)
+            if rebuild:
+                counters[names.ERA] += 1
+                counters[names.LOADS] += 1
+                contents.publish(change, parts)
+        for index, value in counters.items():
+            change.put(contents.counters, index, value)
+        contents.waiters.wake(change)
+        era = counters[names.ERA], counters[names.LOADS]
+        return Restored(shift is None, era, counters[names.WRITTEN], counters[names.SAMPLED])
+
+    def _restore_settings(self, change: Change, header: Any) -> None:
+        """Those that a run anneals."""
+        sampler, nstep = self._contents.sampler, self._contents.nstep
+        if isinstance(sampler, PrioritizedSampler) and "exponents" in header:
+            exponents = zip((names.ALPHA, names.BETA), header["exponents"], strict=True)
+            sampler._put_exponents(change, dict(exponents))
+        if nstep is not None and header.get("views") == self._contents.view_names:
+            change.assign(nstep, **header["horizon"])
+
+    def _restore_priorities(
+        self, change: Change, parts: Parts, priorities: list[Any], shift: Any, fresh: bool
+    ) -> None:
+        if any(first_invalid(part["values"]) >= 0 for part in priorities):
+            raise CheckpointError("The checkpoint holds a priority that is not valid.")
+        tree, timeline = parts.planner.tree, parts.table.timeline
+        if tree is None:
+            return
+        if fresh:
+            atomically(tree.rebuild)
+        for part in priorities if parts.planner.prioritized else ():
+            bounds = (part[name] + (0 if shift is None else shift) for name in ("starts", "stops"))
+            if fresh:
+                atomically(tree.update, timeline.ids_between(*bounds), part["values"])
+            else:
+                tree.update(change, timeline.ids_between(*bounds), part["values"])
 
     def _check_same_rows(self, header: Any) -> None:
         contents = self._contents
         table = contents.parts and contents.parts.table
-        if header["rows"] is not None and header["fingerprint"] != self.fingerprint():
+        if header["rows"] is not None and not self._is_ours(header["fingerprint"]):
             raise CheckpointError(
                 "This buffer is a read-only dataset, and the checkpoint holds other rows. "
                 "Load it into a buffer with LazyTensorStorage or LazyMemmapStorage."
             )
         if header["fingerprint"] is not None:
-            if header["fingerprint"] != self.fingerprint():
+            if not self._is_ours(header["fingerprint"]):
                 raise CheckpointError(
                     "The buffer's rows are not those that this state was saved with, so the run "
                     "cannot continue where it was. Fill it with the same data in the same order, "
@@ -130,14 +173,16 @@ class Snapshots:
                 "and restores them for you."
             )
 
-    def _draft(self, saved: Mapping[str, Any], prefix: str, header: Any) -> Parts | None:
+    def _draft(
+        self, change: Change, saved: Mapping[str, Any], prefix: str, header: Any
+    ) -> Parts | None:
         contents, storage = self._contents, self._contents.storage
         current = contents.parts and contents.parts.table
         if header["table"] is None:
             return (
                 None
                 if current is None
-                else contents.draft(current.schema, current.timeline.streams)
+                else contents.draft(change, current.schema, current.timeline.streams)
             )
         schema, streams = Schema.from_json(header["table"]["schema"]), len(header["clock"])
         own_streams = current.timeline.streams if current else storage.streams
@@ -153,10 +198,10 @@ class Snapshots:
                 f"storage has {storage.max_size}."
             )
         if storage.holds_objects:
-            return contents.draft(Schema([], {}), streams)
+            return contents.draft(change, Schema([], {}), streams)
         if not schema.fields:
             if not header["rows"]:
-                return None if current is None else contents.draft(current.schema, streams)
+                return None if current is None else contents.draft(change, current.schema, streams)
             first = Rows(saved[prefix + header["rows"][0]]["objects"][0])
             schema = current.schema if current else Schema.infer(first, 0, self._dtypes)
         faults = current.schema.differences(schema) if current else []
@@ -169,7 +214,7 @@ class Snapshots:
                 f"The checkpoint's rows do not fit this buffer: {'; '.join(faults)}. Load it into "
                 "a new buffer."
             )
-        return contents.draft(schema, streams)
+        return contents.draft(change, schema, streams)
 
     def _fill(self, parts: Parts, saved: Mapping[str, Any], prefix: str, header: Any) -> Any:
         """Write the rows anew. With another capacity they move; returns each stream's shift."""
@@ -180,20 +225,12 @@ class Snapshots:
         shift = -clock[:, TAIL] % timeline.length * moved
         if table.twins is not None:
             table.twins.warned = True  # the saved cuts, which explain a mismatch, come too late
-        timeline.clock[:, [HEAD, TAIL, FLOOR]] = (clock[:, FLOOR] + shift)[:, None]
+        floors = np.maximum(clock[:, FLOOR], clock[:, HEAD] - timeline.cells)
+        timeline.clock[:, [HEAD, TAIL, FLOOR]] = (floors + shift)[:, None]
         for name in header["rows"]:
             chunk = saved[prefix + name]
-            columns, source = table.encode(self._columns(chunk, header["table"], table)), 0
-            for stream, start, stop in chunk["runs"].tolist():
-                for at in range(start, stop, timeline.length):
-                    count, head = min(stop - at, timeline.length), timeline.clock[stream, HEAD]
-                    edges = chunk["edges"][source : source + count]
-                    table.append(columns, np.array([stream]), np.array([source]), count)
-                    cells = timeline.cells_of(timeline.ids_between(stream, head, head + count))
-                    timeline.edges[cells] |= edges
-                    if head == clock[stream, FLOOR] + shift[stream]:
-                        timeline.edges[cells[0]] = edges[0]
-                    source += count
+            columns = table.encode(self._columns(chunk, header["table"], table))
+            _append_chunk(table, chunk, columns, floors, shift)
         if (timeline.clock[:, HEAD] != clock[:, HEAD] + shift).any():
             raise CheckpointError("The checkpoint's parts do not add up to the rows it lists.")
         timeline.clock[:, TAIL], timeline.clock[:, CLOSED] = (
@@ -212,54 +249,30 @@ class Snapshots:
         count = len(chunk["edges"])
         return chunks.columns_to_objects(columns, schema, count) if holds_objects else columns
 
-    def _commit(self, header: Any, fresh: Parts | None, priorities: list[Any], shift: Any) -> None:
-        contents = self._contents
-        counters, sampler = contents.counters, contents.sampler
-        if isinstance(sampler, PrioritizedSampler) and "exponents" in header:
-            sampler.alpha, sampler.beta = header["exponents"]
-        if fresh is not None:
-            contents.tickets.clear()
-            for counter in (names.ERA, names.LOADS):
-                counters[counter] += 1
-            contents.publish(fresh)
-        if header["rows"] is not None:
-            for name, index in _COUNTERS.items():
-                counters[index] = header[name]
-        elif header["fingerprint"] is not None:
-            counters[names.SAMPLED] = header["sampled"]
-        if contents.parts is not None and contents.parts.planner.prioritized:
-            table, planner, _, _ = contents.parts
-            assert planner.tree is not None
-            for part in priorities:
-                bounds = (
-                    part[name] + (0 if shift is None else shift) for name in ("starts", "stops")
-                )
-                planner.tree.update(table.timeline.ids_of_chunk(*bounds), part["values"])
 
-
-def _hash(table: Table) -> str:
-    """Users' checkpoints hold this value, so how it is computed is part of the format."""
-    timeline, meta = table.timeline, table.directory.meta
-    layout = {key: field.describe() for key, field in sorted(table.schema.fields.items())}
-    digest = xxhash.xxh3_128()
-    feed_hash(digest, [layout, timeline.length, timeline.clock[:, [HEAD, TAIL]]])
-    if "digest" in meta:
-        digest.update(meta["digest"].encode())
-        digest.update(timeline.edges.data)
-        return digest.hexdigest()
-    steps = max(_HASHED_AT_ONCE // (timeline.streams * (table.width + 256)), 1)
-    for _, starts, stops in timeline.chunks(steps):
-        for value in chunks.export(table, starts, stops).values():
-            feed_hash(digest, value)
-    return digest.hexdigest()
+def _append_chunk(table: Table, chunk: Any, columns: Any, floors: Any, shift: Any) -> None:
+    """Episode ends follow from the rows, by this table's rule. Only the cuts are taken over."""
+    timeline, (streams, starts, stops) = table.timeline, chunk["runs"].T
+    ends = np.cumsum(stops - starts)
+    counts = stops - np.maximum(starts, floors[streams])
+    streams, sources, counts = (each[counts > 0] for each in (streams, ends - counts, counts))
+    heads = timeline.clock[streams, HEAD]
+    if (counts > timeline.cells).any() or ends[-1] != len(chunk["edges"]):
+        raise CheckpointError("The checkpoint's parts do not add up to the rows it lists.")
+    atomically(table.append, columns, Placement(streams, sources, counts, heads))
+    firsts = heads * timeline.streams + streams
+    cuts = chunk["edges"][ranges(sources, counts)] & CUT
+    if cuts.any():
+        timeline.edges[timeline.cells_of(timeline.ids_of(Runs(firsts, counts)))] |= cuts
+    oldest = heads == floors[streams] + shift[streams]
+    timeline.edges[timeline.cells_of(firsts[oldest])] = chunk["edges"][sources[oldest]]
 
 
 def storage_for(path: str | Path) -> LazyMemmapStorage:
     """An empty storage that the checkpoint at ``path`` fits."""
-    with opened(path) as saved:
-        header = saved["0/buffer"]
-        if header["table"] is None:
-            raise CheckpointError(f"{path} holds no rows.")
+    header = folder.read(path, lambda saved: saved["0/buffer"])
+    if header["table"] is None:
+        raise CheckpointError(f"{path} holds no rows.")
     streams, length, _ = header["table"]["geometry"]
     twins = [tuple(key) for key in header["table"]["twins"]]
     return LazyMemmapStorage(streams * length, ndim=header["ndim"], share_next=twins or False)

@@ -135,8 +135,7 @@ class Resume:
                     f"The buffer's rows are missing from {self._last_rows}. Keep a checkpoint's "
                     "'.replay' folder beside it, under the same name."
                 )
-            with folder.opened(self._last_rows / f"rank{rank}") as saved:
-                loader._restore(saved)
+            folder.read(self._last_rows / f"rank{rank}", loader._restore)
             loader.buffer._feed.end_episodes()  # no checkpoint holds the environments
         if collector is not None and own["collector"] is not None:
             collector.load_state_dict(own["collector"])

@@ -1,13 +1,13 @@
 """One buffer as a feed: the arithmetic of its epochs, and waiting for its rows."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from rbpipe.checkpoint.snapshot import Snapshots
+from rbpipe.atomic import Change, Result, atomically
+from rbpipe.checkpoint.snapshot import Restored, Snapshots
 from rbpipe.iteration.feed import Feed, Patience, SavedRows, Ticket
 from rbpipe.iteration.tickets import Immediate, Planned, parts_of, plan_for
 from rbpipe.native import derive
@@ -16,11 +16,11 @@ from rbpipe.sampling.planner import NothingToSample, Plan, Request
 from rbpipe.state.contents import Contents
 from rbpipe.storage import counters as names
 from rbpipe.storage.counters import DRAWN, ERA, FINISHED, LOADS, ROW_VERSION, SAMPLED, WRITTEN
-from rbpipe.timeline import CLOSED, HEAD
+from rbpipe.timeline import HEAD
 
 
 class BufferFeed(Feed):
-    """A cursor is (seed, epoch, key, batches taken, anchors taken, slice length, span)."""
+    """A cursor is (seed, epoch, key, batches taken, anchors taken, slice length, span, order)."""
 
     def __init__(self, contents: Contents, snapshots: Snapshots) -> None:
         self.contents, self._snapshots = contents, snapshots
@@ -31,7 +31,7 @@ class BufferFeed(Feed):
         self.shared = contents.arena.shared
         self._lane = os.getpid(), 0
         self._latest: np.ndarray | None = None
-        self._counted: tuple[int, int, int] = (-1, 0, 0)
+        self._counted: tuple[Any, int] = None, 0
         self._seen_version: tuple[int, int] | None = None
 
     def __len__(self) -> int:
@@ -40,9 +40,8 @@ class BufferFeed(Feed):
     def check_batch_size(self, batch_size: int) -> None:
         if self._slices is not None:
             self._slices._window(batch_size)
-        if self.contents.limiter is not None:
-            with self.contents.lock:
-                self.contents.limiter._check_sizes(self.contents.counters, batch=batch_size)
+        if (limiter := self.contents.limiter) is not None:
+            self.contents.hold(limiter._check_sizes, self.contents.counters, 1, batch_size)
 
     def _window(self, batch_size: int) -> int:
         return 1 if self._slices is None else self._slices._window(batch_size)
@@ -57,25 +56,25 @@ class BufferFeed(Feed):
         return full + bool(rest and not self._sampler.drop_last)
 
     def span(self, window: int) -> np.ndarray:
-        with self.contents.lock:
-            return parts_of(self.contents).planner.span(window)
+        self._sampler._check()
+        return self.contents.hold(lambda: parts_of(self.contents).planner.span(window))
 
     def length(self, batch_size: int, world: int) -> int:
-        contents, window = self.contents, self._window(batch_size)
-        with contents.lock:
-            if self._counted[:2] != (state := (contents.counters[ROW_VERSION], window)):
-                self._counted = *state, self.span(window).item(-1)
-            return self._steps(self._counted[2], batch_size // window, world)
+        window = self._window(batch_size)
+        state = self.contents.counters[ROW_VERSION], window, self._sampler.overlap
+        if self._counted[0] != state:
+            self._counted = state, self.span(window).item(-1)
+        return self._steps(self._counted[1], batch_size // window, world)
 
     def begin(self, seed: int, epoch: int, batch_size: int) -> Any:
-        window = self._window(batch_size)
+        window, order = self._window(batch_size), (self._sampler.shuffle, self._sampler.overlap)
         span = self.span(window) if self.exhausts else None
-        return seed, epoch, derive(seed, epoch), 0, 0, window, span
+        return seed, epoch, derive(seed, epoch), 0, 0, window, span, order
 
     def advance(
         self, cursor: Any, batch_size: int, rank: int, world: int, cycle: bool
     ) -> tuple[Any, Any] | None:
-        seed, epoch, key, position, taken, epoch_window, span = cursor
+        seed, epoch, key, position, taken, epoch_window, span, *order = cursor
         window = 1 if self._slices is None else self._slices._window(batch_size)
         size = batch_size // window
         if span is None:
@@ -95,8 +94,8 @@ class BufferFeed(Feed):
             return self.advance(
                 self.begin(seed, epoch + 1, batch_size), batch_size, rank, world, False
             )
-        request = Request(key, position, count, window, span, start * world + rank, world)
-        return request, (seed, epoch, key, position + 1, taken + size, window, span)
+        request = Request(key, position, count, window, span, start * world + rank, world, *order)
+        return request, (seed, epoch, key, position + 1, taken + size, window, span, *order)
 
     def take_rows(self, cursor: Any, rows: int) -> tuple[list[Request], Any]:
         """Requests for exactly ``rows`` rows, running on into the next epoch if need be."""
@@ -127,50 +126,68 @@ class BufferFeed(Feed):
         return start, stop - start
 
     def draw(self, request: Any, ahead: bool) -> Ticket:
-        contents = self.contents
-        with contents.lock:
-            plan = plan_for(contents, request)
-            contents.counters[DRAWN] = 1
-            self._latest = plan.ids
-            if ahead:
-                return Planned(contents, request, plan)
-            reader = parts_of(contents).reader
-            ticket = Immediate(reader, reader.gather(plan))
-        if self.slow:
-            contents.check_disk_copy()
+        ticket = self.contents.hold(self._draw, request, ahead)
+        if self.slow and not ahead:
+            self.contents.check_disk_copy()
         return ticket
 
-    def revive(self, saved: Any) -> Ticket:
-        with self.contents.lock:
-            table, copy = parts_of(self.contents).table, saved[2]
-            if table.device is not None:
-                copy = map_tensors(copy, table.upload, table.device)
-            return Planned(self.contents, Request(*saved[0]), Plan(*saved[1]), copy)
+    def _draw(self, request: Request, ahead: bool) -> Ticket:
+        contents = self.contents
+        plan = plan_for(contents, request)
+        contents.counters[DRAWN] = 1
+        self._latest = plan.ids
+        if ahead:
+            return Planned(contents, request, plan)
+        reader = parts_of(contents).reader
+        return Immediate(reader, reader.gather(plan))
 
-    def admit(self, ticket: Ticket | None, patience: Patience | None) -> bool:
-        contents, rows = self.contents, 0 if ticket is None else ticket.rows
-        limiter = contents.limiter
-        if limiter is None or patience is None:
-            contents.counters[SAMPLED] += rows
-            return True
+    def revive(self, saved: Any) -> Ticket:
+        device, copy = self.on_device, saved[2]
+        if device is not None:
+            copy = map_tensors(copy, lambda tensor: tensor.to(device), device)
+        return self.contents.hold(Planned, self.contents, Request(*saved[0]), Plan(*saved[1]), copy)
+
+    def may_sample(self, rows: int) -> bool:
+        """The caller holds the lock."""
+        contents, limiter = self.contents, self.contents.limiter
+        return limiter is None or limiter._may_sample(contents.counters, contents.held(), rows)
+
+    def await_turn(self, ticket: Ticket | None, patience: Patience) -> bool:
+        return self.await_allowance(0 if ticket is None else ticket.rows, patience)
+
+    def await_allowance(self, rows: int, patience: Patience) -> bool:
+        contents = self.contents
 
         def attempt() -> bool | None:
-            with contents.lock:
-                contents.check_open()
-                counters, held = contents.counters, len(contents)
-                if limiter._may_sample(counters, held, rows):
-                    counters[SAMPLED] += rows
-                    return True
-                return False if counters[FINISHED] or patience.abandoned() else None
+            contents.check_open()
+            if self.may_sample(rows):
+                return True
+            return False if contents.counters[FINISHED] or patience.abandoned() else None
 
-        admitted = attempt() or self._wait(attempt, patience, "the rate limiter to allow a batch")
-        contents.waiters.wake()
-        return bool(admitted)
+        what = "the rate limiter to allow a batch"
+        return not self.gated or bool(self._wait(attempt, patience, what))
+
+    def count(self, change: Change, rows: int) -> None:
+        """The caller holds the lock."""
+        counters = self.contents.counters
+        change.put(counters, SAMPLED, counters[SAMPLED] + rows)
+        if self.gated:
+            self.contents.waiters.wake(change)
+
+    def hand_over(self, ticket: Ticket, change: Change) -> bool:
+        return self.contents.hold(self._hand_over, ticket.rows, change)
+
+    def _hand_over(self, rows: int, change: Change) -> bool:
+        if self.gated and not self.may_sample(rows):
+            return False
+        self.count(change, rows)
+        change.commit()
+        return True
 
     def _wait(self, attempt: Any, patience: Patience, what: str) -> Any:
         limiter = self.contents.limiter
         deadline = patience.deadline(limiter.timeout if limiter else None)
-        return self.contents.waiters.wait(attempt, deadline, what)
+        return self.contents.waiters.wait(lambda: self.contents.hold(attempt), deadline, what)
 
     def totals(self) -> tuple[int, int]:
         return self.contents.counters[WRITTEN], self.contents.counters[SAMPLED]
@@ -179,29 +196,28 @@ class BufferFeed(Feed):
     def finished(self) -> bool:
         return bool(self.contents.counters[FINISHED])
 
-    def await_rows(self, patience: Patience, written: int) -> bool:
+    def await_rows(self, patience: Patience, written: int, error: NothingToSample) -> bool:
         contents, limiter = self.contents, self.contents.limiter
         if limiter is None and patience.timeout is None:
             return False
 
         def attempt() -> bool | None:
-            with contents.lock:
-                counters = contents.counters
-                if counters[WRITTEN] != written:
-                    return True
-                stuck = limiter is not None and limiter._holds_back_writers(counters, len(contents))
-                over = counters[FINISHED] or contents.closed or patience.abandoned()
-                return False if stuck or over else None
+            counters = contents.counters
+            if counters[WRITTEN] != written:
+                return True
+            stuck = limiter is not None and limiter._holds_back_writers(counters, contents.held())
+            over = counters[FINISHED] or contents.closed or patience.abandoned()
+            return False if stuck or over else None
 
         return bool(self._wait(attempt, patience, "rows to sample"))
 
     def wake(self) -> None:
-        self.contents.waiters.wake()
+        atomically(self.contents.waiters.wake)
 
     @property
     def ended(self) -> bool:
         limiter = self.contents.limiter
-        # With a ratio, `admit` ends the pass once the samples that are owed have been taken.
+        # With a ratio, `await_turn` ends the pass once the samples that are owed have been taken.
         return self.finished and not (limiter and limiter.samples_per_insert)
 
     def era(self) -> tuple[int, int]:
@@ -227,66 +243,77 @@ class BufferFeed(Feed):
         self._seen_version = None
 
     def lane(self) -> int:
-        contents = self.contents
-        if contents.arena.shared and self._lane[0] != os.getpid():
-            with contents.lock:
-                contents.counters[names.READERS] += 1
-                self._lane = os.getpid(), contents.counters[names.READERS]
+        def claim(change: Change) -> None:
+            counters = self.contents.counters
+            change.put(counters, names.READERS, counters[names.READERS] + 1)
+            change.assign(self, _lane=(os.getpid(), counters[names.READERS] + 1))
+
+        if self.contents.arena.shared and self._lane[0] != os.getpid():
+            self.contents.change(claim)
         return self._lane[1]
 
     def signature(self) -> Any:
-        return [self._sampler._signature(), list(map(repr, self.contents.views))]
+        return [self._sampler._signature(), self.contents.view_names]
 
     def fingerprint(self) -> str:
-        return self._snapshots.fingerprint()
+        return self.hold(self._snapshots.fingerprint)
 
     @property
     def live(self) -> bool:
         return bool(self.contents.counters[names.LIVE])
 
     def expect_writes(self, expected: bool) -> None:
-        with self.contents.lock:
-            live = (expected or self.gated or not len(self)) and not self.contents.read_only
-            self.contents.counters[DRAWN], self.contents.counters[names.LIVE] = 1, int(live)
+        contents = self.contents
+
+        def prepare(change: Change) -> None:
+            live = (expected or self.gated or not contents.held()) and not contents.read_only
+            change.put(contents.counters, DRAWN, 1)
+            change.put(contents.counters, names.LIVE, int(live))
+
+        contents.change(prepare)
 
     def end_episodes(self) -> None:
-        with self.contents.lock:
+        def prepare(change: Change) -> None:
             if self.contents.parts is not None:
-                self.contents.parts.table.timeline.clock[:, CLOSED] = 1
+                self.contents.parts.table.timeline.end_episodes(change)
 
-    def still(self) -> contextlib.AbstractContextManager[Any]:
-        return self.contents.lock
+        self.contents.change(prepare)
+
+    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
+        return self.contents.hold(action, *args)
+
+    def check_not_interrupting(self) -> None:
+        self.contents.check_not_interrupting()
 
     def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
         return self._snapshots.parts(
             prefix, rows == "all" or (rows == "live" and self.live), priorities
         )
 
-    def restoring(
-        self, saved: Mapping[str, Any], prefix: str
-    ) -> contextlib.AbstractContextManager[bool]:
-        return self._snapshots.restoring(saved, prefix)
+    def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
+        return self._snapshots.restore(change, saved, prefix)
 
     def stats(self) -> dict[str, float]:
-        contents = self.contents
-        with contents.lock:
-            counters = contents.counters
-            stats: dict[str, float] = {
-                "rows": len(contents),
-                "capacity": contents.storage.max_size,
-                "written": counters[WRITTEN],
-                "sampled": counters[SAMPLED],
-                "bytes": 0,
-            }
-            if contents.parts is None:
-                return stats
-            table, planner, _, _ = contents.parts
-            timeline = table.timeline
-            stats |= {"capacity": timeline.streams * timeline.length, "bytes": table.nbytes}
-            if self._latest is not None:
-                positions, streams = np.divmod(self._latest, timeline.streams)
-                stats["sample_age"] = float(np.mean(timeline.clock[streams, HEAD] - 1 - positions))
-            if planner.prioritized and planner.tree is not None and planner.tree.mass > 0:
-                stats["priority_max"] = planner.tree.highest_priority
-                stats["priority_spread"] = planner.tree.spread
+        return self.contents.hold(self._stats)
+
+    def _stats(self) -> dict[str, float]:
+        contents, counters = self.contents, self.contents.counters
+        stats: dict[str, float] = {
+            "rows": contents.held(),
+            "capacity": contents.storage.max_size,
+            "written": counters[WRITTEN],
+            "sampled": counters[SAMPLED],
+            "bytes": 0,
+        }
+        if contents.parts is None:
             return stats
+        table, planner, _, _ = contents.parts
+        timeline = table.timeline
+        stats |= {"capacity": timeline.streams * timeline.length, "bytes": table.nbytes}
+        if self._latest is not None:
+            positions, streams = np.divmod(self._latest, timeline.streams)
+            stats["sample_age"] = float(np.mean(timeline.clock[streams, HEAD] - 1 - positions))
+        if planner.prioritized and planner.tree is not None and planner.tree.mass > 0:
+            stats["priority_max"] = planner.tree.highest_priority
+            stats["priority_spread"] = planner.tree.spread
+        return stats

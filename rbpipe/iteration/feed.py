@@ -1,11 +1,14 @@
 """What iteration needs from whatever supplies the rows: a buffer, a mixture or a cluster."""
 
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
+
+from rbpipe.atomic import Change, Result
+from rbpipe.checkpoint.snapshot import Restored
+from rbpipe.sampling.planner import NothingToSample
 
 # Which rows a save includes. A "live" buffer is one that was written after its first batch.
 SavedRows: TypeAlias = Literal["all", "live", "none"]
@@ -31,7 +34,11 @@ class Ticket(ABC):
     """A planned batch. Fetching it, from any thread and however often, gives the same rows."""
 
     rows: int
-    settled = 0  # goes up when it takes a copy of its rows because they are about to change
+
+    @property
+    def settled(self) -> int:
+        """Goes up when it takes a copy of its rows because they are about to change."""
+        return 0
 
     @abstractmethod
     def fetch(self, pinned: bool = False) -> Any:
@@ -54,7 +61,7 @@ class Feed(ABC):
     """
 
     exhausts = False  # whether a pass runs out
-    gated = False  # whether `admit` can make a consumer wait
+    gated = False  # whether `await_turn` can make a consumer wait
     slow = False  # whether a fetch waits for a disk or network, so that it should never run inline
     on_device: torch.device | None = None  # the accelerator that batches are gathered on
     shared = False  # whether a copy in another process sees the same rows
@@ -91,13 +98,17 @@ class Feed(ABC):
     def revive(self, saved: Any) -> Ticket: ...
 
     @abstractmethod
-    def admit(self, ticket: Ticket | None, patience: Patience | None) -> bool:
-        """Wait until the ticket may be handed out, and count it; with None, until one may be drawn.
+    def await_turn(self, ticket: Ticket | None, patience: Patience) -> bool:
+        """Wait until the ticket may be handed out; with None, until one may be drawn.
 
         False if that time will never come, after ``finish()`` or when the consumer has gone.
         """
 
-    def await_rows(self, patience: Patience, written: int) -> bool:
+    @abstractmethod
+    def hand_over(self, ticket: Ticket, change: Change) -> bool:
+        """Count the ticket and commit the change, as one. False if its turn has passed."""
+
+    def await_rows(self, patience: Patience, written: int, error: NothingToSample) -> bool:
         """After a draw found nothing at ``written`` rows, wait for more. False if in vain."""
         return False
 
@@ -160,19 +171,21 @@ class Feed(ABC):
     def end_episodes(self) -> None:
         """Never join the next rows to those held."""
 
-    def still(self) -> contextlib.AbstractContextManager[Any]:
-        """Nothing changes inside this."""
-        return contextlib.nullcontext()
+    @abstractmethod
+    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
+        """Call ``action`` while nothing changes."""
+
+    def check_not_interrupting(self) -> None:
+        """Raise in a signal handler that has interrupted a call on this feed."""
+        return
 
     @abstractmethod
     def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
-        """Named pieces of plain data, consumed inside ``still``."""
+        """Named pieces of plain data, consumed inside ``hold``."""
 
     @abstractmethod
-    def restoring(
-        self, saved: Mapping[str, Any], prefix: str
-    ) -> contextlib.AbstractContextManager[bool]:
-        """Checks on entry and commits on exit. Yields whether saved positions still apply."""
+    def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
+        """Inside ``hold``, check a checkpoint and prepare to take it on."""
 
     @abstractmethod
     def stats(self) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """One pass over a feed: planning ahead, running the pipeline, and counting what was handed out."""
 
 import functools
-import threading
 import time
 from collections import defaultdict
 from concurrent.futures import CancelledError
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rbpipe.atomic import Change, Turns, atomically
 from rbpipe.batch import loadable
 from rbpipe.iteration.feed import Feed, Overwritten, Patience, Ticket
 from rbpipe.iteration.progress import Pending, Progress
@@ -72,7 +72,7 @@ class Pass:
 
     def __init__(self, feed: Feed, progress: Progress, settings: Settings) -> None:
         self.feed, self.progress, self._settings = feed, progress, settings
-        self._lock = threading.Lock()
+        self._turns = Turns()
         self._closed = False
         self._left_at = 0.0
         self._workers: Workers | None = None
@@ -95,25 +95,21 @@ class Pass:
     def take(self, batch_size: int, timeout: float | None = None, endless: bool = False) -> Any:
         """The next ``(batch, ticket)``, or ``END``. With ``endless``, it outlasts ``finish()``."""
         feed, progress, started = self.feed, self.progress, time.monotonic()
+        if self._turns.is_held_here():
+            raise RuntimeError(
+                "A stage or a signal handler asked for a batch while this thread was waiting for "
+                "one from the same pass. Sample in the loop itself."
+            )
         if not endless and (progress.cycle or not feed.exhausts) and feed.ended:
             progress.dry = True
             return END
         if self._direct and timeout is None and not progress.pending:
-            taken = self._take_now(batch_size)
+            taken = self._turns.hold(self._take_now, batch_size)
         else:
-            if not self._lock.acquire(timeout=-1 if timeout is None else timeout):
+            patience = Patience(timeout, started, self._is_closed)
+            taken = self._turns.hold_within(timeout, self._take_in_turn, batch_size, patience)
+            if taken is None:
                 raise WaitTimeout("Timed out waiting for another thread's batch.")
-            try:
-                taken = self._take_queued(batch_size, Patience(timeout, started, self._is_closed))
-            except WaitTimeout:
-                raise
-            except BaseException:
-                self.stop()  # the traceback keeps this pass alive; a later call starts it again
-                raise
-            finally:
-                if batch_size != progress.batch_size:
-                    self._drop_pending()
-                self._lock.release()
             if taken is END:
                 progress.dry = feed.finished and not progress.finished(feed)
         self._left_at = now = time.monotonic()
@@ -142,7 +138,7 @@ class Pass:
             request, cursor = step
             if number % workers == worker:
                 try:
-                    return Pending(number, cursor, feed.draw(request, ahead))
+                    return Pending(number, cursor, feed.draw(request, ahead), batch_size)
                 except Overwritten:
                     if progress.cycle or not feed.exhausts:
                         continue  # an epoch of a set length still gets all its batches
@@ -160,34 +156,54 @@ class Pass:
         if replaced and self.feed.exhausts and not progress.cycle:
             raise RuntimeError("A checkpoint was loaded during this pass. Begin a new one.")
         self._drop_pending()
-        progress.era = era
+        news: dict[str, Any] = {"era": era}
         if progress.cycle or not self.feed.exhausts:  # its cursor may list rows that are gone
-            progress.seed = derive(progress.seed, progress.done[0])
-            progress.done = progress.done[0], None
+            taken = progress.done[0]
+            news |= {"seed": derive(progress.seed, taken), "done": (taken, None)}
+        atomically(lambda change: change.assign(progress, **news))
 
     def _drop_pending(self) -> None:
         while self.progress.pending:
             if future := self.progress.pending.pop().future:
                 future.cancel()
 
+    def _past(self, entry: Pending) -> Change:
+        """The change that moves the pass beyond this batch."""
+        change, progress = Change(), self.progress
+        change.call(setattr, progress, "done", (entry.number + 1, entry.cursor))
+        if progress.pending:
+            change.call(progress.pending.popleft)
+        return change
+
     def _take_now(self, batch_size: int) -> Any:
         feed, progress = self.feed, self.progress
-        with self._lock:
-            if progress.era != feed.era():
-                self._follow_era()
-            entry = self._plan(*progress.done, batch_size, False)
-            if entry is None:
-                return END
-            progress.done = entry.number + 1, entry.cursor
-            feed.admit(entry.ticket, None)
-            if not self._bare:
-                try:
-                    batch = self._pipeline.run(entry.ticket.fetch, self._stage_key(entry.number))
-                except BaseException:
-                    self.stop()
-                    raise
-                return self._receive(batch), entry.ticket
-        return entry.ticket.fetch(), entry.ticket
+        if progress.era != feed.era():
+            self._follow_era()
+        entry = self._plan(*progress.done, batch_size, False)
+        if entry is None:
+            return END
+        if self._bare:
+            batch = entry.ticket.fetch()
+        else:
+            try:
+                batch = self._fetch(entry)
+            except BaseException:
+                self.stop()
+                raise
+        feed.hand_over(entry.ticket, self._past(entry))
+        return batch, entry.ticket
+
+    def _take_in_turn(self, batch_size: int, patience: Patience) -> Any:
+        try:
+            return self._take_queued(batch_size, patience)
+        except WaitTimeout:
+            raise
+        except BaseException:
+            self.stop()  # the traceback keeps this pass alive; a later call starts it again
+            raise
+        finally:
+            if batch_size != self.progress.batch_size:
+                self._drop_pending()
 
     def _receive(self, batch: Any) -> Any:
         if self._transfer is not None:
@@ -198,18 +214,18 @@ class Pass:
         feed, progress = self.feed, self.progress
         pending = progress.pending
         while True:
-            if self._closed or (feed.gated and not feed.admit(None, patience)):
+            if self._closed or (feed.gated and not feed.await_turn(None, patience)):
                 return END
             if progress.era != feed.era():
                 self._follow_era()
-            if batch_size != progress.batch_size:
+            if pending and (pending[0].batch_size or progress.batch_size) != batch_size:
                 self._drop_pending()
             written = feed.totals()[0]
             try:
                 self._fill(batch_size)
-            except NothingToSample:
+            except NothingToSample as error:
                 if not pending:
-                    if feed.await_rows(patience, written):
+                    if feed.await_rows(patience, written, error):
                         continue
                     if not (feed.gated and feed.finished):
                         raise
@@ -217,10 +233,14 @@ class Pass:
                 return END
             entry = pending[0]
             self._submit(patience.started - self._left_at > _WORTH_A_HANDOVER)
-            if not feed.admit(entry.ticket, patience):
+            if not feed.await_turn(entry.ticket, patience):
                 return END
             try:
-                return self._deliver(entry), entry.ticket
+                batch = self._fetch(entry)
+                while not feed.hand_over(entry.ticket, self._past(entry)):
+                    if not feed.await_turn(entry.ticket, patience):  # another consumer was quicker
+                        return END
+                return batch, entry.ticket
             except Overwritten:
                 continue
             except CancelledError:
@@ -274,12 +294,11 @@ class Pass:
                 "stale copy of it. Create the storage with shared=True, or use num_workers=0."
             )
 
-    def _deliver(self, entry: Pending) -> Any:
+    def _fetch(self, entry: Pending) -> Any:
         """Wait for the batch. Its own error uses up its place in the pass; Ctrl-C does not."""
-        progress, future = self.progress, entry.future
         try:
-            if future is not None:
-                batch = future.result()
+            if entry.future is not None:
+                batch = entry.future.result()
             elif self._bare:
                 batch = entry.ticket.fetch()
             else:
@@ -288,13 +307,11 @@ class Pass:
         except CancelledError:
             raise
         except Exception:
-            progress.done = entry.number + 1, entry.cursor
-            progress.pending.popleft()
+            if not self.feed.hand_over(entry.ticket, self._past(entry)):
+                self._past(entry).commit()
             raise
         if self._workers is not None:
             self._check_workers()
-        progress.done = entry.number + 1, entry.cursor
-        progress.pending.popleft()
         return batch if self._bare else self._receive(batch)
 
     def stop(self, wait: bool = True) -> None:

@@ -1,11 +1,11 @@
 """Where a pass is: the batches handed out, and those planned ahead."""
 
 from collections import deque
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 from rbpipe.iteration.feed import Feed, Ticket
+from rbpipe.threads import Promise
 
 
 @dataclass(slots=True)
@@ -13,7 +13,8 @@ class Pending:
     number: int  # its place in the pass
     cursor: Any  # the cursor after it
     ticket: Ticket
-    future: Future[Any] | None = None
+    batch_size: int | None = None  # by default, that of its pass
+    future: Promise | None = None
 
 
 @dataclass(slots=True)
@@ -55,14 +56,18 @@ class Progress:
             "outdated": outdated,
             "done": (count, cursor),
             "pending": [
-                (p.number, p.cursor, p.ticket.save()) for p in pending if p.number >= count
+                (p.number, p.cursor, p.ticket.save())
+                for p in pending
+                if p.batch_size in (None, self.batch_size)
             ],
         }
 
     @classmethod
-    def revive(cls, saved: dict[str, Any], feed: Feed) -> "Progress":
+    def revive(
+        cls, saved: dict[str, Any], feed: Feed, era: tuple[int, int] | None = None
+    ) -> "Progress":
         pending = deque(Pending(n, cursor, feed.revive(t)) for n, cursor, t in saved["pending"])
-        fields, (dropped, replaced) = dict(saved), feed.era()
+        fields, (dropped, replaced) = dict(saved), era or feed.era()
         # Eras are not saved, only whether the pass has yet to notice a new one.
         era = dropped - fields.pop("outdated", False), replaced
         return cls(**{**fields, "pending": pending, "era": era})

@@ -6,14 +6,15 @@ import time
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 
-from rbpipe.arguments import amount, count, optional_count
+from rbpipe.arguments import MOST_AT_ONCE, amount, count, optional_count
+from rbpipe.atomic import Change, atomically
 from rbpipe.checkpoint import folder
 from rbpipe.iteration.feed import Feed, SavedRows
 from rbpipe.iteration.iterators import AsyncBatchIterator, BatchIterator, close_with
@@ -23,6 +24,7 @@ from rbpipe.native import derive
 from rbpipe.pipeline.adapters import BatchPipe
 from rbpipe.pipeline.stage import Stage, Transform, as_stages
 from rbpipe.pipeline.transfer import can_pin
+from rbpipe.settings import Use, own, refuse_spent_argument
 from rbpipe.state.limiter import BufferFinished
 from rbpipe.storage.kinds import available_device
 
@@ -42,6 +44,19 @@ def choose_seed(seed: int | None, generator: torch.Generator | None) -> int:
     return int(torch.randint(2**62, (), generator=generator, device=device))
 
 
+class _StageListener:
+    """Restarts the endless pass of ``sample()``, which would never see a stage's new setting."""
+
+    use = Use.NONE
+
+    def __init__(self, source: "ReplaySource") -> None:
+        self._restart = weakref.WeakMethod(source._stop_sampling)
+
+    def setting_changed(self) -> None:
+        if restart := self._restart():
+            restart()
+
+
 class ReplaySource(IterableDataset[Any]):
     """The base of ``ReplayBuffer``, ``Mixture`` and ``RayReplayBuffer``."""
 
@@ -58,9 +73,10 @@ class ReplaySource(IterableDataset[Any]):
     ) -> None:
         self._feed, self._seed = feed, seed
         self._batch_size = optional_count("batch_size", batch_size)
-        self._prefetch = optional_count("prefetch", prefetch, least=0)
+        self._prefetch = optional_count("prefetch", prefetch, 0, MOST_AT_ONCE)
         self._stages = as_stages(transform)
         self._check_stages(self._stages)
+        self._listen_to_stages()
         self._pin_memory = can_pin(pin_memory)
         self._device = None if device is None else available_device(device)
         if self._batch_size is not None:
@@ -69,6 +85,14 @@ class ReplaySource(IterableDataset[Any]):
         self._worker_seed: int | None = None
         self._loaded_in_worker = self._sampling_in_worker = False
         self._forget_passes()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse_spent_argument(self, name)
+        super().__setattr__(name, value)
+
+    def _listen_to_stages(self) -> None:
+        self._stage_listener = _StageListener(self)
+        own(self._stage_listener, *self._stages)
 
     def _forget_passes(self) -> None:
         self._process = os.getpid()
@@ -86,6 +110,8 @@ class ReplaySource(IterableDataset[Any]):
             "_sampling": None,
             "_passes": None,
             "_process": None,
+            "_stage_listener": None,
+            "_close_sampling": None,
         }
         for name in ("_resume", "_sampled"):
             state[name] = state[name] and state[name].save(self._feed)
@@ -93,6 +119,7 @@ class ReplaySource(IterableDataset[Any]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _passes=weakref.WeakSet(), _process=os.getpid())
+        self._listen_to_stages()
         for name in ("_resume", "_sampled"):
             setattr(self, name, state[name] and Progress.revive(state[name], self._feed))
         if self._feed.shared:
@@ -119,11 +146,13 @@ class ReplaySource(IterableDataset[Any]):
         stages = self._stages + as_stages(transform)
         self._check_stages(stages)
         self._stages = stages
+        self._listen_to_stages()
         self._stop_sampling()
         return self
 
     def _settings(self) -> Settings:
         prefetch = self._prefetch
+        self._check_stages(self._stages)
         if prefetch is None:
             widest = max((stage.concurrency for stage in self._stages), default=1)
             prefetch = widest if widest > 1 else 0
@@ -152,22 +181,25 @@ class ReplaySource(IterableDataset[Any]):
         return running
 
     def _claim_epoch(self, at_least: int = 0) -> int:
-        with self._feed.still():
-            epoch = max(self._next_epoch, at_least)
-            self._next_epoch = epoch + 1
-        return epoch
+        def claim() -> int:
+            self._next_epoch = max(self._next_epoch, at_least) + 1
+            return self._next_epoch - 1
+
+        return self._feed.hold(claim)
 
     def _take_resume(self) -> Progress | None:
         """The pass that a checkpoint left. An epoch over rows that were dropped is at its end."""
-        progress, self._resume, feed = self._resume, None, self._feed
+        progress, feed = self._resume, self._feed
         if progress and progress.outdated(feed) and feed.exhausts and not progress.cycle:
-            progress.limit, progress.era = progress.done[0], feed.era()
             progress.pending.clear()
+            progress.limit, progress.era = progress.done[0], feed.era()
+        self._latest, self._resume = progress or self._latest, None
         return progress
 
     def _begin_pass(self) -> Pass:
         seed, batch_size, info = self._own_seed(), self._required_batch_size(), get_worker_info()
         settings, worker = self._settings(), (0, 1)
+        self._warn_of_overrides("sample")
         if info is not None:
             # Workers cannot share a count of epochs, but they all know their loader's seed, which
             # is new each time that they are.
@@ -240,18 +272,31 @@ class ReplaySource(IterableDataset[Any]):
             if not (self._sampling_in_worker or self._loaded_in_worker):
                 self._sampled = None
             self._sampling_in_worker = True
-        with self._feed.still():
+
+        def begin() -> Pass:
             if self._sampling is None:
                 if self._sampled is None:
                     self._sampled = Progress(seed, 0, self._batch_size or batch_size, cycle=True)
-                self._sampling = self._run(self._sampled, self._settings())
-                self._close_sampling = close_with(self, self._sampling)
+                running = self._run(self._sampled, self._settings())
+                self._close_sampling = close_with(self, running)
+                self._sampling = running
             return self._sampling
+
+        return self._feed.hold(begin)
 
     def _stop_sampling(self) -> None:
         running, self._sampling = self._sampling, None  # the name keeps it alive to be closed
         if running is not None:
             self._close_sampling()
+
+    def _warn_of_overrides(self, *names: str) -> None:
+        for name in names:
+            if getattr(type(self), name) is not getattr(ReplaySource, name):
+                warnings.warn(
+                    f"These batches do not come from {type(self).__name__}.{name}, which runs only "
+                    "when you call it. To change every batch, pass transform= to the buffer.",
+                    stacklevel=4,
+                )
 
     def as_datapipe(self) -> IterDataPipe[Any]:
         """The batches as a ``torch.utils.data.IterDataPipe``, already split among any workers."""
@@ -279,10 +324,11 @@ class ReplaySource(IterableDataset[Any]):
         yield "position", position
 
     def _state(self, rows: SavedRows, progress: Progress | None = None, extra: Any = None) -> Any:
-        with self._feed.still():
-            return folder.to_state(
-                self._parts(rows, progress or self._resume or self._latest, extra)
-            )
+        def save() -> Any:
+            saved = self._parts(rows, progress or self._resume or self._latest, extra)
+            return folder.to_state(saved)
+
+        return self._feed.hold(save)
 
     def _dump(
         self,
@@ -292,38 +338,54 @@ class ReplaySource(IterableDataset[Any]):
         extra: Any = None,
         earlier: Path | None = None,
     ) -> None:
-        with self._feed.still():
+        def save() -> None:
             parts = self._parts(rows, progress or self._resume or self._latest, extra)
             stats = self._feed.stats()
-            folder.save(
-                path, parts, int(stats["bytes"] * stats["rows"] / stats["capacity"]), earlier
-            )
+            nbytes = int(stats["bytes"] * stats["rows"] / stats["capacity"])
+            folder.save(path, parts, nbytes, earlier)
+
+        self._feed.hold(save)
 
     def _restore(self, saved: Mapping[str, Any]) -> Any:
         """Take on a checkpoint, and return what a loader added to it."""
+        return self._restore_from(lambda take_on: take_on(saved))
+
+    def _restore_from(self, read: Callable[[Callable[[Mapping[str, Any]], Any]], Any]) -> Any:
+        # Like a save, this takes the buffer's lock before a folder's, or each could wait for ever.
+        self._feed.check_not_interrupting()
         self._own_seed()
-        position = saved["position"]
-        same_use = position["signature"] == [self._batch_size, self._feed.signature()]
-        with self._feed.restoring(saved, "0/") as same_places:
-            pass
-        self._feed.wake()
         self._stop_sampling()
-        self._seed, self._next_epoch = position["seed"], position["next_epoch"]
-        self._worker_seed = position["worker_seed"]
-        self._loaded_in_worker = get_worker_info() is not None
-        self._latest = self._resume = self._sampled = None
-        if same_use and same_places:
-            self._resume = position["pass"] and Progress.revive(position["pass"], self._feed)
-            self._sampled = position["sample"] and Progress.revive(position["sample"], self._feed)
+        return self._feed.hold(read, lambda saved: atomically(self._prepare_restore, saved))
+
+    def _prepare_restore(self, change: Change, saved: Mapping[str, Any]) -> Any:
+        feed, position = self._feed, saved["position"]
+        same_use = position["signature"] == [self._batch_size, feed.signature()]
+        restored = feed.restore(change, saved, "0/")
+        seed, resume, sampled = position["seed"], None, None
+        if same_use and restored.same_places:
+            resume, sampled = (
+                position[name] and Progress.revive(position[name], feed, restored.era)
+                for name in ("pass", "sample")
+            )
         elif position["pass"] or position["sample"]:
-            # A fresh seed, or sample() would repeat the saved run's draws.
-            self._seed = derive(self._seed, self._feed.totals()[1])
+            seed = derive(seed, restored.sampled)  # or sample() would repeat the saved run's draws
             warnings.warn(
                 "The checkpoint was saved with another sampler, view, batch size or capacity. Its "
                 "rows are loaded, and sampling begins afresh.",
-                stacklevel=3,
+                stacklevel=2,
             )
-        self._marks = [(time.monotonic(), *self._feed.totals())] * 2
+        change.assign(
+            self,
+            _seed=seed,
+            _next_epoch=position["next_epoch"],
+            _worker_seed=position["worker_seed"],
+            _loaded_in_worker=get_worker_info() is not None,
+            _latest=None,
+            _resume=resume,
+            _sampled=sampled,
+            _sampling=None,
+            _marks=[(time.monotonic(), restored.written, restored.sampled)] * 2,
+        )
         return position["loader"]
 
     def dumps(self, path: str | Path) -> None:
@@ -332,14 +394,16 @@ class ReplaySource(IterableDataset[Any]):
 
     def loads(self, path: str | Path) -> None:
         """Replace everything with a saved state, or fail and change nothing."""
-        with folder.opened(path) as saved:
-            self._restore(saved)
+        self._restore_from(lambda take_on: folder.read(path, take_on))
 
     def state_dict(self) -> dict[str, Any]:
         """What ``dumps`` saves, as plain containers and tensors."""
         # torchdata asks for the state at every step or checkpoint, and offers no way to say what
         # for. It gets a fingerprint in place of rows that do not change.
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("torchdata."):
+        caller: Any = sys._getframe(1)
+        while caller.f_code.co_name == "state_dict" and caller.f_locals.get("self") is self:
+            caller = caller.f_back  # a subclass's override
+        if caller.f_globals.get("__name__", "").startswith("torchdata."):
             return self._state("none" if get_worker_info() else "live")
         return self._state("all")
 

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+
 from rbpipe.batch import RowList
 from rbpipe.iteration.feed import Overwritten, Ticket
 from rbpipe.sampling.planner import Plan, Request, empty_error
 from rbpipe.sampling.reader import Gathered
 from rbpipe.state.contents import Contents, Parts
-from rbpipe.storage.counters import WRITTEN
+from rbpipe.storage.counters import LOADS, WRITTEN
 from rbpipe.storage.objects import independent
 
 
@@ -55,42 +57,52 @@ class Planned(Ticket):
 
     def __init__(self, contents: Contents, request: Request, plan: Plan, copy: Any = None) -> None:
         self._contents, self._request, self.plan, self._copy = contents, request, plan, copy
-        self.rows, self.settled = len(plan.ids), int(copy is not None)
-        self._safe_until = contents.counters[WRITTEN]
-        self._reader = parts_of(contents).reader
+        self.rows = len(plan.ids)
+        self._safe_until = -1, -1  # no write needs a look before this many loads and rows written
         contents.tickets.add(self)
+
+    @property
+    def settled(self) -> int:
+        return int(self._copy is not None)
 
     def protect(self, appending: int | None) -> None:
         contents = self._contents
-        if self._copy is not None:
+        if self._copy is not None or contents.parts is None:
             return
-        timeline, written = parts_of(contents).table.timeline, contents.counters[WRITTEN]
-        if appending is not None and written + appending > self._safe_until:
-            self._safe_until = written + timeline.lifetime(self.plan.ids)
-        threatened = appending is None or written + appending > self._safe_until
-        if threatened and timeline.holds_all(self.plan.ids):
-            self._copy = self._reader.assemble(parts_of(contents).reader.gather(self.plan))
-            self.settled = 1
+        table, _, reader, _ = contents.parts
+        if appending is not None:
+            loads, written = contents.counters[LOADS], contents.counters[WRITTEN]
+            if loads != self._safe_until[0] or written + appending > self._safe_until[1]:
+                self._safe_until = loads, written + table.timeline.lifetime(self.plan.ids)
+            if written + appending <= self._safe_until[1]:
+                return
+        if table.timeline.holds_all(self.plan.ids):
+            self._copy = reader.assemble(reader.gather(self.plan))
+
+    def _gather(self, pinned: bool) -> Gathered | None:
+        table, _, self._reader, _ = parts_of(self._contents)
+        if self._copy is not None:
+            return None
+        if not table.timeline.holds_all(self.plan.ids):
+            self.plan = plan_for(self._contents, self._request)
+        return self._reader.gather(self.plan, pinned)
 
     def fetch(self, pinned: bool = False) -> Any:
-        contents = self._contents
-        with contents.lock:
-            if self._copy is None:
-                table, _, reader, _ = parts_of(contents)
-                if not table.timeline.holds_all(self.plan.ids):
-                    self.plan = plan_for(contents, self._request)
-                gathered = reader.gather(self.plan, pinned)
-            else:
-                gathered = None
+        gathered = self._contents.hold(self._gather, pinned)
         if gathered is not None:
-            contents.check_disk_copy()
-            return reader.assemble(gathered)
+            self._contents.check_disk_copy()
+            return self._reader.assemble(gathered)
         if isinstance(self._copy, RowList):
             return RowList(map(independent, self._copy), self.info())
         return self._copy.clone()
 
     def info(self) -> dict[str, Any]:
-        return self._reader.info(self.plan)
+        return self._contents.hold(parts_of, self._contents).reader.info(self.plan)
 
     def save(self) -> Any:
-        return tuple(self._request), tuple(self.plan), self._copy
+        request = self._request
+        if request.span is not None:  # its own anchors stand for the whole epoch's
+            anchors = self.plan.ids[:: request.window]
+            span = np.stack([anchors, np.arange(1, len(anchors) + 1)])
+            request = Request(0, 0, len(anchors), request.window, span, order=(False, True))
+        return tuple(request), tuple(self.plan), self._copy

@@ -4,18 +4,17 @@ import asyncio
 import contextlib
 import functools
 import os
-import threading
 import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 
 from rbpipe.native import derive
 from rbpipe.pipeline.stage import Stage
+from rbpipe.threads import Crew, Promise, Thread
 
 Job = Callable[[], Any]
 
@@ -32,10 +31,11 @@ def _start(job: Job) -> Any:
     return job()
 
 
-def _enlist(threads: set[int], gpu: int | None) -> None:
-    threads.add(threading.get_ident())
-    if gpu is not None:
-        torch.cuda.set_device(gpu)  # a new thread would use the first GPU, whatever its rank's is
+def _for_new_threads() -> Callable[[], None]:
+    """What a new thread calls first. It would use the first GPU, whatever its rank's is."""
+    if not torch.cuda.is_initialized():
+        return lambda: None
+    return functools.partial(torch.cuda.set_device, torch.cuda.current_device())
 
 
 class Pipeline:
@@ -62,8 +62,7 @@ class Pipeline:
                 self._groups.append(_Group(stage.concurrency, stage._awaits, []))
             self._groups[-1].stages.append((number, stage))
         self.awaits = any(group.awaits for group in self._groups)
-        self._own_threads: set[int] = set()
-        self._executor: ThreadPoolExecutor | None = None
+        self._crew: Crew | None = None
         self._loop: _Loop | None = None
 
     def _run(self, stages: list[tuple[int, Stage]], value: Any, key: int) -> Any:
@@ -77,25 +76,25 @@ class Pipeline:
         """Carry one job through and wait for it, on this thread if no stage needs the loop."""
         return self.submit(job, key).result() if self.awaits else self._run(self._stages, job, key)
 
-    def submit(self, job: Job, key: int) -> Future[Any]:
+    def submit(self, job: Job, key: int) -> Promise:
         """``key`` seeds the stages that ask for a generator."""
-        groups = self._groups
-        if self._executor is None:
+        groups, crew, loop = self._groups, self._crew, self._loop
+        if crew is None:
             threads = sum(group.concurrency for group in groups if not group.awaits)
-            gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-            enlist = functools.partial(_enlist, self._own_threads, gpu)
-            self._executor = ThreadPoolExecutor(threads, "rbpipe-stage", enlist)
-            if len(groups) > 1:
-                self._loop = _Loop(groups, enlist)
-                self._stop_loop = weakref.finalize(self, self._loop.stop)
-        if self._loop is None:
-            return self._executor.submit(self._run, self._stages, job, key)
-        result: Future[Any] = Future()
-        self._loop.start(self._carry, self._executor, job, key, result)
+            crew = self._crew = Crew(threads, "rbpipe-stage", _for_new_threads())
+        if len(groups) == 1:
+            return crew.submit(self._run, self._stages, job, key)
+        if loop is None:
+            loop = _Loop(groups, _for_new_threads())
+            self._stop_loop = weakref.finalize(self, loop.stop)
+            self._loop = loop
+            loop.begin()
+        result = Promise()
+        loop.start(self._carry, crew, job, key, result)
         return result
 
     async def _carry(
-        self, turn: "_Turn", executor: ThreadPoolExecutor, value: Any, key: int, result: Future[Any]
+        self, turn: "_Turn", crew: Crew, value: Any, key: int, result: Promise
     ) -> None:
         failure: BaseException | None = None
         try:
@@ -103,32 +102,22 @@ class Pipeline:
                 # A failed job still takes its turns, or the next would overtake earlier ones.
                 async with turn.at(place):
                     if failure is None:
-                        value, failure = await self._through(group, executor, value, key)
+                        value, failure = await self._through(group, crew, value, key)
         except asyncio.CancelledError:
             result.cancel()
             raise
-        with contextlib.suppress(InvalidStateError):  # the consumer has cancelled it
-            if failure is None:
-                result.set_result(value)
-            else:
-                result.set_exception(failure)
+        result.settle(value, failure)
 
     async def _through(
-        self, group: _Group, executor: ThreadPoolExecutor, value: Any, key: int
+        self, group: _Group, crew: Crew, value: Any, key: int
     ) -> tuple[Any, BaseException | None]:
         # Errors travel as values: asyncio would swap some for its own, and stop on others.
-        def run_plain() -> tuple[Any, BaseException | None]:
-            try:
-                return self._run(group.stages, value, key), None
-            except BaseException as error:
-                return None, error
-
         if not group.awaits:
-            try:
-                running = asyncio.get_running_loop().run_in_executor(executor, run_plain)
-            except RuntimeError as error:  # shut down, as at the program's exit
-                return None, error
-            return await running
+            loop, done = asyncio.get_running_loop(), asyncio.Event()
+            promise = crew.submit(self._run, group.stages, value, key)
+            promise.then(lambda: _call_soon(loop, done.set))
+            await done.wait()
+            return promise.outcome
         ((number, stage),) = group.stages
         started = time.perf_counter()
         try:
@@ -143,16 +132,20 @@ class Pipeline:
 
     def stop(self, wait: bool = True) -> None:
         """Cancel what has not finished. A plain stage that is running cannot be, and ends first."""
-        executor, loop, self._executor, self._loop = self._executor, self._loop, None, None
+        crew, loop, self._crew, self._loop = self._crew, self._loop, None, None
         # Garbage collection can call this on any thread, and none can wait for itself.
-        wait = wait and threading.get_ident() not in self._own_threads
-        self._own_threads = set()
+        wait = wait and not (crew and crew.includes_this_thread()) and not (loop and loop.is_here())
         if loop is not None:
             self._stop_loop()
             if wait:
-                loop.thread.join()
-        if executor is not None:
-            executor.shutdown(wait, cancel_futures=True)
+                loop.join()
+        if crew is not None:
+            crew.stop(wait)
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+    with contextlib.suppress(RuntimeError):  # it has been closed
+        loop.call_soon_threadsafe(callback)
 
 
 class _Turn:
@@ -182,8 +175,18 @@ class _Loop:
         self._ahead: list[asyncio.Event] = []
         self._tasks: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
         self._stopped = asyncio.Event()
-        self.thread = threading.Thread(target=self._serve, name="rbpipe-loop", daemon=True)
-        self.thread.start()
+        self._thread: Thread | None = None
+
+    def begin(self) -> None:
+        self._thread = Thread("rbpipe-loop", self._serve)
+        self._thread.check_started()
+
+    def is_here(self) -> bool:
+        return self._thread is not None and self._thread.is_current()
+
+    def join(self) -> None:
+        if self._thread is not None and os.getpid() == self._creator:
+            self._thread.join()
 
     def _serve(self) -> None:
         self._enlist()
@@ -203,4 +206,4 @@ class _Loop:
 
     def stop(self) -> None:
         if os.getpid() == self._creator:
-            self._loop.call_soon_threadsafe(self._stopped.set)
+            _call_soon(self._loop, self._stopped.set)

@@ -1,12 +1,23 @@
 """One step that every batch goes through."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 
-from rbpipe.arguments import count
+from rbpipe.arguments import MOST_AT_ONCE, count, flag
+from rbpipe.settings import Settable, Setting
+
+# TorchRL's transforms that have their own inverse half, and leave a write as it is unless they are
+# given keys to invert or one of the switches. Any other that has such a half does act on a write.
+_IDLE_ON_WRITES = {
+    *("ActionChunkTransform", "ActionTokenizerTransform", "BatchSizeTransform", "CatFrames"),
+    *("DTypeCastTransform", "DeviceCastTransform", "ExcludeTransform", "FlattenAction"),
+    *("ModuleTransform", "RemoveEmptySpecs", "RenameTransform", "Stack", "Tokenizer", "Transform"),
+}
+_SWITCHES = ("inverse", "as_inverse")
 
 
 def _acts_on_writes(fn: Any) -> bool:
@@ -16,10 +27,24 @@ def _acts_on_writes(fn: Any) -> bool:
     inner = getattr(fn, "transforms", None)
     if inner is not None:
         return any(map(_acts_on_writes, inner))
-    return bool(fn.in_keys_inv) or type(fn).__name__ == "MultiStepTransform"
+    if fn.in_keys_inv or any(getattr(fn, switch, False) is True for switch in _SWITCHES):
+        return True
+    inverting = [kind for kind in type(fn).__mro__ if {"_inv_call", "inv"} & vars(kind).keys()]
+    return bool(inverting) and inverting[0].__name__ not in _IDLE_ON_WRITES
 
 
-class Stage:
+def _function(name: str, fn: Any) -> Callable[..., Any]:
+    if not callable(fn):
+        raise TypeError(f"A stage needs a function, not {fn!r}.")
+    if _acts_on_writes(fn):
+        raise ValueError(
+            f"{type(fn).__name__} acts when rows are written, and stages run only when they are "
+            "read. Apply it before you write; for n-step returns use views=[NStep(...)]."
+        )
+    return fn
+
+
+class Stage(Settable):
     """A function from a batch to a batch, plain or ``async def``. Batches keep their order.
 
     Args:
@@ -29,18 +54,20 @@ class Stage:
             that the result does not depend on prefetch, concurrency or workers.
     """
 
+    _SETTINGS: ClassVar = {
+        "fn": Setting(_function),
+        "concurrency": Setting(functools.partial(count, most=MOST_AT_ONCE)),
+        "rng": Setting(flag),
+    }
+
     def __init__(self, fn: Callable[..., Any], concurrency: int = 1, rng: bool = False) -> None:
-        if not callable(fn):
-            raise TypeError(f"A stage needs a function, not {fn!r}.")
-        if _acts_on_writes(fn):
-            raise ValueError(
-                f"{type(fn).__name__} acts when rows are written, and stages run only when they "
-                "are read. Apply it before you write; for n-step returns use views=[NStep(...)]."
-            )
-        self.fn, self.rng = fn, rng
-        self.concurrency = count("concurrency", concurrency)
-        self._name: str = getattr(fn, "__name__", type(fn).__name__)
-        self._awaits = any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))
+        self.fn, self.concurrency, self.rng = fn, concurrency, rng
+
+    def _set(self, name: str, value: Any) -> None:
+        super()._set(name, value)
+        if name == "fn":
+            self._name: str = getattr(value, "__name__", type(value).__name__)
+            self._awaits = any(map(inspect.iscoroutinefunction, (value, type(value).__call__)))
 
     def _call(self, batch: Any, seed: int) -> Any:
         try:

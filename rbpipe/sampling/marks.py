@@ -10,7 +10,7 @@ import torch
 from rbpipe.arguments import Key, spell
 from rbpipe.batch import entries_beside
 from rbpipe.sampling.planner import Plan
-from rbpipe.sampling.samplers import SliceSampler
+from rbpipe.sampling.samplers import Slicing
 from rbpipe.sampling.views import NStep
 from rbpipe.schema import Schema, Shape, lookup
 
@@ -39,7 +39,6 @@ class NStepMarks:
             raise ValueError("NStep needs rows with no batch dimensions. Use ndim=2 for streams.")
         self._view = view
         self._dtype = reward.dtype if reward.dtype.is_floating_point else torch.float32
-        self._powers = view.gamma ** np.arange(view.n + 1)
 
     def check_writable_back(self, batch: Any, keys: list[Key]) -> None:
         if batch.get(STEPS, None) is not None and any(key[0] == "next" for key in keys):
@@ -53,14 +52,16 @@ class NStepMarks:
         following, steps = batch.get("next"), plan.steps
         rewards = following.get("reward")
         exact = np.float64 if self._dtype is torch.float64 else np.float32
-        weights = (self._powers[:-1] * (np.arange(self._view.n) < steps[:, None])).astype(exact)
+        n, gamma = plan.horizon or (self._view.n, self._view.gamma)
+        powers = gamma ** np.arange(n + 1)
+        weights = (powers[:-1] * (np.arange(n) < steps[:, None])).astype(exact)
         scale = upload(weights.reshape(*weights.shape, *[1] * (rewards.ndim - 2)))
         # Steps beyond the last repeat it, and 0 times an infinite reward would be NaN.
         total = torch.where(scale > 0, rewards * scale, 0).sum(1).to(self._dtype)
         following.set("reward", total)
         terminated = following.get("terminated")
         per_row = (len(steps), *[1] * (terminated.ndim - 1))
-        discount = upload(self._powers[steps].astype(exact).reshape(per_row))
+        discount = upload(powers[steps].astype(exact).reshape(per_row))
         batch.set(self._view.discount_key, discount * terminated.logical_not())
         batch.set(STEPS, upload(steps.reshape(len(steps), *[1] * (total.ndim - 1)).copy()))
 
@@ -68,7 +69,7 @@ class NStepMarks:
 class SliceMarks:
     """Marks each slice's first and last step, and its padding, under TorchRL's keys."""
 
-    def __init__(self, schema: Schema, slices: SliceSampler) -> None:
+    def __init__(self, schema: Schema, slices: Slicing) -> None:
         self._schema, self._slices = schema, slices
         self._row_dims = schema.nodes.get((), ())
         self._init = slices.init_key and lookup(slices.init_key, schema.fields)
@@ -136,8 +137,6 @@ class SliceMarks:
                 flags |= mask
             else:
                 stored.masked_fill_(upload(mask), 1)
-        if self._slices.output_layout == "batch_time":
-            batch.names = [None, "time", *[None] * len(self._row_dims)]
 
     def _infer_terminated(self, batch: Any, unset: torch.Tensor) -> Any:
         """Marking ``done`` would hide the real ends, so they are kept as ``terminated`` first."""

@@ -10,10 +10,12 @@ _LEAST_BITS = 8  # on fewer, a Feistel network reaches some orders far more ofte
 
 
 @kernel
-def draw_uniform(clock: np.ndarray, key: int, position: int, count: int) -> np.ndarray:
-    """Row ids, or none if no row is held."""
+def draw_uniform(clock: np.ndarray, key: int, position: int, ids: np.ndarray) -> bool:
+    """Fill ``ids`` with rows. False if none is held."""
     key, total = derive(key, position), count_held(clock)
-    ids, tail = np.empty(count if total else 0, np.int64), clock[0, TAIL] * (len(clock) == 1)
+    if not total:
+        return False
+    tail = clock[0, TAIL] * (len(clock) == 1)
     for i in range(len(ids)):
         ids[i] = tail + int(random_fraction(key, i) * total)
     if len(clock) > 1:
@@ -21,7 +23,7 @@ def draw_uniform(clock: np.ndarray, key: int, position: int, count: int) -> np.n
         for i, pick in enumerate(ids):
             stream = np.searchsorted(ends, pick, side="right")
             ids[i] = (clock[stream, HEAD] - ends[stream] + pick) * len(clock) + stream
-    return ids
+    return True
 
 
 @kernel
@@ -59,16 +61,13 @@ def draw_epoch(
     id_step: int,
     key: int,
     shuffle: bool,
-    start: int,
-    stop: int,
-    stride: int,
-) -> np.ndarray:
-    """The anchors at ``range(start, stop, stride)`` of an epoch, less those overwritten by now.
+    picks: np.ndarray,
+) -> int:
+    """Turn places in an epoch into anchors. Those still held come first; returns their count.
 
     ``span`` lists the epoch's anchors as runs: each one's first row id, and their running count.
     """
     firsts, ends = span[0], span[1]
-    picks = np.arange(start, stop, stride)
     for i, pick in enumerate(picks):
         picks[i] = pick if pick < ends[-1] else pick % ends[-1]
     if shuffle:
@@ -80,4 +79,4 @@ def draw_epoch(
         stream = row % len(clock) if len(clock) > 1 else 0
         picks[held] = row
         held += clock[stream, TAIL] * len(clock) <= row < clock[stream, HEAD] * len(clock)
-    return picks[:held]
+    return held

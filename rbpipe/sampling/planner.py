@@ -5,17 +5,22 @@ from typing import NamedTuple
 import numpy as np
 
 from rbpipe.arguments import spell
+from rbpipe.atomic import Change
 from rbpipe.sampling import orders, windows
 from rbpipe.sampling.samplers import PrioritizedSampler, Sampler
 from rbpipe.sampling.tree import Tree
-from rbpipe.storage.table import Table
+from rbpipe.sampling.views import NStep
+from rbpipe.storage.table import Table, as_bytes
 from rbpipe.timeline import HEAD, TAIL
+
+_ROWS_TO_SHOW_INTERLEAVING = 1 << 14
 
 
 class Plan(NamedTuple):
     ids: np.ndarray  # every row of the batch, flat; padding repeats a slice's last row
     steps: np.ndarray | None = None  # for each anchor, the real steps in its slice or n-step sum
     weights: np.ndarray | None = None  # for each anchor, its importance weight
+    horizon: tuple[int, float] | None = None  # an NStep's n and gamma when it was planned
 
 
 class Request(NamedTuple):
@@ -28,10 +33,13 @@ class Request(NamedTuple):
     span: np.ndarray | None = None
     start: int = 0
     stride: int = 1
+    order: tuple[bool, bool] | None = None  # the sampler's shuffle and overlap when the epoch began
 
 
 class NothingToSample(RuntimeError):
     """The buffer holds no row, or none that its sampler can use."""
+
+    member = 0  # in a Mixture, which buffer that is
 
 
 def empty_error() -> NothingToSample:
@@ -44,9 +52,10 @@ def empty_error() -> NothingToSample:
 class Planner:
     """An order and a window over one table. The caller holds the arena's lock."""
 
-    def __init__(self, table: Table, sampler: Sampler, lookahead: int | None) -> None:
+    def __init__(self, table: Table, sampler: Sampler, nstep: NStep | None) -> None:
         self._table, self._timeline = table, table.timeline
-        self._sampler, self._slices, self._lookahead = sampler, sampler._slices, lookahead
+        self._sampler, self._slices, self._nstep = sampler, sampler._slices, nstep
+        self._next_look = 0
         self.prioritized = sampler if isinstance(sampler, PrioritizedSampler) else None
         self.tree: Tree | None = None
         if self.prioritized or (self._slices and not sampler.exhausts):
@@ -58,22 +67,18 @@ class Planner:
         alpha = self.prioritized.alpha if self.prioritized else 0.0
         return self.tree is None or self.tree.is_tuned(alpha, window)
 
-    def tune(self, window: int) -> None:
+    def tune(self, change: Change, window: int) -> None:
         """Weigh every row for this slice length and the sampler's present alpha."""
         if self.tree is not None:
-            self.tree.tune(self.prioritized.alpha if self.prioritized else 0.0, window)
+            self.tree.tune(change, self.prioritized.alpha if self.prioritized else 0.0, window)
 
     def span(self, window: int) -> np.ndarray:
         """The anchors of an epoch that starts now; see ``orders.draw_epoch``."""
         timeline = self._timeline
         if self._slices is None:
-            tails = timeline.clock[:, TAIL]
-            firsts = tails * timeline.streams + np.arange(timeline.streams)
-            counts = timeline.clock[:, HEAD] - tails
+            firsts, counts = timeline.held()
         else:
-            runs = [timeline.episodes(stream) for stream in range(timeline.streams)]
-            firsts = np.concatenate([run[0] * len(runs) + s for s, run in enumerate(runs)])
-            lengths = np.concatenate([run[1] for run in runs])
+            firsts, lengths = timeline.episodes()
             if lengths.max(initial=0) < window:
                 self._explain_short(window)
             if self._sampler.overlap:
@@ -86,16 +91,17 @@ class Planner:
 
     def plan(self, request: Request) -> Plan | None:
         """None if every row of this part of an epoch has been overwritten."""
-        key, position, anchors, window, span, start, stride = request
+        key, position, anchors, window, span, start, stride, order = request
         timeline, weights = self._timeline, None
         if span is not None:
-            id_step = timeline.streams * (1 if self._sampler.overlap else window)
-            part = (start, start + anchors * stride, stride)
-            ids = orders.draw_epoch(
-                timeline.clock, span, id_step, key, self._sampler.shuffle, *part
-            )
+            shuffle, overlap = order or (self._sampler.shuffle, self._sampler.overlap)
+            id_step = timeline.streams * (1 if overlap else window)
+            ids = np.arange(start, start + anchors * stride, stride)
+            ids = ids[: orders.draw_epoch(timeline.clock, span, id_step, key, shuffle, ids)]
         elif self.tree is None:
-            ids = orders.draw_uniform(timeline.clock, key, position, anchors)
+            ids = np.empty(anchors, np.int64)
+            if not orders.draw_uniform(timeline.clock, key, position, ids):
+                raise empty_error()
         elif self.prioritized:
             ids, weights = self.tree.draw(key, position, anchors, self.prioritized.beta)
         else:
@@ -106,21 +112,21 @@ class Planner:
             return None
         if self._slices is not None:
             return self._slice(ids, weights, window)
-        if self._lookahead is None:
+        if self._nstep is None:
             return Plan(ids, None, weights)
-        steps = windows.steps_ahead(timeline.edges, timeline.clock, ids, self._lookahead)
-        return Plan(ids, steps, weights)
+        horizon = self._nstep.n, self._nstep.gamma
+        return Plan(ids, windows.steps_ahead(timeline, ids, horizon[0]), weights, horizon)
 
     def _slice(self, ids: np.ndarray, weights: np.ndarray | None, window: int) -> Plan | None:
         assert self._slices is not None
         timeline = self._timeline
-        steps = windows.steps_ahead(timeline.edges, timeline.clock, ids, window)
+        steps = windows.steps_ahead(timeline, ids, window)
         if self._sampler.exhausts:
             if self._slices.strict_length:  # update_rows may have split a window since the start
                 ids, steps = ids[steps == window], steps[steps == window]
         elif not self._slices.strict_length and window > 1 and steps.max() == 1:
-            self._explain_short(window)
-        rows = windows.widen(ids, steps, window, timeline.streams)
+            self._look_for_interleaving(window)
+        rows = windows.widen(timeline, ids, steps, window)
         return Plan(rows.ravel(), steps, weights) if len(ids) else None
 
     def _explain_nothing(self, window: int) -> None:
@@ -131,27 +137,42 @@ class Planner:
 
     def _explain_short(self, window: int) -> None:
         """Raise if no episode is as long as a slice, unless padding is the right answer."""
-        timeline, rule = self._timeline, self._table.rule
+        timeline = self._timeline
         if self._slices is None or not len(timeline):
             return
-        runs = [timeline.episodes(stream) for stream in range(timeline.streams)]
-        longest = max(int(lengths.max(initial=0)) for _, lengths in runs)
+        longest = int(timeline.episodes().lengths.max())
         if longest >= window:
             return
-        if rule.trajectory is not None and timeline.streams == 1:
-            last_rows = runs[0][0] + runs[0][1] - 1
-            unfinished = np.ones(len(last_rows), bool)
-            for key in rule.ends:
-                unfinished &= ~self._table.read_bytes(key, last_rows).any(axis=1)
-            names = self._table.read_bytes(rule.trajectory, last_rows)[unfinished]
-            if len(np.unique(names, axis=0)) < len(names):
-                raise ValueError(
-                    f"The trajectories in {spell(rule.trajectory)} are interleaved, so no {window} "
-                    "consecutive rows belong to one. Give each environment its own stream: "
-                    "LazyTensorStorage(max_size, ndim=2)."
-                )
+        self._refuse_interleaved(window)
         if self._slices.strict_length:
             raise NothingToSample(
                 f"No trajectory is as long as a slice of {window}: the longest has {longest} "
-                "steps. Write more, shorten the slices, or pad with strict_length=False."
+                "steps. Write more, shorten the slices, or pad with strict_length=False. Whole "
+                "episodes are written with extend(), since add() stores one step."
+            )
+
+    def _look_for_interleaving(self, window: int) -> None:
+        """Slices of one step may be right, so this waits for as many new rows as it has read."""
+        head = self._timeline.clock.item(0, HEAD)
+        if head >= self._next_look:
+            self._refuse_interleaved(window)
+            self._next_look = head + min(len(self._timeline), _ROWS_TO_SHOW_INTERLEAVING)
+
+    def _refuse_interleaved(self, window: int) -> None:
+        """Raise if the newest rows are short runs of trajectories that go on later."""
+        table, timeline, rule = self._table, self._timeline, self._table.rule
+        if rule.trajectory is None or timeline.streams > 1:
+            return
+        tail, head = timeline.clock[0, [TAIL, HEAD]]
+        ids = np.arange(max(tail, head - _ROWS_TO_SHOW_INTERLEAVING), head)
+        if windows.steps_ahead(timeline, ids, window).max() == window:
+            return
+        last_rows = ids[windows.steps_ahead(timeline, ids, 2) == 1]
+        columns = {key: table.read_field(key, last_rows) for key in rule.keys}
+        names = as_bytes(columns[rule.trajectory]).numpy()[~rule.flagged(columns, len(last_rows))]
+        if len(np.unique(names, axis=0)) < len(names):
+            raise ValueError(
+                f"The trajectories in {spell(rule.trajectory)} are interleaved, so no {window} "
+                "consecutive rows belong to one. Give each environment its own stream: "
+                "LazyTensorStorage(max_size, ndim=2)."
             )

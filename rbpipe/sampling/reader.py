@@ -1,5 +1,6 @@
 """The second half of sampling: gathering a plan's rows into a batch."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from rbpipe.batch import INDEX, PADDING, ROW_ID, WEIGHT, RowList, new_batch, new
 from rbpipe.sampling import windows
 from rbpipe.sampling.marks import REWARD, NStepMarks, SliceMarks
 from rbpipe.sampling.planner import Plan
-from rbpipe.sampling.samplers import SliceSampler
+from rbpipe.sampling.samplers import Slicing
 from rbpipe.sampling.views import FrameStack, NStep, View
 from rbpipe.schema import Field, Shape
 from rbpipe.storage.objects import ObjectTable, independent
@@ -48,13 +49,18 @@ class Reader:
     def __init__(
         self,
         table: Table,
-        slices: SliceSampler | None = None,
+        slices: Slicing | None = None,
         views: Sequence[View] = (),
         decode: bool = True,
+        steps: int | None = None,
     ) -> None:
         self._table, self._timeline, self._slices = table, table.timeline, slices
         schema = self._schema = table.schema
         self._nstep = next((view for view in views if isinstance(view, NStep)), None)
+        self._steps = steps or (self._nstep.n if self._nstep else 1)
+        self._for_steps = functools.lru_cache(_CACHED_LAYOUTS)(
+            functools.partial(Reader, table, slices, views, decode)
+        )
         depths = self._depths([view for view in views if isinstance(view, FrameStack)])
         self._selectors: dict[tuple[int, int, bool], int] = {(0, 0, False): 0}
         self._shapes: list[Shape] = []
@@ -81,6 +87,7 @@ class Reader:
         self._node_places = [(n, numbers[key[:-1]], key[-1]) for key, n in numbers.items() if key]
         self._node_places.reverse()
         self._row_dims = schema.nodes.get((), ())
+        self._named = bool(schema.names) or bool(slices and slices.output_layout == "batch_time")
         self._layouts: dict[tuple[Shape, bool], _Layout] = {}
 
     def _depths(self, stacks: list[FrameStack]) -> dict[Key, int]:
@@ -112,8 +119,8 @@ class Reader:
         if key[:1] != ("next",):
             return [((0, back, False), key) for back in reversed(range(depth or 1))]
         if self._nstep and key == REWARD:
-            return [((step, 0, False), key) for step in range(self._nstep.n)]
-        last = self._nstep.n - 1 if self._nstep else 0
+            return [((step, 0, False), key) for step in range(self._steps)]
+        last = self._steps - 1
         earlier = [((last, back, False), key[1:]) for back in reversed(range((depth or 1) - 1))]
         shared = key not in self._table.offsets
         return [*earlier, ((last, 0, shared), key[1:] if shared else key)]
@@ -126,7 +133,7 @@ class Reader:
                 ids = plan.ids
                 if origin and plan.steps is not None:
                     ids = ids + np.minimum(plan.steps - 1, origin) * timeline.streams
-                trails[origin] = windows.history(timeline.edges, timeline.clock, ids, self._depth)
+                trails[origin] = windows.history(timeline, ids, self._depth)
             found = trails[origin][-1 - back]
             cells[number] = twins.successors(found) if twins and successor else found
         return cells
@@ -160,6 +167,8 @@ class Reader:
 
         Without ``reuse``, no memory is kept for another batch of this size.
         """
+        if plan.horizon is not None and plan.horizon[0] != self._steps:
+            return self._for_steps(plan.horizon[0]).gather(plan, pinned, reuse)
         table, lead = self._table, self.lead(plan)
         layout = self._layouts.get((lead, pinned))
         if layout is None:
@@ -218,7 +227,19 @@ class Reader:
         batch = new_batch(nodes[0], sizes[0], device)
         for marks in self._marks:
             marks.apply(batch, plan, self._table.upload)
+        if self._named:
+            self._name_dimensions(batch, len(layout.lead))
         return batch
+
+    def _name_dimensions(self, batch: Any, lead: int) -> None:
+        """Give back the names that the rows' own batch dimensions were written with."""
+        names = self._schema.names
+        has_time = any("time" in each for each in names.values())
+        leading = [None] if lead == 1 else [None, None if has_time else "time"]
+        batch.names = [*leading, *names.get((), [None] * len(self._row_dims))]
+        for key, each in names.items():
+            if key:
+                batch.get(key).names = [*leading, *each]
 
 
 class ObjectReader(Reader):

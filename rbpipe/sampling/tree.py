@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rbpipe.atomic import Change
 from rbpipe.native import (
     address_of,
     derive,
@@ -106,15 +107,15 @@ def _admit(
     streams: Any,
 ) -> None:
     """Give the rows written since the last call the largest priority among the others."""
-    root = levels[-1]
+    root, evicted = levels[-1], 0.0
     for stream in streams:
-        start, head = max(admitted[stream], clock[stream, TAIL]), clock[stream, HEAD]
-        evicted = 0.0
-        for position in range(start, head):
+        for position in range(max(admitted[stream], clock[stream, TAIL]), clock[stream, HEAD]):
             slot = stream * length + position % length
             evicted, nodes[HIGH, slot] = max(evicted, nodes[HIGH, slot]), 0.0
-        if evicted >= nodes[HIGH, root] > 0:
-            _refresh_rows(nodes, low, levels, length, stream, start, head)
+    if evicted >= nodes[HIGH, root] > 0:
+        for stream in streams:
+            start = max(admitted[stream], clock[stream, TAIL])
+            _refresh_rows(nodes, low, levels, length, stream, start, clock[stream, HEAD])
     priority = nodes[HIGH, root] or 1.0
     tree = (nodes, low, legal, levels, settings, edges, clock, length)
     for stream in streams:
@@ -150,6 +151,25 @@ def _weigh_all(
 
 
 @kernel
+def _weigh_around(
+    nodes: Any,
+    low: Any,
+    legal: Any,
+    levels: Any,
+    settings: Any,
+    edges: Any,
+    clock: Any,
+    length: int,
+    ids: Any,
+) -> None:
+    """Weigh the windows that include these rows or the ones after them."""
+    tree = (nodes, low, legal, levels, settings, edges, clock, length)
+    for row in ids:
+        position, stream = divmod(row, len(clock))
+        _weigh(*tree, stream, position - int(settings[WINDOW]) + 1, position + 2)
+
+
+@kernel
 def first_invalid(priorities: np.ndarray) -> int:
     for i, priority in enumerate(priorities):
         if not 0 <= priority <= LARGEST_PRIORITY:
@@ -181,7 +201,7 @@ def _update(
             prefetch(address_of(low) + 8 * (touched[i] // FAN))
     for i, slot in enumerate(touched):
         if slot >= 0:
-            nodes[HIGH, slot] = priority = np.float64(priorities[i])
+            nodes[HIGH, slot] = priority = priorities[i]
             if settings[WINDOW] == 1 or legal[slot]:
                 nodes[MASS, slot] = (priority + settings[EPS]) ** settings[ALPHA]
             touched[count] = slot
@@ -207,11 +227,14 @@ def _draw(
     key: int,
     position: int,
     beta: float,
+    picks: Any,
     weights: Any,
-) -> np.ndarray:
-    """Row ids by mass, with their importance in ``weights``; or no ids if no row has any mass."""
+) -> bool:
+    """Row ids by mass, with their importance in ``weights``. False if no row has any mass."""
     mass, key, before = nodes[MASS], derive(key, position), np.zeros(FAN)
-    picks = np.zeros(len(weights) if mass[levels[-1]] > 0 else 0, np.int64)
+    if not mass[levels[-1]] > 0:
+        return False
+    picks[:] = 0
     targets = np.empty(len(picks))
     for i in range(len(picks)):
         targets[i] = random_fraction(key, i) * mass[levels[-1]]
@@ -233,11 +256,11 @@ def _draw(
     for i, slot in enumerate(picks):
         weights[i] = (low[-FAN] / mass[slot]) ** beta if beta else 1.0
         picks[i] = id_in_slot(clock, length, slot)
-    return picks
+    return True
 
 
 class Tree:
-    """The caller holds the arena's lock."""
+    """Reads the tree, and prepares changes to it. The caller holds the arena's lock."""
 
     def __init__(self, directory: Directory, timeline: Timeline, eps: float, padded: bool) -> None:
         self._timeline = timeline
@@ -279,26 +302,25 @@ class Tree:
     def is_tuned(self, alpha: float, window: int) -> bool:
         return bool(self._settings.item(ALPHA) == alpha and self._settings.item(WINDOW) == window)
 
-    def tune(self, alpha: float, window: int) -> None:
-        self._settings[ALPHA], self._settings[WINDOW] = alpha, window
+    def tune(self, change: Change, alpha: float, window: int) -> None:
+        change.put(self._settings, [ALPHA, WINDOW], [alpha, window])
         if len(self._timeline):
-            self.rebuild()
+            self.rebuild(change)
 
-    def admit(self, streams: np.ndarray) -> None:
-        _admit(*self._state, *self._rows, self._admitted, streams)
+    def admit(self, change: Change, streams: np.ndarray) -> None:
+        change.run(_admit, *self._state, *self._rows, self._admitted, streams)
 
-    def rebuild(self) -> None:
-        _weigh_all(*self._state, *self._rows)
-        self.admit(np.arange(self._timeline.streams))
+    def rebuild(self, change: Change) -> None:
+        change.run(_weigh_all, *self._state, *self._rows)
+        self.admit(change, np.arange(self._timeline.streams))
 
-    def edges_changed(self, ids: np.ndarray) -> None:
-        window = int(self._settings[WINDOW])
-        for position, stream in zip(*np.divmod(ids, self._timeline.streams), strict=True):
-            _weigh(*self._state, *self._rows, stream, position - window + 1, position + 2)
+    def edges_changed(self, change: Change, ids: np.ndarray) -> None:
+        change.run(_weigh_around, *self._state, *self._rows, ids)
 
-    def update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+    def update(self, change: Change, ids: np.ndarray, priorities: np.ndarray) -> None:
         """Set the priorities of those rows that are still held. For a repeat, the last wins."""
-        _update(*self._state, *self._rows[1:], ids, priorities)
+        ids = ids if ids.flags.writeable else ids.copy()
+        change.run(_update, *self._state, *self._rows[1:], ids, priorities.astype(np.float64))
 
     def priorities(self, ids: np.ndarray) -> np.ndarray:
         return self._nodes[HIGH, self._timeline.slots_of(ids)]
@@ -306,5 +328,8 @@ class Tree:
     def draw(
         self, key: int, position: int, count: int, beta: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        weights, tree = np.empty(count, np.float32), (self._nodes, self._low, self._levels)
-        return _draw(*tree, *self._rows[1:], key, position, beta, weights), weights
+        """Row ids and their importance weights; no ids if no row has any mass."""
+        ids, weights = np.empty(count, np.int64), np.empty(count, np.float32)
+        tree = (self._nodes, self._low, self._levels)
+        found = _draw(*tree, *self._rows[1:], key, position, beta, ids, weights)
+        return ids if found else ids[:0], weights

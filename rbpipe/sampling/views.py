@@ -1,13 +1,26 @@
 """Fields that are computed from neighbouring rows when a batch is read."""
 
-from rbpipe.arguments import KeyLike, amount, as_key, count
+import functools
+from typing import Any, ClassVar
+
+from rbpipe.arguments import MOST_AT_ONCE, Key, KeyLike, amount, as_key, count
+from rbpipe.settings import Settable, Setting, Use
+
+_steps = functools.partial(count, most=MOST_AT_ONCE)
 
 
-class View:
+def _name(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {value!r}.")
+    return value
+
+
+class View(Settable):
     """``NStep`` or ``FrameStack``."""
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(repr, vars(self).values()))})"
+        values = (repr(getattr(self, name)) for name in self._SETTINGS)
+        return f"{type(self).__name__}({', '.join(values)})"
 
 
 class NStep(View):
@@ -18,16 +31,22 @@ class NStep(View):
     ``gamma ** steps``, or 0 if the episode terminated. So the target is
     ``reward + discount * value(next observation)``.
 
+    ``n`` and ``gamma`` can be set at any time, and hold from the next batch that is planned.
+
     Args:
         n: The most steps to sum.
         gamma: The discount of one step.
         discount_key: Where to put the discount.
     """
 
+    _SETTINGS: ClassVar = {
+        "n": Setting(_steps, Use.SHARDS),
+        "gamma": Setting(functools.partial(amount, most=1), Use.SHARDS),
+        "discount_key": Setting(_name, Use.ROWS),
+    }
+
     def __init__(self, n: int, gamma: float, *, discount_key: str = "discount") -> None:
-        self.n = count("n", n)
-        self.gamma = amount("gamma", gamma, most=1)
-        self.discount_key = discount_key
+        self.n, self.gamma, self.discount_key = n, gamma, discount_key
 
 
 class FrameStack(View):
@@ -40,6 +59,11 @@ class FrameStack(View):
         n: How many frames to stack.
     """
 
+    _SETTINGS: ClassVar = {
+        "key": Setting(lambda _, key: as_key(key), Use.ROWS),
+        "n": Setting(_steps, Use.ROWS),
+    }
+
     def __init__(self, key: KeyLike, n: int) -> None:
-        self.key = as_key(key)
-        self.n = count("n", n)
+        self.key: Key = as_key(key)
+        self.n = n

@@ -9,11 +9,15 @@ import torch
 from rbpipe.batch import BUFFER_ID, PADDING, ROW_ID, Batch
 from rbpipe.sampling.tree import LARGEST_PRIORITY, first_invalid
 from rbpipe.schema import Shape
+from rbpipe.timeline import Timeline
+from rbpipe.values import dense
 
 
 def _on_host(values: Any) -> np.ndarray:
     if not isinstance(values, torch.Tensor):
         return np.asarray(values)
+    if type(values) is not torch.Tensor or not values.data_ptr():
+        values = dense(("The argument",), values)
     if values.dtype is torch.bfloat16:
         values = values.float()
     return values.numpy(force=values.requires_grad or not values.is_cpu)
@@ -78,6 +82,19 @@ def first_steps_if_per_slice(rows: np.ndarray, priority: Any) -> np.ndarray:
     return rows[:, 0] if per_slice else rows
 
 
+def ids_in_slots(timeline: Timeline, slots: Any) -> tuple[np.ndarray, Shape | None]:
+    """The rows that ``buffer[slots]`` means, and the shape of ``slots`` unless it is a slice."""
+    if isinstance(slots, slice):
+        ids = timeline.ids_in(np.arange(*slots.indices(timeline.slot_count())))
+        return ids[ids != PADDING], None
+    wanted = integers(slots, "Slots (to read a field, use buffer[:][key])")
+    shape, wanted = wanted.shape, wanted.ravel()
+    ids = timeline.ids_in(np.where(wanted < 0, wanted + timeline.slot_count(), wanted))
+    if len(vacant := wanted[ids == PADDING]):
+        raise IndexError(f"Slot {vacant[0]} holds no row; {len(timeline)} others do.")
+    return ids, shape
+
+
 def check_occupied(slots: np.ndarray, ids: np.ndarray) -> None:
     if len(vacant := slots[(ids == PADDING) & (slots != PADDING)]):
         raise IndexError(f"Slot {vacant[0]} holds no row, so it has no priority.")
@@ -101,11 +118,11 @@ def choose_streams(
                 "LazyTensorStorage(max_size, ndim=2, streams=...)."
             )
         total = given
-    streams = np.arange(total) if stream is None else integers(stream, "Streams").reshape(-1)
+    streams = np.arange(total) if stream is None else integers(stream, "Streams").flatten()
     if stream is not None:
         if len(outside := streams[(streams < 0) | (streams >= total)]):
             raise IndexError(f"There is no stream {outside[0]}: the storage has 0 to {total - 1}.")
-        if len(set(streams.tolist())) < len(streams):
+        if len(streams) > 1 and len(np.unique(streams)) < len(streams):
             raise ValueError(f"stream={streams.tolist()} names a stream twice.")
     if given is not None and given != len(streams):
         raise ValueError(

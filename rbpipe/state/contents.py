@@ -2,26 +2,26 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from rbpipe.arguments import Key
+from rbpipe.atomic import Change, Result, atomically
 from rbpipe.episodes import EpisodeRule
 from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.reader import ObjectReader, Reader
 from rbpipe.sampling.samplers import PrioritizedSampler, Sampler
 from rbpipe.sampling.views import FrameStack, NStep, View
 from rbpipe.schema import Schema
+from rbpipe.settings import Use, own
 from rbpipe.state import forks
 from rbpipe.state.limiter import RateLimiter, Waiters
-from rbpipe.storage.arena import Directory
-from rbpipe.storage.counters import DIRTY, DRAWN, LIVE, WRITTEN
+from rbpipe.storage.arena import Arena, Directory
+from rbpipe.storage.counters import DRAWN, FINISHED, LIVE, WRITTEN
 from rbpipe.storage.kinds import Storage
 from rbpipe.storage.shared import SharedArena
 from rbpipe.storage.table import Table, describe
 from rbpipe.storage.twins import twin_keys
 from rbpipe.timeline import Geometry
-
-Result = TypeVar("Result")
 
 
 class Parts(NamedTuple):
@@ -34,7 +34,7 @@ class Parts(NamedTuple):
 
 
 class Contents:
-    """The arena and its parts. ``lock`` guards both, in every thread and process."""
+    """The arena and its parts. Read them inside ``hold``, and alter them through ``change``."""
 
     def __init__(
         self,
@@ -48,6 +48,9 @@ class Contents:
         _check_combination(storage, sampler, views)
         self.storage, self.sampler, self.views, self.limiter = storage, sampler, views, limiter
         self.decode = decode
+        self.nstep = next((view for view in views if isinstance(view, NStep)), None)
+        self.view_names = list(map(repr, views))  # as first set, since n and gamma may be annealed
+        self.is_blueprint = False  # whether the rows are in Ray's shards instead
         self.window = sampler._slices._window(batch_size) if sampler._slices and batch_size else 1
         self.arena = storage._arena()
         self.closed = False
@@ -65,6 +68,8 @@ class Contents:
     def _start(self) -> None:
         self.parts: Parts | None = None
         self.lock, self.counters = self.arena.lock, self.arena.counters
+        self.hold: Callable[..., Any] = self.lock.hold
+        own(self, self.storage, self.sampler, self.limiter, *self.views)
         self.waiters: Waiters = Waiters(polls=self.arena.shared)
         # Batches that are planned but not yet handed out. Each must show the rows as they were.
         self.tickets: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -73,20 +78,38 @@ class Contents:
         forks.watch(self)
 
     def _adopt(self, directory: Directory) -> None:
-        rule = self._rule(Schema.from_json(directory.meta["schema"])).to_json()
+        rule = self.rule_for(Schema.from_json(directory.meta["schema"])).to_json()
         stored_rule, directory.meta["rule"] = directory.meta["rule"], rule
         parts = self.open(directory)
         if rule != stored_rule:
-            for ids in parts.table.kept_ids():
-                parts.table.mark_edges(ids)
+            parts.table.mark_all_edges()
         self.counters[WRITTEN] = len(parts.table.timeline)
-        self.publish(parts)
+        atomically(parts.planner.tune, self.window)
+        atomically(self.publish, parts)
+
+    @property
+    def use(self) -> Use:
+        if self.closed:
+            return Use.NONE
+        return Use.SHARDS if self.is_blueprint else Use.ROWS if self.current() else Use.BUFFER
+
+    def setting_changed(self) -> None:
+        def prepare(change: Change) -> None:
+            if self.parts is None:
+                self.view_names = list(map(repr, self.views))
+            if not self.arena.is_copy:
+                self.arena.announce(change)
+
+        self.change(prepare)
+
+    def current(self) -> Parts | None:
+        return self.hold(getattr, self, "parts")
 
     @property
     def needs_episodes(self) -> bool:
         return self.sampler._slices is not None or bool(self.views)
 
-    def _rule(self, schema: Schema) -> EpisodeRule:
+    def rule_for(self, schema: Schema) -> EpisodeRule:
         if self.storage.device is not None and not self.needs_episodes:
             return EpisodeRule()  # reading the flags back would make every write wait for the GPU
         slices = self.sampler._slices
@@ -100,8 +123,9 @@ class Contents:
             )
         return rule
 
-    def draft(self, schema: Schema, streams: int) -> Parts:
-        """New, empty parts. The buffer is unchanged until they are published."""
+    def draft(self, change: Change, schema: Schema, streams: int) -> Parts:
+        """New, empty parts, which nobody sees unless the change publishes them."""
+        _check_combination(self.storage, self.sampler, self.views, in_use=True)
         length = self.storage.max_size // streams
         if not length:
             raise ValueError(f"max_size={self.storage.max_size} is less than {streams} streams.")
@@ -112,40 +136,44 @@ class Contents:
         )
         twins: list[Key] = twin_keys(schema, self.storage.share_next)
         meta = describe(
-            Geometry(streams, length, length + history), schema, twins, self._rule(schema)
+            Geometry(streams, length, length + history), schema, twins, self.rule_for(schema)
         )
         directory = Directory(self.arena, meta)
-        try:
-            parts = self.open(directory)
-        except BaseException:
-            self.arena.discard(directory)
-            raise
+        change.afterwards(lambda: self.arena.discard(directory))
+        parts = self.open(directory)
+        atomically(parts.planner.tune, self.window)
         return parts
 
     def open(self, directory: Directory) -> Parts:
         table, slices = self.storage._table(directory), self.sampler._slices
-        lookahead = next((view.n for view in self.views if isinstance(view, NStep)), None)
         kind = ObjectReader if self.storage.holds_objects else Reader
         reader = kind(table, slices, self.views, self.decode)
         plain = kind(table, decode=self.decode) if self.needs_episodes else reader
-        return Parts(table, Planner(table, self.sampler, lookahead), reader, plain)
+        return Parts(table, Planner(table, self.sampler, self.nstep), reader, plain)
 
     def _reopen(self, directory: Directory) -> None:
         self.parts = self.open(directory)
 
-    def publish(self, parts: Parts) -> None:
-        parts.planner.tune(self.window)
-        self.arena.publish(parts.table.directory)
-        self.parts = parts
+    def publish(self, change: Change, parts: Parts) -> None:
+        self.arena.publish(change, parts.table.directory)
+        change.assign(self, parts=parts)
 
     def retune(self, window: int) -> None:
         """Reweigh the tree for another slice length or alpha. No result changes by it."""
+
+        def prepare(change: Change, planner: Planner) -> None:
+            self.arena.guard(change)
+            planner.tune(change, window)
+
         assert self.parts is not None
-        self.change(self.parts.planner.tune, window)
+        atomically(prepare, self.parts.planner)
+
+    def held(self) -> int:
+        """How many rows there are. The caller holds the lock."""
+        return 0 if self.parts is None else len(self.parts.table.timeline)
 
     def __len__(self) -> int:
-        with self.lock:
-            return 0 if self.parts is None else len(self.parts.table.timeline)
+        return self.hold(self.held)
 
     def check_open(self) -> None:
         if self.closed:
@@ -171,59 +199,66 @@ class Contents:
         if self.arena.on_disk and self.arena.stale_rows:
             self.check_copy()
 
-    def change(self, action: Callable[..., Result], *args: Any) -> Result:
-        """Run ``action`` so that an interruption leaves a mark. The caller holds the lock."""
-        counters = self.counters
-        counters[DIRTY] = 1
-        try:
-            result = action(*args)
-        except BaseException:
-            self.repair()
-            raise
-        counters[DIRTY] = 0
+    def check_not_interrupting(self) -> None:
+        """The interrupted call goes on afterwards, with what it has read of the old rows."""
+        if self.lock.is_held_here():
+            raise RuntimeError(
+                "This signal handler has interrupted a call on the same buffer, so it cannot "
+                "change the rows or priorities. It may save, finish or close the buffer. For "
+                "anything else, set a flag in the handler and act on that in your loop."
+            )
+
+    def change(self, prepare: Callable[..., Result], *args: Any) -> Result:
+        """Under the lock, take all the steps that ``prepare(change, *args)`` lists, or none."""
+        return self.hold(atomically, self._waking, prepare, args)
+
+    def _waking(self, change: Change, prepare: Callable[..., Result], args: Any) -> Result:
+        result = prepare(change, *args)
+        self.waiters.wake(change)
         return result
 
-    def before_rows_change(self, appending: int | None) -> None:
+    def before_rows_change(self, change: Change, appending: int | None) -> None:
         """Let planned batches take their rows first: all, or those an append may overwrite."""
-        counters = self.counters
-        if counters[DRAWN]:
-            counters[LIVE] = 1
-            if self.tickets:
-                for ticket in list(self.tickets):
-                    ticket.protect(appending)
-        self.arena.announce_change(to_rows=True)
+        if self.counters[DRAWN] and self.tickets:
+            for ticket in list(self.tickets):
+                ticket.protect(appending)
+        self.announce_rows(change)
+
+    def announce_rows(self, change: Change) -> None:
+        self.arena.announce(change, to_rows=True)
+        if self.counters[DRAWN]:
+            change.put(self.counters, LIVE, 1)
 
     def repair(self) -> None:
-        """Derive everything afresh from the rows, after a change that stopped part-way."""
+        """Derive everything afresh from the rows, after a process was killed in a change."""
         if self.parts is not None:
             self.parts.table.repair()
             if self.parts.planner.tree is not None:
-                self.parts.planner.tree.rebuild()
-        self.counters[DIRTY] = 0
+                atomically(self.parts.planner.tree.rebuild)
 
-    def close(self) -> None:
-        with self.lock:
-            self.closed, self.parts = True, None
-            self.storage.in_use = False
-            if isinstance(self.sampler, PrioritizedSampler):
-                self.sampler.__dict__.update(self.sampler.__getstate__())
-            # Dropping the arena gives back this process's share of its memory and files.
-            counters = list(self.counters)
-            self.arena = Storage._arena(self.storage)
-            self.arena.counters = self.counters = counters
-            self.lock = self.arena.lock
-        self.waiters.wake()
+    def finish(self, change: Change) -> None:
+        self.check_open()
+        change.put(self.counters, FINISHED, 1)
+
+    def close(self, change: Change) -> None:
+        # Dropping the arena gives back this process's share of its memory and files.
+        arena = Arena()
+        arena.counters = list(self.counters)
+        change.assign(self, closed=True, parts=None, arena=arena, counters=arena.counters)
+        change.assign(self, lock=arena.lock, hold=arena.lock.hold)
+        change.assign(self.storage, in_use=False)
+        if isinstance(self.sampler, PrioritizedSampler):
+            change.assign(self.sampler, **self.sampler.__getstate__())
 
     def after_fork(self) -> None:
         """In the child, which has none of the threads that planned or waited."""
         self.tickets, self.waiters = weakref.WeakSet(), Waiters(polls=self.arena.shared)
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("parts", "lock", "counters", "tickets")
+        local = ("parts", "lock", "hold", "counters", "tickets")
         state = {name: value for name, value in self.__dict__.items() if name not in local}
         if self.parts is not None and not self.arena.shared:
-            with self.lock:
-                state["directory"] = self.parts.table.directory.__getstate__()
+            state["directory"] = self.hold(self.parts.table.directory.__getstate__)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -238,12 +273,16 @@ class Contents:
             self._reopen(directory)
 
 
-def _check_combination(storage: Storage, sampler: Sampler, views: Sequence[View]) -> None:
+def _check_combination(
+    storage: Storage, sampler: Sampler, views: Sequence[View], in_use: bool = False
+) -> None:
     expected = (("storage", storage, Storage), ("sampler", sampler, Sampler))
     for name, value, kind in (*expected, *(("view", view, View) for view in views)):
         if not isinstance(value, kind):
             raise TypeError(f"The {name} must be an instance of one of rbpipe's, not {value!r}.")
-    if storage.in_use:
+    storage._check()
+    sampler._check()
+    if storage.in_use and not in_use:
         raise ValueError("This storage serves another buffer. Create one for each.")
     if storage.holds_objects and (sampler._slices or views):
         raise ValueError(

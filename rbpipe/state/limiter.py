@@ -1,12 +1,14 @@
 """Making writers and samplers wait for each other."""
 
-import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-from rbpipe.arguments import amount, count
+from rbpipe.arguments import count, optional_amount
+from rbpipe.atomic import Change
+from rbpipe.settings import Settable, Setting, Use
 from rbpipe.storage.counters import LARGEST_BATCH, LARGEST_WRITE, SAMPLED, WRITTEN
+from rbpipe.threads import Bell
 
 _FIRST_POLL, _LONGEST_POLL = 1e-4, 5e-3
 
@@ -19,7 +21,13 @@ class WaitTimeout(TimeoutError):
     """A wait ran out, as opposed to a ``TimeoutError`` that a stage raised."""
 
 
-class RateLimiter:
+def _ratio(name: str, value: Any) -> float | None:
+    if (ratio := optional_amount(name, value)) == 0:
+        raise ValueError(f"{name} must be above 0. For no ratio, pass None.")
+    return ratio
+
+
+class RateLimiter(Settable):
     """Holds sampling back until there are enough rows, and keeps both sides near a ratio.
 
     With ``surplus = samples_per_insert * (rows written - min_size) - rows sampled``, a write waits
@@ -33,6 +41,13 @@ class RateLimiter:
         timeout: Seconds after which a wait raises ``TimeoutError``. By default there is no limit.
     """
 
+    _SETTINGS: ClassVar = {
+        "samples_per_insert": Setting(_ratio, Use.SHARDS),
+        "min_size": Setting(count, Use.SHARDS),
+        "tolerance": Setting(optional_amount, Use.SHARDS),
+        "timeout": Setting(optional_amount),
+    }
+
     def __init__(
         self,
         samples_per_insert: float | None = None,
@@ -41,16 +56,14 @@ class RateLimiter:
         *,
         timeout: float | None = None,
     ) -> None:
+        self.samples_per_insert, self.min_size = samples_per_insert, min_size
+        self.tolerance, self.timeout = tolerance, timeout
         if (samples_per_insert is None) != (tolerance is None):
             raise ValueError("Give samples_per_insert and tolerance together, or neither.")
-        self.samples_per_insert = samples_per_insert and amount(
-            "samples_per_insert", samples_per_insert
-        )
-        if self.samples_per_insert == 0:
-            raise ValueError("samples_per_insert must be above 0. For no ratio, pass None.")
-        self.min_size = count("min_size", min_size)
-        self.tolerance = None if tolerance is None else amount("tolerance", tolerance)
-        self.timeout = None if timeout is None else amount("timeout", timeout)
+
+    def __repr__(self) -> str:
+        settings = (f"{name}={getattr(self, name)}" for name in self._SETTINGS)
+        return f"RateLimiter({', '.join(settings)})"
 
     def _check_capacity(self, capacity: int) -> None:
         if self.min_size > capacity:
@@ -61,8 +74,10 @@ class RateLimiter:
 
     def _check_sizes(self, counters: Any, write: int = 1, batch: int = 1) -> None:
         """Both sides can be stuck at once only if one step of each spans the whole band."""
-        if self.samples_per_insert is None or self.tolerance is None:
+        if self.samples_per_insert is None:
             return
+        if self.tolerance is None:
+            raise ValueError("The limiter has a samples_per_insert, so set its tolerance too.")
         write, batch = max(write, counters[LARGEST_WRITE]), max(batch, counters[LARGEST_BATCH])
         needed = (write * self.samples_per_insert + batch) / 2
         if needed > self.tolerance:
@@ -104,30 +119,34 @@ class Waiters:
 
     def __init__(self, polls: bool) -> None:
         self._polls = polls
-        self._changed = threading.Condition()
-        self.count = 0
+        self._bells: set[Bell] = set()
+
+    @property
+    def count(self) -> int:
+        return len(self._bells)
 
     def wait(self, attempt: Callable[[], Any], deadline: float | None, what: str) -> Any:
         """Call ``attempt`` after each change, until it returns something other than None."""
-        pause = _FIRST_POLL
-        with self._changed:
-            self.count += 1
-            try:
-                while (result := attempt()) is None:
-                    left = None if deadline is None else deadline - time.monotonic()
-                    if left is not None and left <= 0:
-                        raise WaitTimeout(f"Timed out waiting for {what}.")
-                    self._changed.wait(min(pause, left or pause) if self._polls else left)
-                    pause = min(2 * pause, _LONGEST_POLL)
-                return result
-            finally:
-                self.count -= 1
+        if (result := attempt()) is not None:
+            return result
+        pause, bell = _FIRST_POLL, Bell()
+        try:
+            self._bells.add(bell)
+            while True:
+                bell.reset()
+                if (result := attempt()) is not None:
+                    return result
+                left = None if deadline is None else deadline - time.monotonic()
+                if left is not None and left <= 0:
+                    raise WaitTimeout(f"Timed out waiting for {what}.")
+                bell.wait(min(pause, left or pause) if self._polls else left)
+                pause = min(2 * pause, _LONGEST_POLL)
+        finally:
+            self._bells.discard(bell)
 
-    def wake(self) -> None:
-        """Call without the buffer's lock, which a waiter takes inside this one."""
-        if self.count:
-            with self._changed:
-                self._changed.notify_all()
+    def wake(self, change: Change) -> None:
+        for bell in self._bells.copy():
+            change.call(bell.ring, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Waiters, (self._polls,)

@@ -1,16 +1,18 @@
 """Every way to change a buffer's rows and priorities. Each checks all of its input first."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tensordict import is_tensor_collection
 
 from rbpipe.arguments import Key, KeyLike
+from rbpipe.atomic import Change
 from rbpipe.batch import Batch, RowList
+from rbpipe.episodes import EpisodeRule
 from rbpipe.sampling.samplers import PrioritizedSampler
-from rbpipe.schema import Columns, Rows, Schema, Shape, lookup
+from rbpipe.schema import Columns, Rows, Schema, Shape, is_one_array, is_record, lookup
 from rbpipe.state.addressing import (
     check_occupied,
     choose_streams,
@@ -24,10 +26,26 @@ from rbpipe.state.contents import Contents, Parts
 from rbpipe.state.limiter import BufferFinished, deadline_after
 from rbpipe.storage.counters import ERA, FINISHED, WRITTEN
 from rbpipe.storage.objects import OBJECTS, independent
-from rbpipe.storage.table import as_bytes
-from rbpipe.timeline import CLOSED, HEAD
+from rbpipe.storage.table import Table
+from rbpipe.timeline import Runs
 
 _FIRST = np.zeros(1, np.int64)
+
+
+class _Write(NamedTuple):
+    """Checked rows: ``count`` for each stream, from its ``sources`` row of the columns on."""
+
+    schema: Schema
+    total_streams: int
+    columns: Columns
+    streams: np.ndarray
+    sources: np.ndarray
+    count: int  # type: ignore[assignment]
+    priorities: np.ndarray | None
+
+
+class _LaidOutMeanwhile(Exception):
+    """Another writer or a load has replaced the table that a write was checked against."""
 
 
 class Writer:
@@ -45,54 +63,58 @@ class Writer:
             if packable and 0 <= stream_number < table.timeline.streams:
                 record = table.pack(row)  # type: ignore[misc]
                 if record is not None:
-                    return self._append(1, self._append_record, record, stream_number)
+                    try:
+                        return self._append(1, self._append_record, table, record, stream_number)
+                    except _LaidOutMeanwhile:
+                        pass
         slots = self._write([row] if self.contents.storage.holds_objects else row, 0, stream, mask)
         return slots if slots.ndim else int(slots)
 
     def extend(self, rows: Any, stream: Any) -> torch.Tensor:
         return self._write(rows, 1, stream, None)
 
-    def _append(self, rows: int, action: Callable[..., Any], *args: Any) -> Any:
-        """Run an append when the limiter allows it."""
+    def _change(self, prepare: Callable[..., Any], *args: Any) -> Any:
+        self.contents.check_not_interrupting()
+        return self.contents.change(prepare, *args)
+
+    def _append(self, rows: int, prepare: Callable[..., Any], *args: Any) -> Any:
+        """Make an append when the limiter allows it."""
         contents = self.contents
         if contents.limiter is None:
-            result = self._try_append(rows, action, args)
-        else:
-            deadline = deadline_after(contents.limiter.timeout)
-            what = "the rate limiter to allow a write; nothing was written"
-            result = contents.waiters.wait(
-                lambda: self._try_append(rows, action, args), deadline, what
-            )
-        contents.waiters.wake()
+            return self._change(self._try_append, rows, prepare, args)
+        return contents.waiters.wait(
+            lambda: self._change(self._try_append, rows, prepare, args),
+            deadline_after(contents.limiter.timeout),
+            "the rate limiter to allow a write; nothing was written",
+        )
+
+    def _try_append(self, change: Change, rows: int, prepare: Callable[..., Any], args: Any) -> Any:
+        contents = self.contents
+        counters, limiter = contents.counters, contents.limiter
+        if contents.closed or contents.read_only or counters[FINISHED]:
+            contents.check_writable()
+            raise BufferFinished("finish() was called, so the buffer takes no more rows.")
+        if limiter is not None and not limiter._may_write(counters, contents.held(), rows):
+            return None
+        contents.before_rows_change(change, rows)
+        result = prepare(change, *args)
+        change.put(counters, WRITTEN, counters[WRITTEN] + rows)
         return result
 
-    def _try_append(self, rows: int, action: Callable[..., Any], args: Any) -> Any:
-        contents = self.contents
-        with contents.lock:
-            counters, limiter = contents.counters, contents.limiter
-            if contents.closed or contents.read_only or counters[FINISHED]:
-                contents.check_writable()
-                raise BufferFinished("finish() was called, so the buffer takes no more rows.")
-            if limiter is not None and not limiter._may_write(counters, len(contents), rows):
-                return None
-            contents.before_rows_change(rows)
-            result = contents.change(action, *args)
-            counters[WRITTEN] += rows
-            return result
-
-    def _append_record(self, record: bytes, stream: int) -> int:
-        table, planner, _, _ = self.contents.parts  # type: ignore[misc]
-        slot = table.append_record(record, stream)
-        if planner.tree is not None:
-            planner.tree.admit(_FIRST + stream if stream else _FIRST)
+    def _append_record(self, change: Change, table: Table, record: bytes, stream: int) -> int:
+        parts = self.contents.parts
+        if parts is None or parts.table is not table:
+            raise _LaidOutMeanwhile
+        slot = table.append_record(change, record, stream)
+        if parts.planner.tree is not None:
+            parts.planner.tree.admit(change, _FIRST + stream if stream else _FIRST)
         return slot
 
     def _write(self, data: Any, time_dims: int, stream: Any, mask: Any) -> torch.Tensor:
         contents = self.contents
         contents.check_writable()
         stream_dims = stream_axes(self._flat, stream, mask)
-        with contents.lock:
-            parts = contents.parts
+        parts = contents.current()
         known = parts and parts.table.schema
         schema, columns, lead = self._columns(data, stream_dims, time_dims, known)
         count = lead[-1] if time_dims else 1
@@ -107,10 +129,14 @@ class Writer:
         if not len(streams):
             return torch.zeros(0, dtype=torch.int64)
         priorities = self._written_priorities(schema, columns, picked, count)
-        write = (schema, total, columns, streams, picked * count, count, priorities)
-        slots = self._append(len(streams) * count, self._append_columns, *write)
-        if slots is False:
+        if known is None and not time_dims and contents.needs_episodes:
+            _refuse_whole_episode(contents.rule_for(schema), schema, columns)
+        write = _Write(schema, total, columns, streams, picked * count, count, priorities)
+        try:
+            slots = self._append(len(streams) * count, self._append_columns, write)
+        except _LaidOutMeanwhile:
             return self._write(data, time_dims, stream, mask)
+        self._sweep_text()
         return torch.from_numpy(slots.reshape((len(streams),) * stream_dims + (count,) * time_dims))
 
     def _columns(
@@ -118,7 +144,8 @@ class Writer:
     ) -> tuple[Schema | None, Columns, Shape]:
         """The write as checked columns. The schema is None if it holds no row."""
         if self.contents.storage.holds_objects:
-            if isinstance(data, str | bytes) or (type(data) is dict and time_dims):
+            is_one_row = isinstance(data, Mapping | str | bytes) or is_record(data)
+            if is_one_row and not is_tensor_collection(data):
                 raise TypeError(
                     "extend() on a ListStorage takes a list of rows. For one, use add()."
                 )
@@ -127,7 +154,7 @@ class Writer:
         if time_dims and isinstance(data, list):
             if not data:
                 return None, {}, (0,)
-            if isinstance(data[0], Mapping) or is_tensor_collection(data[0]):
+            if _has_fields(data, schema):
                 return self._stack(data, stream_dims, schema)
         rows = Rows(data)
         lead = rows.leading(stream_dims + time_dims)
@@ -156,61 +183,57 @@ class Writer:
         rows = (picked[:, None] * count + np.arange(count)).ravel()
         return priorities_for(columns[key][rows], (len(rows),), schema.nodes[()])
 
-    def _append_columns(
-        self,
-        schema: Schema,
-        total: int,
-        columns: Columns,
-        streams: np.ndarray,
-        sources: np.ndarray,
-        count: int,
-        priorities: np.ndarray | None,
-    ) -> Any:
-        contents = self.contents
-        if contents.parts is None:
-            contents.publish(contents.draft(schema, total))
-        assert contents.parts is not None
-        table, planner, _, _ = contents.parts
-        timeline = table.timeline
+    def _append_columns(self, change: Change, write: _Write) -> np.ndarray:
+        contents, (schema, total, columns, streams, sources, count, priorities) = (
+            self.contents,
+            write,
+        )
+        parts = contents.parts or contents.draft(change, schema, total)
+        table, tree, timeline = parts.table, parts.planner.tree, parts.table.timeline
         if schema is not table.schema and (
             schema.differences(table.schema) or total != timeline.streams
         ):
-            contents.counters[WRITTEN] -= len(streams) * count
-            return False  # another writer's first rows came first: check against those
+            raise _LaidOutMeanwhile
         columns = table.encode(columns)
-        turns = self._wrap_points(contents.parts, columns, streams, sources, count)
+        placement = table.make_room(change, streams, sources, count)
+        turns = self._wrap_points(table, columns, write)
         if turns is not None:
             order = (sources[:, None] + (np.arange(count) + turns[:, None]) % count).ravel()
             columns = {key: column[order] for key, column in columns.items()}
             priorities = None if priorities is None else priorities[order]
-            for stream, turn in zip(streams, turns, strict=True):
-                timeline.restart(stream, timeline.clock[stream, HEAD] + turn)
-        table.append(columns, streams, sources, count)
-        slots = timeline.newest_slots(streams, count)
-        if planner.tree is not None:
-            planner.tree.admit(streams)
+            placement = placement._replace(positions=placement.positions + turns)
+            timeline.restart(change, streams, placement.positions)
+        table.append(change, columns, placement)
+        ends = placement.positions + placement.counts
+        if tree is not None:
+            tree.admit(change, streams)
             if priorities is not None:
-                planner.tree.update(timeline.ids_in(slots.ravel()), priorities)
-        if table.text is not None and table.text.overgrown:
-            table.sweep_text()
+                written = Runs((ends - count) * total + streams, np.full(len(streams), count))
+                tree.update(change, timeline.ids_of(written), priorities)
+        if parts is not contents.parts:
+            contents.publish(change, parts)
+        slots = timeline.slots_before(streams, ends, count)
         return slots if turns is None else np.sort(slots)
 
-    def _wrap_points(
-        self, parts: Parts, columns: Columns, streams: np.ndarray, sources: np.ndarray, count: int
-    ) -> np.ndarray | None:
+    def _wrap_points(self, table: Table, columns: Columns, write: _Write) -> np.ndarray | None:
         """For a write that fills an empty ring exactly, where each stream's oldest row is."""
-        timeline = parts.table.timeline
-        if count != timeline.length or len(streams) != timeline.streams or len(timeline):
+        timeline = table.timeline
+        if write.count != timeline.length or len(write.streams) != timeline.streams:
             return None
-        if not self.contents.needs_episodes:
+        if len(timeline) or not self.contents.needs_episodes:
             return None
-
-        def read(key: Key, rows: np.ndarray) -> np.ndarray:
-            return as_bytes(columns[key][rows]).cpu().numpy()
-
-        rule, steps = parts.table.rule, np.arange(count)
-        turns = np.array([rule.wrap_point(read, source + steps) for source in sources])
+        turns = table.rule.wrap_points(columns, timeline.streams, write.count)
         return turns if turns.any() else None
+
+    def _sweep_text(self, always: bool = False) -> None:
+        def sweep() -> None:
+            parts = self.contents.parts
+            if parts and parts.table.text is not None and (always or parts.table.text.overgrown):
+                parts.table.sweep_text()
+
+        parts = self.contents.parts
+        if parts is not None and parts.table.text is not None:
+            self.contents.hold(sweep)
 
     def update_rows(self, batch: Any, keys: KeyLike | Sequence[KeyLike]) -> int:
         contents = self.contents
@@ -227,27 +250,28 @@ class Writer:
         columns = schema.conform(rows, ids.shape, fields)
         ids = ids.ravel()
         last = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
-        with contents.lock:
-            last = last[self._written().table.timeline.holds(ids[last])]
-            if len(last):
-                contents.before_rows_change(None)
-                contents.change(self._update, ids[last], {k: c[last] for k, c in columns.items()})
-        return len(last)
 
-    def _update(self, ids: np.ndarray, columns: Columns) -> None:
-        table, planner, _, _ = self._written()
-        table.update(ids, table.encode(columns))
-        if planner.tree is not None and not columns.keys().isdisjoint(table.rule.keys):
-            planner.tree.edges_changed(ids)
-        if table.text is not None and table.text.overgrown:
-            table.sweep_text()
+        def prepare(change: Change) -> int:
+            table, planner, _, _ = self._written()
+            held = last[table.timeline.holds(ids[last])]
+            if len(held):
+                contents.before_rows_change(change, None)
+                encoded = table.encode({key: column[held] for key, column in columns.items()})
+                table.update(change, ids[held], encoded)
+                if planner.tree is not None and not columns.keys().isdisjoint(table.rule.keys):
+                    planner.tree.edges_changed(change, ids[held])
+            return len(held)
+
+        updated = self._change(prepare)
+        self._sweep_text()
+        return updated
 
     def _written(self) -> Parts:
-        with self.contents.lock:
-            self.contents.check_open()
-            if self.contents.parts is None:
-                raise IndexError("The buffer has never held a row, so there is none to update.")
-            return self.contents.parts
+        parts = self.contents.current()
+        self.contents.check_open()
+        if parts is None:
+            raise IndexError("The buffer has never held a row, so there is none to update.")
+        return parts
 
     def update_priority(self, target: Any, priority: Any) -> None:
         contents = self.contents
@@ -263,41 +287,65 @@ class Writer:
         if contents.sampler._slices is not None:
             rows = first_steps_if_per_slice(rows, priority)
         priorities = priorities_for(priority, rows.shape, row_dims)
-        with contents.lock:
-            table, planner, _, _ = contents.parts or self._written()
-            ids = rows.ravel()
-            if not by_id:
-                slots, ids = ids, table.timeline.ids_in(ids)
-                check_occupied(slots, ids)
-            assert planner.tree is not None
-            contents.arena.announce_change()
-            contents.change(planner.tree.update, ids, priorities)
+        self._change(self._set_priorities, rows.ravel(), by_id, priorities)
+
+    def _set_priorities(
+        self, change: Change, rows: np.ndarray, by_id: bool, priorities: np.ndarray
+    ) -> None:
+        table, planner, _, _ = self.contents.parts or self._written()
+        ids = rows if by_id else table.timeline.ids_in(rows)
+        if not by_id:
+            check_occupied(rows, ids)
+        assert planner.tree is not None
+        self.contents.arena.announce(change)
+        planner.tree.update(change, ids, priorities)
 
     def end_episodes(self, stream: Any) -> None:
         contents = self.contents
         contents.check_writable()
         if self._flat and stream is not None:
             raise ValueError("stream= needs a storage with ndim=2.")
-        with contents.lock:
+
+        def prepare(change: Change) -> None:
             if contents.parts is not None:
                 timeline = contents.parts.table.timeline
-                chosen = (
-                    slice(None) if stream is None else choose_streams(timeline.streams, stream)[1]
-                )
-                timeline.clock[chosen, CLOSED] = 1
+                timeline.end_episodes(change, choose_streams(timeline.streams, stream)[1])
+
+        contents.change(prepare)
 
     def empty(self) -> None:
         contents = self.contents
         contents.check_writable()
-        with contents.lock:
-            if contents.parts is not None:
-                contents.tickets.clear()
-                contents.before_rows_change(None)
-                contents.counters[ERA] += 1
-                contents.change(self._clear, contents.parts)
-        contents.waiters.wake()
 
-    def _clear(self, parts: Parts) -> None:
-        parts.table.clear()
-        if parts.planner.tree is not None:
-            parts.planner.tree.rebuild()
+        def prepare(change: Change) -> None:
+            if contents.parts is not None:
+                table, planner, _, _ = contents.parts
+                contents.announce_rows(change)
+                change.put(contents.counters, ERA, contents.counters[ERA] + 1)
+                table.clear(change)
+                if planner.tree is not None:
+                    planner.tree.rebuild(change)
+
+        self._change(prepare)
+        self._sweep_text(always=True)
+
+
+def _has_fields(rows: list[Any], schema: Schema | None) -> bool:
+    """Whether a list holds rows with named fields, and is not itself one bare array."""
+    first = rows[0]
+    if isinstance(first, Mapping) or is_tensor_collection(first):
+        return True
+    return is_record(first) and (not schema.bare if schema else not is_one_array(first))
+
+
+def _refuse_whole_episode(rule: EpisodeRule, schema: Schema, columns: Columns) -> None:
+    """One row whose every field has an axis, and whose flags are set only at the end of that."""
+    lengths = {field.shape[:1] for field in schema.fields.values()}
+    flags = [columns[key][0] for key in rule.ends]
+    if not flags or len(lengths) > 1 or lengths & {(), (0,), (1,)}:
+        return
+    if any(flag[-1].any() for flag in flags) and not any(flag[:-1].any() for flag in flags):
+        raise ValueError(
+            f"This looks like a whole episode of {len(flags[0])} steps, and add() would store it "
+            "as one row. Write it with extend(). If the axis counts agents, use extend([row])."
+        )

@@ -6,8 +6,8 @@ import mmap
 import os
 import shutil
 import tempfile
-import threading
 import warnings
+import weakref
 from multiprocessing import context, reduction
 from pathlib import Path
 from typing import IO, Any
@@ -16,9 +16,12 @@ import numpy as np
 import psutil
 
 from rbpipe.arguments import spell_bytes
+from rbpipe.atomic import Change, Lock, atomically
 from rbpipe.storage.counters import COUNTERS, ROW_VERSION, VERSION
 
 _HUGE_PAGE = 2 << 20
+_WORTH_A_CHECK = 64 << 20
+_large_arrays: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class FileRegion(mmap.mmap):
@@ -97,6 +100,27 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, memory)
 
 
+def _check_memory(size: int) -> None:
+    """The system gives an array its memory only as it is filled, and then kills if it has none."""
+    free = psutil.virtual_memory().available
+    mend = (
+        "Lower max_size, use LazyMemmapStorage, store narrower types with dtypes=, or store "
+        "observations once with share_next=True and FrameStack."
+    )
+    if size > free:
+        raise MemoryError(
+            f"The storage needs {spell_bytes(size)} of memory and {spell_bytes(free)} is "
+            f"available. {mend}"
+        )
+    together = size + sum(map(len, _large_arrays))
+    if together > (room := free + psutil.Process().memory_info().rss):
+        warnings.warn(
+            f"Once they are full, this process's storages need {spell_bytes(together)} of memory, "
+            f"and it can have {spell_bytes(room)}. It will be killed if they all fill. {mend}",
+            stacklevel=2,
+        )
+
+
 def _from_pages(shape: tuple[int, ...], dtype: Any, pages: dict[int, np.ndarray]) -> np.ndarray:
     array = zeros(shape, dtype)
     for start, page in pages.items():
@@ -116,16 +140,24 @@ class Directory:
         self.arrays: dict[str, Any] = {}
         self.published = False
 
+    def allocate(self, shape: tuple[int, ...], dtype: Any, bulk: bool = False) -> np.ndarray:
+        """A zeroed array that has no name yet. ``bulk`` arrays may go to disk."""
+        return self.arena.allocate(shape, dtype, bulk)
+
     def array(self, name: str, shape: tuple[int, ...], dtype: Any, bulk: bool = False) -> Any:
-        """The array of that name, zeroed if it is new. ``bulk`` arrays may go to disk."""
+        """The array of that name, zeroed if it is new."""
         if name not in self.arrays:
-            self.replace(**{name: self.arena.allocate(shape, dtype, bulk)})
+            self.replace(**{name: self.allocate(shape, dtype, bulk)})
         return self.arrays[name]
 
-    def replace(self, **arrays: np.ndarray) -> None:
-        self.arrays.update(arrays)
-        if self.published:
-            self.arena.publish(self)
+    def switch(self, change: Change, **arrays: Any) -> None:
+        arrays = {**self.arrays, **arrays}
+        self.arena.relist(change, self, arrays)
+        change.assign(self, arrays=arrays)
+
+    def replace(self, **arrays: Any) -> None:
+        """Switch to these arrays now. They must mean the same as those that they replace."""
+        atomically(lambda change: self.switch(change, **arrays))
 
     def __getstate__(self) -> dict[str, Any]:
         arrays = {name: self.arena.portable(array) for name, array in self.arrays.items()}
@@ -144,36 +176,50 @@ class Arena:
 
     def __init__(self) -> None:
         self.counters: Any = [0] * COUNTERS
-        self.lock: Any = threading.RLock()
+        self.lock: Any = Lock()
         self._beacons: dict[str, np.ndarray] = {}
         self._original: np.ndarray | None = None
 
     def allocate(self, shape: tuple[int, ...], dtype: Any, bulk: bool = False) -> np.ndarray:
         size = array_bytes(shape, dtype)
-        if size > 32 * _HUGE_PAGE and size > (free := psutil.virtual_memory().available):
-            raise MemoryError(
-                f"The storage needs {spell_bytes(size)} of memory and {spell_bytes(free)} is "
-                "available. Lower max_size, use LazyMemmapStorage, store narrower types with "
-                "dtypes=, or store observations once with share_next=True and FrameStack."
-            )
-        return zeros(shape, dtype)
+        if size <= _WORTH_A_CHECK:
+            return zeros(shape, dtype)
+        _check_memory(size)
+        array = zeros(shape, dtype)
+        _large_arrays.add(array.base)
+        return array
 
-    def publish(self, directory: Directory) -> None:
-        directory.published = True
+    def publish(self, change: Change, directory: Directory) -> None:
+        """Make a draft the arena's directory."""
+        change.assign(directory, published=True)
+
+    def relist(self, change: Change, directory: Directory, arrays: dict[str, Any]) -> None:
+        """The directory is about to have these arrays."""
 
     def discard(self, directory: Directory) -> None:
-        """Release a draft's arrays, even while a traceback still refers to it."""
-        directory.arrays.clear()
+        """Release a draft that was not published, even while a traceback still refers to it."""
+        if not directory.published:
+            directory.arrays.clear()
 
-    def announce_change(self, to_rows: bool = False) -> None:
-        """Call before anything changes, so that a copy never trusts what it read meanwhile."""
+    def guard(self, change: Change) -> None:
+        """Let whoever outlives this process see if it was killed in the middle of the change."""
+
+    def announce(self, change: Change, to_rows: bool = False) -> None:
+        """Begin each change with this, so that a copy never trusts what it read meanwhile."""
+        self.guard(change)
         if self._original is not None:
             self._diverge()
-        self.counters[VERSION] += 1
-        self.counters[ROW_VERSION] += to_rows
-        if self._beacons:
-            for beacon in self._beacons.values():
-                beacon[:] = self._versions()
+        counters = self.counters
+        versions = counters[VERSION] + 1, counters[ROW_VERSION] + to_rows
+        change.put(counters, VERSION, versions[0])
+        if to_rows:
+            change.put(counters, ROW_VERSION, versions[1])
+        for beacon in self._beacons.values():
+            change.put(beacon, ..., versions)
+
+    @property
+    def is_copy(self) -> bool:
+        return self._original is not None
 
     def _diverge(self) -> None:
         self._original = None
@@ -209,13 +255,13 @@ class Arena:
         return self._beacons[start_method]
 
     def before_fork(self) -> None:
-        self.lock.acquire()  # the child must not begin in the middle of another thread's write
+        self.lock.mutex.acquire()  # the child must not begin in the middle of another's write
         self._beacon("fork")
 
     def after_fork(self, in_child: bool) -> None:
         if in_child:
             self._original, self._beacons = self._beacon("fork"), {}
-        self.lock.release()
+        self.lock.mutex.release()
 
     def portable(self, array: Any) -> Any:
         """What to pickle in place of an array: its file for a child, else its pages in use."""
@@ -233,10 +279,7 @@ class Arena:
 
     def __getstate__(self) -> dict[str, Any]:
         original = self.portable(self._beacon("spawn")) if context.get_spawning_popen() else None
-        return {**self.__dict__, "lock": None, "_beacons": {}, "_original": original}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, lock=threading.RLock())
+        return {**self.__dict__, "_beacons": {}, "_original": original}
 
 
 class DiskArena(Arena):

@@ -8,16 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rbpipe.native import (
-    address_of,
-    byte_at,
-    inlined,
-    kernel,
-    long_kernel,
-    memcmp,
-    memcpy,
-    prefetch,
-)
+from rbpipe.episodes import BYTES, COLUMN, OFFSET, mark_after_ends, mark_new_trajectories
+from rbpipe.native import address_of, inlined, kernel, long_kernel, memcpy, prefetch
 from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, evict, ring_places
 
 _TILE_BYTES = 1 << 16
@@ -62,20 +54,15 @@ def _copy_each(
 
 
 @inlined
-def _mark_edges(edges: np.ndarray, before: int, row: int, size: int, is_id: bool) -> None:
-    """Mark the rows that one field of the rule makes first in their episode.
-
-    The field's values begin at ``row``, and those of the rows before them at ``before``.
-    """
-    if is_id:
-        for i in range(len(edges) if size else 0):
-            edges[i] |= FIRST * (memcmp(before + i * size, row + i * size, size) != 0)
-    elif size == 1:
-        for i in range(len(edges)):
-            edges[i] |= FIRST * (byte_at(before + i) != 0)
-    else:
-        for i in range(len(edges) * size):
-            edges[i // size] |= FIRST * (byte_at(before + i) != 0)
+def _edge_from_records(
+    records: np.ndarray, rule: np.ndarray, before: int, cell: int, edge: np.ndarray, places: Any
+) -> None:
+    """Mark ``edge[0]`` if the row in ``cell`` opens an episode. ``places`` is scratch space."""
+    base, width = address_of(records), records.shape[1]
+    for line in range(len(rule)):
+        places[line] = base + before * width + rule[line, OFFSET]
+    mark_after_ends(edge, rule, places)
+    mark_new_trajectories(edge, places[0], base + cell * width + rule[0, OFFSET], rule[0, BYTES])
 
 
 @inlined
@@ -86,9 +73,9 @@ def _mark_opening_edge(
     rule: np.ndarray,
     stream: int,
     position: int,
+    places: np.ndarray,
 ) -> None:
-    """``rule`` has (offset, size, column) of the trajectory id first, then of each end flag."""
-    cells, width = len(records) // len(clock), records.shape[1]
+    cells = len(records) // len(clock)
     cell, before = stream * cells + position % cells, stream * cells + (position - 1) % cells
     if position == clock[stream, HEAD] and clock[stream, CLOSED]:
         edges[cell] = CUT
@@ -96,10 +83,24 @@ def _mark_opening_edge(
         edges[cell] = FIRST
     else:
         edges[cell] = 0
-        for part in range(len(rule)):
-            field, size = address_of(records) + rule[part, 0], rule[part, 1]
-            own = edges[cell : cell + 1]
-            _mark_edges(own, field + before * width, field + cell * width, size, part == 0)
+        _edge_from_records(records, rule, before, cell, edges[cell : cell + 1], places)
+
+
+@long_kernel
+def mark_edges(
+    records: np.ndarray, edges: np.ndarray, clock: np.ndarray, rule: np.ndarray, ids: np.ndarray
+) -> None:
+    """Work out afresh, from their fields, which of these rows open an episode."""
+    cells, places = len(records) // len(clock), np.empty(len(rule), np.int64)
+    edge = np.empty(1, np.uint8)
+    for row in ids:
+        position, stream = divmod(row, len(clock))
+        if clock[stream, FLOOR] < position < clock[stream, HEAD]:
+            cell = stream * cells + position % cells
+            before = stream * cells + (position - 1) % cells
+            edge[0] = edges[cell] & CUT
+            _edge_from_records(records, rule, before, cell, edge, places)
+            edges[cell] = edge[0]
 
 
 @kernel
@@ -108,19 +109,19 @@ def append_record(
     edges: np.ndarray,
     clock: np.ndarray,
     rule: np.ndarray,
-    record: np.ndarray,
+    places: np.ndarray,
+    record: bytes,
     stream: int,
     length: int,
-) -> int:
-    """Append one packed row and return its slot. The head moves last: that commits it."""
+) -> None:
+    """Append one packed row. The head moves last, so a writer that is killed leaves no half row."""
     cells, width, head = len(records) // len(clock), records.shape[1], clock[stream, HEAD]
     evict(clock, stream, 1, length, cells)
     cell = stream * cells + head % cells
-    memcpy(address_of(records) + cell * width, address_of(record), width)
-    _mark_opening_edge(records, edges, clock, rule, stream, head)
+    memcpy(address_of(records) + cell * width, address_of(np.frombuffer(record, np.uint8)), width)
+    _mark_opening_edge(records, edges, clock, rule, stream, head, places)
     clock[stream, HEAD] = head + 1
     clock[stream, CLOSED] = 0
-    return stream * length + head % length
 
 
 @long_kernel
@@ -133,14 +134,14 @@ def append_columns(
     pointers: np.ndarray,
     streams: np.ndarray,
     sources: np.ndarray,
-    count: int,
+    counts: np.ndarray,
     length: int,
 ) -> None:
-    """Append ``count`` rows to each stream, from its ``sources`` row of the columns on."""
+    """Append ``counts`` rows to each stream, from its ``sources`` row of the columns on."""
     cells, width = len(records) // len(clock), records.shape[1]
-    base = address_of(records)
+    base, places = address_of(records), np.empty(len(rule), np.int64)
     for k, stream in enumerate(streams):
-        head, done = clock[stream, HEAD], 0
+        head, count, done = clock[stream, HEAD], counts[k], 0
         evict(clock, stream, count, length, cells)
         while done < count:
             offset = (head + done) % cells
@@ -154,13 +155,15 @@ def append_columns(
                         _copy_each(to, width, source, _NEIGHBOURS, size, _ROWS_AT_ONCE, size)
                     else:
                         _copy_each(to, width, source, _NEIGHBOURS, size, few, size)
-            _mark_opening_edge(records, edges, clock, rule, stream, head + done)
-            later = edges[cell + 1 : cell + rows]
-            later[:] = 0
-            for part in range(len(rule) if len(pointers) else 0):
-                size = rule[part, 1]
-                first = pointers[rule[part, 2]] + (sources[k] + done) * size
-                _mark_edges(later, first, first + size, size, part == 0)
+            _mark_opening_edge(records, edges, clock, rule, stream, head + done, places)
+            if rows > 1:
+                later = edges[cell + 1 : cell + rows]
+                later[:] = 0
+                for line in range(len(rule) if len(pointers) else 0):
+                    places[line] = pointers[rule[line, COLUMN]]
+                    places[line] += (sources[k] + done) * rule[line, BYTES]
+                mark_after_ends(later, rule, places)
+                mark_new_trajectories(later, places[0], places[0] + rule[0, BYTES], rule[0, BYTES])
             done += rows
         clock[stream, HEAD] = head + count
         clock[stream, CLOSED] = 0
@@ -209,10 +212,12 @@ def gather_rows(
     targets: np.ndarray,
 ) -> None:
     """``gather`` for moves that follow the rows themselves, and then slots and ids."""
-    cells = ring_places(ids, streams, len(records) // streams)
-    slots = cells if len(records) == streams * length else ring_places(ids, streams, length)
-    gather(records, records, cells.reshape(1, -1), moves, targets, 0, len(ids))
-    memcpy(targets[-2], address_of(slots), 8 * len(ids))
+    places = np.empty(len(ids), np.int64)
+    ring_places(ids, streams, len(records) // streams, places)
+    gather(records, records, places.reshape(1, -1), moves, targets, 0, len(ids))
+    if len(records) != streams * length:
+        ring_places(ids, streams, length, places)
+    memcpy(targets[-2], address_of(places), 8 * len(ids))
     memcpy(targets[-1], address_of(ids), 8 * len(ids))
 
 

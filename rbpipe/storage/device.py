@@ -5,38 +5,41 @@ from typing import Any
 import numpy as np
 import torch
 
-from rbpipe.arguments import spell_bytes
+from rbpipe.arguments import Key, spell_bytes
+from rbpipe.atomic import Change
 from rbpipe.schema import Columns
 from rbpipe.storage.arena import Directory
-from rbpipe.storage.table import Table, as_bytes
-from rbpipe.timeline import CLOSED, CUT, HEAD, evict
+from rbpipe.storage.table import Placement, Table, as_bytes
+from rbpipe.timeline import Runs, ranges
 
 
 class DeviceTable(Table):
+    """The host keeps a copy of the fields that end episodes, and of no others."""
+
     device: torch.device
 
     def __init__(self, directory: Directory, device: torch.device) -> None:
-        self.device = device
-        self._stream: Any = None
         super().__init__(directory)
         self.pack = None
+        self._stream: Any = None
+        if "device_records" not in directory.arrays:
+            directory.replace(device_records=self._allocate(len(self.timeline.edges), device))
+        self.records = directory.arrays["device_records"]
+        self.device = self.records.device  # "cuda" has now become one particular GPU
 
-    def _open_records(self, cells: int) -> Any:
-        arrays = self.directory.arrays
-        if "records" not in arrays:
-            try:
-                with torch.inference_mode(False):  # or only code in that mode could write here
-                    arrays["records"] = torch.empty(
-                        cells, self.width, dtype=torch.uint8, device=self.device
-                    )
-            except torch.OutOfMemoryError:
-                raise MemoryError(
-                    f"The storage needs {spell_bytes(cells * self.width)} on {self.device}, which "
-                    "has less free. Lower max_size, or keep the rows in RAM and pass device= to "
-                    "the buffer instead."
-                ) from None
-        self.device = arrays["records"].device  # "cuda" has now become one particular GPU
-        return arrays["records"]
+    def _elsewhere(self) -> list[Key]:
+        return [key for key in self.offsets if key not in self.rule.keys]
+
+    def _allocate(self, cells: int, device: torch.device) -> torch.Tensor:
+        try:
+            with torch.inference_mode(False):  # or only code in that mode could write here
+                return torch.empty(cells, self.width, dtype=torch.uint8, device=device)
+        except torch.OutOfMemoryError:
+            raise MemoryError(
+                f"The storage needs {spell_bytes(cells * self.width)} on {device}, which has less "
+                "free. Lower max_size, or keep the rows in RAM and pass device= to the buffer "
+                "instead."
+            ) from None
 
     def _take_turn(self) -> None:
         """Order this access after the last one, which may have run on another stream."""
@@ -54,36 +57,27 @@ class DeviceTable(Table):
             return staged.to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
-    def _place(self, columns: Columns) -> Columns:
-        return {key: self.upload(column) for key, column in columns.items()}
+    def _moved(self, columns: Columns) -> Columns:
+        return columns
 
-    def _append(
-        self, columns: Columns, streams: np.ndarray, sources: np.ndarray, count: int
-    ) -> None:
-        timeline, clock = self.timeline, self.timeline.clock
-        heads = clock[streams, HEAD]
-        ids = ((heads[:, None] + np.arange(count)) * timeline.streams + streams[:, None]).ravel()
-        packed = torch.cat([as_bytes(columns[key]) for key in self.offsets], dim=1)
+    def append(self, change: Change, columns: Columns, placement: Placement) -> None:
+        timeline, (streams, sources, counts, positions) = self.timeline, placement
+        ids = timeline.ids_of(Runs(positions * timeline.streams + streams, counts))
+        packed = torch.cat([as_bytes(self.upload(columns[key])) for key in self.offsets], dim=1)
         if len(packed) != len(ids):
-            rows = (sources[:, None] + np.arange(count)).ravel()
-            packed = packed.index_select(0, self.upload(rows))
-        cells = timeline.cells_of(ids)
-        for stream in streams:
-            evict(clock, stream, count, timeline.length, timeline.cells)
+            packed = packed.index_select(0, self.upload(ranges(sources, counts)))
         self._take_turn()
-        self.records.index_copy_(0, self.upload(cells), packed)
-        timeline.edges[cells] = 0
-        timeline.edges[cells[::count]] = clock[streams, CLOSED] * CUT
-        clock[streams, HEAD], clock[streams, CLOSED] = heads + count, 0
-        if self.rule.keys:
-            self.mark_edges(ids)
+        change.call(self.records.index_copy_, 0, self.upload(timeline.cells_of(ids)), packed)
+        super().append(change, columns, placement)
 
-    def _patch(self, cells: np.ndarray, columns: Columns) -> None:
+    def update(self, change: Change, ids: np.ndarray, columns: Columns) -> None:
         self._take_turn()
-        where = self.upload(cells)
+        where = self.upload(self.timeline.cells_of(ids))
         for key, column in columns.items():
             offset, size = self.offsets[key], self.schema.fields[key].nbytes
-            self.records[:, offset : offset + size].index_copy_(0, where, as_bytes(column))
+            stored = self.records[:, offset : offset + size]
+            change.call(stored.index_copy_, 0, where, as_bytes(self.upload(column)))
+        super().update(change, ids, columns)
 
     def read_records(self, ids: np.ndarray, span: slice = slice(None)) -> np.ndarray:
         self._take_turn()

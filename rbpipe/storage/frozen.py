@@ -7,23 +7,24 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, ClassVar, Self
 
 import numpy as np
 import xxhash
 
 from rbpipe.arguments import Key
+from rbpipe.atomic import atomically
 from rbpipe.episodes import EpisodeRule
 from rbpipe.schema import Columns, Rows, Schema, declared_dtypes
+from rbpipe.settings import Setting, Use
 from rbpipe.storage.arena import Arena, Directory, map_file
 from rbpipe.storage.kinds import Storage
-from rbpipe.storage.table import Table, as_bytes, describe, record_layout
+from rbpipe.storage.table import Table, as_bytes, describe, record_layout, under_next
 from rbpipe.storage.twins import twin_keys
-from rbpipe.timeline import CLOSED, HEAD, Geometry
+from rbpipe.timeline import HEAD, Geometry
 
 _BLOCK_BYTES = 2 << 20
 _NARROWEST_TWIN = 256  # below this, following a link costs more than reading the copy
-_STREAM = np.zeros(1, np.int64)
 _FILES = ("records", "edges", "text", "spill", "spill_links", "meta.json")
 
 
@@ -65,18 +66,18 @@ class FrozenWriter:
             self._spill(columns, count)
         while done < count:
             step = min(count - done, self._block - self._rows % self._block)
-            ring.append(columns, _STREAM, _STREAM + done, step)
+            ring.append_now(columns, done, step)
             done, self._rows = done + step, self._rows + step
             if not self._rows % self._block:
                 self._hand_over(ring, self._block)
 
     def end_episode(self) -> None:
         if self._ring is not None:
-            self._ring.timeline.clock[0, CLOSED] = 1
+            atomically(self._ring.timeline.end_episodes)
 
     def _lay_out(self, schema: Schema) -> Table:
         self._schema, self._twins = schema, _wide_twins(schema)
-        offsets, width = record_layout(schema, self._twins)
+        offsets, width = record_layout(schema, under_next(self._twins))
         self._block = max(_BLOCK_BYTES // (width + 1), 1)
         stored = Schema([schema.fields[key] for key in offsets], schema.nodes)
         geometry = Geometry(1, 2 * self._block, 2 * self._block)
@@ -147,11 +148,17 @@ def _wide_twins(schema: Schema) -> list[Key]:
     return [key for key in twins if schema.fields[key].nbytes >= _NARROWEST_TWIN]
 
 
+def _resolved(name: str, folder: str | Path) -> Path:
+    return Path(folder).resolve()
+
+
 class FrozenStorage(Storage):
     """The rows that a ``FrozenWriter`` left in ``folder``."""
 
+    _SETTINGS: ClassVar = Storage._SETTINGS | {"folder": Setting(_resolved, Use.BUFFER)}
+
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder).resolve()
+        self.folder = Path(folder)
         self._meta = json.loads((self.folder / "meta.json").read_bytes())
         super().__init__(self._meta["geometry"][1])
 

@@ -1,11 +1,15 @@
 """The storages that users choose from: a capacity, a shape and a place."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 
-from rbpipe.arguments import Key, KeyLike, as_key, count, optional_count
+from rbpipe.arguments import Key, KeyLike, as_key, count, flag, optional_count
+from rbpipe.paths import local_path
+from rbpipe.settings import FixedList, Settable, Setting, Use
 from rbpipe.storage.arena import Arena, Directory, DiskArena
 from rbpipe.storage.device import DeviceTable
 from rbpipe.storage.objects import ObjectTable
@@ -15,9 +19,40 @@ from rbpipe.storage.table import Table
 _MOST_ROWS = 1 << 48
 
 
-class Storage:
+def available_device(device: str | torch.device) -> torch.device:
+    found = torch.device(device)
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if found.type not in ("cpu", "meta", getattr(accelerator, "type", None)):
+        raise ValueError(f"device={str(device)!r} is not available on this machine. Use 'cpu'.")
+    return found
+
+
+def _accelerator(name: str, device: Any) -> torch.device | None:
+    on_host = device is None or torch.device(device).type == "cpu"
+    return None if on_host else available_device(device)
+
+
+def _twins(name: str, keys: bool | Sequence[KeyLike]) -> bool | list[Key]:
+    keys = [keys] if isinstance(keys, str) else keys
+    return keys if isinstance(keys, bool) else FixedList(map(as_key, keys))
+
+
+def _folder(name: str, path: Any) -> Path | None:
+    return None if path is None else local_path(name, path).resolve()
+
+
+class Storage(Settable):
     """Says how many rows a buffer holds and where. Each buffer needs one of its own."""
 
+    _SETTINGS: ClassVar[dict[str, Setting]] = {
+        "max_size": Setting(functools.partial(count, most=_MOST_ROWS), Use.ROWS),
+        "ndim": Setting(count, Use.BUFFER),
+        "streams": Setting(optional_count, Use.ROWS),
+        "shared": Setting(flag, Use.BUFFER),
+        "share_next": Setting(_twins, Use.ROWS),
+        "device": Setting(_accelerator, Use.NONE),
+        "holds_objects": Setting(flag, Use.NONE),
+    }
     holds_objects = False
     device: torch.device | None = None
 
@@ -29,23 +64,32 @@ class Storage:
         shared: bool = False,
         share_next: bool | Sequence[KeyLike] = False,
     ) -> None:
-        self.max_size = count("max_size", max_size)
-        self.ndim = count("ndim", ndim)
-        self.streams = optional_count("streams", streams)
-        self.shared = shared
-        names = [share_next] if isinstance(share_next, str) else share_next
-        self.share_next: bool | list[Key] = (
-            names if isinstance(names, bool) else [as_key(name) for name in names]
-        )
+        self.max_size, self.ndim, self.streams, self.shared = max_size, ndim, streams, shared
+        self.share_next = _twins("share_next", share_next)
         self.in_use = False
-        if self.max_size > _MOST_ROWS:
-            raise ValueError(f"max_size may be at most 2**48, not {max_size}.")
+        self._check()
+
+    def _check(self) -> None:
+        """Raise if the settings do not go together."""
         if self.ndim > 2:
-            raise ValueError(f"ndim is 1 for [time] or 2 for [streams, time], not {ndim}.")
+            raise ValueError(f"ndim is 1 for [time] or 2 for [streams, time], not {self.ndim}.")
         if self.streams is not None and self.ndim == 1:
             raise ValueError("streams= needs ndim=2, where the data is [streams, time].")
         if self.streams is not None and self.streams > self.max_size:
-            raise ValueError(f"max_size={max_size} leaves no row for each of {streams} streams.")
+            raise ValueError(
+                f"max_size={self.max_size} leaves no row for each of {self.streams} streams."
+            )
+        if self.device is not None and (self.shared or self.share_next):
+            raise ValueError(
+                "shared and share_next need the rows in RAM. Pass device= to the buffer instead, "
+                "which moves each batch."
+            )
+        for name in ("get", "set"):
+            if callable(getattr(self, name, None)):
+                raise TypeError(
+                    f"{type(self).__name__}.{name} would never be called. Change rows before you "
+                    "write them, or in the buffer's transform."
+                )
 
     def _arena(self) -> Arena:
         return Arena()
@@ -73,6 +117,8 @@ class LazyTensorStorage(Storage):
         share_next: Store a field and its twin under ``"next"`` once: every such field, or a list.
     """
 
+    _SETTINGS: ClassVar = Storage._SETTINGS | {"device": Setting(_accelerator, Use.BUFFER)}
+
     def __init__(
         self,
         max_size: int,
@@ -83,14 +129,8 @@ class LazyTensorStorage(Storage):
         shared: bool = False,
         share_next: bool | Sequence[KeyLike] = False,
     ) -> None:
+        self.device = _accelerator("device", device)
         super().__init__(max_size, ndim, streams, shared, share_next)
-        if torch.device(device).type != "cpu":
-            self.device = available_device(device)
-            if shared or share_next:
-                raise ValueError(
-                    "shared and share_next need the rows in RAM. Pass device= to the buffer "
-                    "instead, which moves each batch."
-                )
 
     def _arena(self) -> Arena:
         return SharedArena(SHARED_MEMORY, on_disk=False) if self.shared else Arena()
@@ -110,6 +150,8 @@ class LazyMemmapStorage(Storage):
     The other arguments are those of ``LazyTensorStorage``.
     """
 
+    _SETTINGS: ClassVar = Storage._SETTINGS | {"scratch_dir": Setting(_folder, Use.BUFFER)}
+
     def __init__(
         self,
         max_size: int,
@@ -121,7 +163,7 @@ class LazyMemmapStorage(Storage):
         share_next: bool | Sequence[KeyLike] = False,
     ) -> None:
         super().__init__(max_size, ndim, streams, shared, share_next)
-        self.scratch_dir = None if scratch_dir is None else Path(scratch_dir).expanduser().resolve()
+        self.scratch_dir = _folder("scratch_dir", scratch_dir)
 
     def _arena(self) -> Arena:
         folder = self.scratch_dir
@@ -136,13 +178,10 @@ class ListStorage(Storage):
     def __init__(self, max_size: int) -> None:
         super().__init__(max_size)
 
+    def _check(self) -> None:
+        super()._check()
+        if self.ndim != 1 or self.shared or self.share_next:
+            raise ValueError("ndim, shared and share_next need fields. Use LazyTensorStorage.")
+
     def _table(self, directory: Directory) -> Table:
         return ObjectTable(directory)
-
-
-def available_device(device: str | torch.device) -> torch.device:
-    found = torch.device(device)
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if found.type not in ("cpu", "meta", getattr(accelerator, "type", None)):
-        raise ValueError(f"device={str(device)!r} is not available on this machine. Use 'cpu'.")
-    return found

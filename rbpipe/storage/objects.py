@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 
+from rbpipe.atomic import Change
 from rbpipe.batch import BOOKKEEPING, Batch
 from rbpipe.schema import Columns
 from rbpipe.storage.arena import Directory
-from rbpipe.storage.table import Table
-from rbpipe.timeline import HEAD
+from rbpipe.storage.table import Placement, Table
+from rbpipe.timeline import ranges
 
 OBJECTS = ()  # the key of the one column: a list of rows
 
@@ -40,18 +41,18 @@ class ObjectTable(Table):
     def encode(self, columns: Columns) -> Columns:
         return columns
 
-    def _append(
-        self, columns: Columns, streams: np.ndarray, sources: np.ndarray, count: int
-    ) -> None:
-        timeline, head = self.timeline, self.timeline.clock[0, HEAD]
-        cells = timeline.cells_of(timeline.ids_between(0, head, head + count)).tolist()
-        super()._append(columns, streams, sources, count)
-        self._rows.update(zip(cells, columns[OBJECTS][sources[0] :], strict=False))
+    def append(self, change: Change, columns: Columns, placement: Placement) -> None:
+        cells = self.timeline.cells_of(ranges(placement.positions, placement.counts)).tolist()
+        rows = columns[OBJECTS][placement.sources[0] :]
+        change.keep(list(map(self._rows.get, cells)))
+        change.call(self._rows.update, dict(zip(cells, rows, strict=False)))
+        super().append(change, columns, placement)
 
     def rows(self, ids: np.ndarray) -> list[Any]:
         """The stored objects themselves. They are never changed, only replaced."""
         return [self._rows[cell] for cell in self.timeline.cells_of(ids).tolist()]
 
-    def clear(self) -> None:
-        super().clear()
-        self._rows.clear()
+    def clear(self, change: Change) -> None:
+        super().clear(change)
+        change.keep(list(self._rows.values()))
+        change.call(self._rows.clear)

@@ -65,7 +65,7 @@ def compile_packer(schema: Schema, order: Iterable[Key]) -> Callable[[Any], byte
                     if kind is scalar:
                         parts.append(pack_scalar(value))
                         continue
-                    if kind is tensor:
+                    if kind is tensor and value.data_ptr():
                         value = value.numpy()
                     elif not isinstance(value, generic):
                         return None

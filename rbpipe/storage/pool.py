@@ -1,35 +1,49 @@
 """Reusable memory for large leaves, whose page faults would otherwise cost more than their copy."""
 
 import functools
-import weakref
+import sys
 from collections import deque
 from collections.abc import Callable
 
 import torch
 
-from rbpipe.storage.arena import zeros
-
 LARGE_LEAF = 1 << 18
+_WATCHED, _SPARE = 32, 4
+
+
+class _Block:
+    """Memory that torch owns, so that a leaf made of it can do all that any tensor can."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.storage = torch.UntypedStorage(nbytes, device="cpu")
+        self._when_new = self._state()
+
+    def _state(self) -> tuple[int, ...]:
+        storage = self.storage
+        users = torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+        return *users, storage.data_ptr(), storage.nbytes()
+
+    def is_idle(self) -> bool:
+        """Whether nothing refers to it, and it was neither resized nor moved to shared memory."""
+        return self._state() == self._when_new
 
 
 class LeafPool:
     """Lends tensors of one shape. Memory comes back only once no tensor or view refers to it."""
 
-    def __init__(self, shape: torch.Size, dtype: torch.dtype, spare: int = 4) -> None:
+    def __init__(self, shape: torch.Size, dtype: torch.dtype) -> None:
         self._shape, self._dtype = shape, dtype
-        self._idle: deque[memoryview] = deque(maxlen=spare)
+        self._blocks: deque[_Block] = deque(maxlen=_WATCHED)
 
     def __call__(self) -> torch.Tensor:
-        try:
-            block = self._idle.pop()
-        except IndexError:
-            size = self._shape.numel() * self._dtype.itemsize
-            padded = zeros((size + 64,), "u1")
-            block = padded[-padded.ctypes.data % 64 :][:size].data
-        # The tensor's storage keeps `lease` alive, so its death means that the last user is gone.
-        lease = memoryview(block)
-        weakref.finalize(lease, self._idle.append, block).atexit = False
-        return torch.frombuffer(lease, dtype=self._dtype).view(self._shape)
+        idle = [block for block in self._blocks if block.is_idle()]
+        block = idle[-1] if idle else _Block(self._shape.numel() * self._dtype.itemsize)
+        for unwatched in idle[:-_SPARE] + idle[-1:]:
+            self._blocks.remove(unwatched)
+        leaf = torch.empty(0, dtype=self._dtype, device="cpu").set_(block.storage)
+        leaf.resize_(self._shape)
+        self._blocks.append(block)
+        return leaf
 
 
 def leaf_allocator(

@@ -6,15 +6,15 @@ import fcntl
 import json
 import mmap
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from rbpipe.atomic import Change, Lock, Result
 from rbpipe.storage.arena import (
     Arena,
     Directory,
@@ -31,7 +31,7 @@ _SPINS = 40
 _locks: "weakref.WeakValueDictionary[tuple[int, int], _ProcessLock]" = weakref.WeakValueDictionary()
 
 
-class _ProcessLock:
+class _ProcessLock(Lock):
     """Excludes threads and processes. The kernel releases it when its holder dies.
 
     A POSIX record lock belongs to the process and is dropped when *any* descriptor of its file is
@@ -39,37 +39,46 @@ class _ProcessLock:
     """
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        self.threads = threading.RLock()
-        self.depth = 0
+        super().__init__()
+        self.file, self._descriptor = file, file.fileno()
+        self._entered = False
 
     @classmethod
     def of(cls, file: IO[bytes]) -> "_ProcessLock":
         status = os.fstat(file.fileno())
         lock = _locks.setdefault((status.st_dev, status.st_ino), cls(file))
         if lock.file is not file:
-            with lock.threads:
-                file.close()
+            Lock.hold(lock, file.close)
         return lock
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ProcessLock.of, (FileHandle(self.file),)
 
-    def acquire(self) -> None:
-        self.threads.acquire()
-        self.depth += 1
+    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
+        return super().hold(self._hold_file, action, args)
+
+    def _hold_file(self, action: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+        if self._entered:  # by a call that this one may have interrupted before it had the file
+            self._lock_file()
+            return action(*args)
+        # The release is spelled out twice. As a `finally` or a method, it could be interrupted.
         try:
-            if self.depth == 1:
-                self._lock_file()
+            self._entered = True
+            self._lock_file()
+            result = action(*args)
+            self._entered = False
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
         except BaseException:
-            self.release()
+            self._entered = False
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
             raise
+        return result
 
     def _lock_file(self) -> None:
-        descriptor, spins = self.file.fileno(), _SPINS
+        spins = _SPINS
         while True:
             try:  # the lock is held for microseconds, far less than it takes to sleep and wake
-                fcntl.lockf(descriptor, fcntl.LOCK_EX | (fcntl.LOCK_NB if spins > 0 else 0))
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | (fcntl.LOCK_NB if spins > 0 else 0))
                 return
             except BlockingIOError:
                 spins -= 1
@@ -79,13 +88,10 @@ class _ProcessLock:
                     raise
                 time.sleep(0.001)
 
-    def release(self) -> None:
-        try:
-            self.depth -= 1
-            if not self.depth:
-                fcntl.lockf(self.file.fileno(), fcntl.LOCK_UN)
-        finally:
-            self.threads.release()
+
+class _Region(NamedTuple):
+    offset: int
+    size: int
 
 
 class SharedArena(Arena):
@@ -100,14 +106,15 @@ class SharedArena(Arena):
     def __init__(self, folder: Path | None, on_disk: bool) -> None:
         self.folder, self.on_disk = folder, on_disk
         self._file = scratch_file(folder)
-        self._mutex = _ProcessLock.of(scratch_file(folder))
+        self._lock = _ProcessLock.of(scratch_file(folder))
         self._append(COUNTERS * 8)
         self._open()
 
     def _open(self) -> None:
         self.counters = memoryview(mmap.mmap(self._file.fileno(), COUNTERS * 8)).cast("q")
+        self.mutex, self.is_held_here = self._lock.mutex, self._lock.is_held_here
         self._listing_at = 0
-        self._regions: list[tuple[int, int]] = []
+        self._regions: list[_Region] = []  # of the published directory, and of its listing
         self._beacons, self._original = {}, None
 
     def watch(self, on_publish: Callable[[Directory], None], on_crash: Callable[[], None]) -> None:
@@ -118,20 +125,10 @@ class SharedArena(Arena):
     def lock(self) -> Any:
         return self
 
-    def __enter__(self) -> None:
-        self._mutex.acquire()
-        counters = self.counters
-        if (counters[LISTING] != self._listing_at or counters[DIRTY]) and self._mutex.depth == 1:
-            try:
-                self._catch_up()
-            except BaseException:
-                self._mutex.release()
-                raise
+    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
+        return self._lock.hold(self._caught_up, action, args)
 
-    def __exit__(self, *_: object) -> None:
-        self._mutex.release()
-
-    def _catch_up(self) -> None:
+    def _caught_up(self, action: Callable[..., Result], args: tuple[Any, ...]) -> Result:
         at = self.counters[LISTING]
         if at != self._listing_at and (on_publish := self._on_publish()):
             size = int.from_bytes(os.pread(self._file.fileno(), 8, at), "little")
@@ -141,9 +138,16 @@ class SharedArena(Arena):
                 directory.arrays[name] = map_region(self._file, offset, tuple(shape), dtype)
             directory.published = True
             on_publish(directory)
-            self._listing_at, self._regions = at, _regions_of(directory)
+            self._regions = [_Region(at, 8 + size), *_regions_of(directory.arrays)]
+            self._listing_at = at
         if self.counters[DIRTY] and (on_crash := self._on_crash()):
             on_crash()
+            self.counters[DIRTY] = 0
+        return action(*args)
+
+    def guard(self, change: Change) -> None:
+        change.put(self.counters, DIRTY, 1)
+        change.put_last(self.counters, DIRTY, 0)
 
     def _append(self, size: int) -> int:
         end = os.fstat(self._file.fileno()).st_size
@@ -160,24 +164,35 @@ class SharedArena(Arena):
     def allocate(self, shape: tuple[int, ...], dtype: Any, bulk: bool = False) -> np.ndarray:
         return map_region(self._file, self._append(array_bytes(shape, dtype)), shape, dtype)
 
-    def publish(self, directory: Directory) -> None:
-        arrays = {
-            name: (a.base.offset, a.shape, a.dtype.str) for name, a in directory.arrays.items()
-        }
-        listing = json.dumps({"meta": directory.meta, "arrays": arrays}).encode()
+    def publish(self, change: Change, directory: Directory) -> None:
+        super().publish(change, directory)
+        self._list(change, directory.meta, directory.arrays)
+
+    def relist(self, change: Change, directory: Directory, arrays: dict[str, Any]) -> None:
+        if directory.published:
+            self._list(change, directory.meta, arrays)
+        else:
+            before, after = _regions_of(directory.arrays), _regions_of(arrays)
+            change.afterwards(lambda: self._release(before + after, _regions_of(directory.arrays)))
+
+    def _list(self, change: Change, meta: dict[str, Any], arrays: dict[str, Any]) -> None:
+        """Describe the arrays in the file, for the other processes."""
+        places = {name: (a.base.offset, a.shape, a.dtype.str) for name, a in arrays.items()}
+        listing = json.dumps({"meta": meta, "arrays": places}).encode()
         at = self._append(8 + len(listing))
         os.pwrite(self._file.fileno(), len(listing).to_bytes(8, "little") + listing, at)
-        self.counters[LISTING] = self._listing_at = at
-        directory.published = True
-        before, self._regions = self._regions, _regions_of(directory)
-        self._release([region for region in before if region not in self._regions])
+        before, after = self._regions, [_Region(at, 8 + len(listing)), *_regions_of(arrays)]
+        change.put(self.counters, LISTING, at)
+        change.assign(self, _listing_at=at, _regions=after)
+        change.afterwards(lambda: self._release(before + after, self._regions))
 
     def discard(self, directory: Directory) -> None:
-        self._release(_regions_of(directory))
+        if not directory.published:
+            self._release(_regions_of(directory.arrays), [])
         super().discard(directory)
 
-    def _release(self, regions: list[tuple[int, int]]) -> None:
-        for offset, size in regions:
+    def _release(self, regions: list[_Region], in_use: list[_Region]) -> None:
+        for offset, size in set(regions).difference(in_use):
             # A file system that cannot punch holes keeps the blocks until the buffer goes.
             with (
                 contextlib.suppress(OSError),
@@ -186,13 +201,13 @@ class SharedArena(Arena):
                 region.madvise(mmap.MADV_REMOVE)
 
     def before_fork(self) -> None:
-        self._mutex.threads.acquire()
+        self.mutex.acquire()
 
     def after_fork(self, in_child: bool) -> None:
-        self._mutex.threads.release()
+        self.mutex.release()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: self.__dict__[name] for name in ("folder", "on_disk", "_mutex")}
+        kept = {name: self.__dict__[name] for name in ("folder", "on_disk", "_lock")}
         return {**kept, "_file": FileHandle(self._file)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -200,5 +215,5 @@ class SharedArena(Arena):
         self._open()
 
 
-def _regions_of(directory: Directory) -> list[tuple[int, int]]:
-    return [(array.base.offset, len(array.base)) for array in directory.arrays.values()]
+def _regions_of(arrays: dict[str, Any]) -> list[_Region]:
+    return [_Region(array.base.offset, len(array.base)) for array in arrays.values()]

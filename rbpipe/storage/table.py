@@ -1,13 +1,13 @@
 """Rows of one schema, packed into records on a timeline."""
 
-import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from rbpipe.arguments import Key, spell
+from rbpipe.atomic import Change, atomically
 from rbpipe.episodes import EpisodeRule
 from rbpipe.schema import Columns, Schema
 from rbpipe.storage import copying
@@ -15,13 +15,23 @@ from rbpipe.storage.arena import Directory
 from rbpipe.storage.packer import compile_packer
 from rbpipe.storage.text import TextTable
 from rbpipe.storage.twins import Twins
-from rbpipe.timeline import CUT, FIRST, FLOOR, HEAD, Geometry, Timeline, evict
+from rbpipe.threads import in_background
+from rbpipe.timeline import FLOOR, HEAD, Geometry, Timeline
+from rbpipe.values import addresses
 
-_address = torch.Tensor.data_ptr
 _NO_SPILL = np.zeros((0, 0), np.uint8)
 _BYTES_PER_THREAD = 2 << 20
 THREADED_BYTES = 2 * _BYTES_PER_THREAD
 _SCAN_ROWS = 1 << 16
+
+
+class Placement(NamedTuple):
+    """Which rows of some columns go to which streams."""
+
+    streams: np.ndarray
+    sources: np.ndarray  # for each stream, its first row in the columns
+    counts: np.ndarray  # at most a stream's cells
+    positions: np.ndarray  # where that row lands: the stream's head, once the change is made
 
 
 def describe(geometry: Geometry, schema: Schema, twins: list[Key], rule: EpisodeRule) -> Any:
@@ -34,15 +44,18 @@ def describe(geometry: Geometry, schema: Schema, twins: list[Key], rule: Episode
     }
 
 
-def record_layout(schema: Schema, twins: list[Key]) -> tuple[dict[Key, int], int]:
+def record_layout(schema: Schema, left_out: Iterable[Key] = ()) -> tuple[dict[Key, int], int]:
     """Each stored field's offset, and a record's width. Small fields share the first lines."""
-    unstored = {("next", *key) for key in twins}
-    offsets, width = {}, 0
+    offsets, width, left_out = {}, 0, set(left_out)
     for field in sorted(schema.fields.values(), key=lambda field: (field.nbytes, field.key)):
-        if field.key not in unstored:
+        if field.key not in left_out:
             offsets[field.key] = width
             width += field.nbytes
     return offsets, width
+
+
+def under_next(keys: Iterable[Key]) -> list[Key]:
+    return [("next", *key) for key in keys]
 
 
 def as_bytes(column: torch.Tensor) -> torch.Tensor:
@@ -52,7 +65,7 @@ def as_bytes(column: torch.Tensor) -> torch.Tensor:
 
 
 class Table:
-    """Writes and reads records. The caller holds the arena's lock, and has checked the rows."""
+    """Reads records, and prepares changes to them. The caller holds the lock and has checked."""
 
     device: torch.device | None = None
     upload: Any = staticmethod(torch.from_numpy)  # makes a tensor that lives beside the records
@@ -62,26 +75,29 @@ class Table:
         self.schema = schema = Schema.from_json(meta["schema"])
         self.rule = EpisodeRule.from_json(meta["rule"])
         twins = [tuple(key) for key in meta["twins"]]
-        self.offsets, self.width = record_layout(schema, twins)
+        self.offsets, self.width = record_layout(schema, under_next(twins))
         geometry = Geometry(*meta["geometry"])
         cells = geometry.streams * geometry.cells
-        self.records = self._open_records(cells)
+        self._host_offsets, width = record_layout(schema, [*under_next(twins), *self._elsewhere()])
+        self._host = directory.array("records", (cells, width), np.uint8, bulk=True)
+        self.records: Any = self._host
         clock = directory.array("clock", (geometry.streams, 4), np.int64)
         self.timeline = Timeline(geometry, clock, directory.array("edges", (cells,), np.uint8))
         self.twins = Twins(directory, self.timeline, schema, twins) if twins else None
         self.text_keys = [key for key, field in schema.fields.items() if field.text]
         self.text = TextTable(directory) if self.text_keys else None
         self.pack = None if twins else compile_packer(schema, self.offsets)
-        self._spans = self._spans_of(self.offsets)
-        spans = {key: (*self._spans[column], column) for column, key in enumerate(self.offsets)}
-        trajectory = spans[self.rule.trajectory] if self.rule.trajectory else (0, 0, 0)
-        self._rule_spans = np.array([trajectory, *map(spans.get, self.rule.ends)], np.int64)
+        self._spans = self._spans_of(self._host_offsets)
+        rule = self.rule.for_kernels(schema, self._host_offsets)
+        self._state = self._host, self.timeline.edges, clock, rule
+        self._scratch = np.empty(len(rule), np.int64)
 
-    def _open_records(self, cells: int) -> Any:
-        return self.directory.array("records", (cells, self.width), np.uint8, bulk=True)
+    def _elsewhere(self) -> list[Key]:
+        """The fields that the records in this machine's memory leave out."""
+        return []
 
     def _spans_of(self, keys: Iterable[Key]) -> np.ndarray:
-        spans = [(self.offsets[key], self.schema.fields[key].nbytes) for key in keys]
+        spans = [(self._host_offsets[key], self.schema.fields[key].nbytes) for key in keys]
         return np.array(spans, np.int64).reshape(-1, 2)
 
     @property
@@ -96,58 +112,55 @@ class Table:
                 key: torch.from_numpy(intern(column)) if key in self.text_keys else column
                 for key, column in columns.items()
             }
-        return self._place(columns)
+        return self._moved(columns)
 
-    def _place(self, columns: Columns) -> Columns:
+    def _moved(self, columns: Columns) -> Columns:
         return {key: column if column.is_cpu else column.cpu() for key, column in columns.items()}
 
-    def append_record(self, record: bytes, stream: int) -> int:
-        timeline, packed = self.timeline, np.frombuffer(record, np.uint8)
-        edges, clock = timeline.edges, timeline.clock
-        slot: int = copying.append_record(
-            self.records, edges, clock, self._rule_spans, packed, stream, timeline.length
-        )
-        return slot
+    def append_record(self, change: Change, record: bytes, stream: int) -> int:
+        """Add one packed row, and return its slot."""
+        timeline = self.timeline
+        length = timeline.length
+        change.run(copying.append_record, *self._state, self._scratch, record, stream, length)
+        return stream * length + timeline.clock.item(stream, HEAD) % length
 
-    def append(
-        self, columns: Columns, streams: np.ndarray, sources: np.ndarray, count: int
-    ) -> None:
-        """Add ``count`` encoded rows to each stream, from its ``sources`` row of the columns on.
+    def make_room(
+        self, change: Change, streams: np.ndarray, sources: np.ndarray, count: int
+    ) -> Placement:
+        """Where ``count`` rows for each stream go, from its ``sources`` row of some columns on.
 
         Of more rows than fit, the newest are kept, and begin at the slot where the head was;
         unless frame stacks still need rows from before the write, which must stay in step.
         """
-        timeline, twins = self.timeline, self.twins
-        kept = min(count, timeline.cells)
-        sources = sources + (count - kept) if kept < count else sources
-        spills = twins.prepare(columns, sources, kept) if twins else _NO_SPILL
-        if count > timeline.length:
-            skip = -(kept - timeline.length) % timeline.length
-            for stream in streams:
-                floor, head = timeline.clock[stream, [FLOOR, HEAD]]
-                if kept == timeline.cells or floor == head:
-                    timeline.restart(stream, head + skip)
-        if twins is None:
-            self._append(columns, streams, sources, kept)
-            return
-        for stream, source, spilled in zip(streams, sources, spills, strict=True):
-            head = timeline.clock[stream, HEAD]
-            evict(timeline.clock, stream, kept, timeline.length, timeline.cells)
-            cells = timeline.cells_of(timeline.ids_between(stream, head, head + kept))
-            twins.spill(columns, source, cells, spilled)
-        self._append(columns, streams, sources, kept)
-        for stream, source, spilled in zip(streams, sources, spills, strict=True):
-            twins.join(columns, source, stream, spilled)
-
-    def _append(
-        self, columns: Columns, streams: np.ndarray, sources: np.ndarray, count: int
-    ) -> None:
         timeline = self.timeline
-        pointers = np.array([columns[key].data_ptr() for key in self.offsets], np.int64)
-        copying.append_columns(
-            *(self.records, timeline.edges, timeline.clock, self._rule_spans, self._spans),
-            *(pointers, streams, sources, count, timeline.length),
-        )
+        kept, heads = min(count, timeline.cells), timeline.clock[:, HEAD].take(streams)
+        if count > timeline.length:
+            sources = sources + (count - kept)
+            afresh = (timeline.clock[streams, FLOOR] == heads) | (kept == timeline.cells)
+            heads[afresh] += -(kept - timeline.length) % timeline.length
+            timeline.restart(change, streams[afresh], heads[afresh])
+        return Placement(streams, sources, np.array([kept]).repeat(len(streams)), heads)
+
+    def append(self, change: Change, columns: Columns, placement: Placement) -> None:
+        """Add encoded rows."""
+        streams, sources, counts, _ = placement
+        on_host = [columns[key].cpu() for key in self._host_offsets]
+        change.keep((columns, on_host))
+        if self.twins is not None:
+            self.twins.spill(change, columns, streams, sources, counts)
+        rows = self._spans, addresses(on_host), streams, sources, counts
+        change.run(copying.append_columns, *self._state, *rows, self.timeline.length)
+        if self.twins is not None:
+            self.twins.join(change, columns, streams, sources, counts)
+
+    def append_now(self, columns: Columns, source: int, count: int) -> None:
+        """Add encoded rows to the one stream of a table that no buffer uses."""
+
+        def prepare(change: Change) -> None:
+            stream = np.zeros(1, np.int64)
+            self.append(change, columns, self.make_room(change, stream, stream + source, count))
+
+        atomically(prepare)
 
     def check_updatable(self, keys: Iterable[Key]) -> None:
         for key in keys:
@@ -157,45 +170,38 @@ class Table:
                     "change the neighbour too. Name only the other fields in share_next=[...]."
                 )
 
-    def update(self, ids: np.ndarray, columns: Columns) -> None:
+    def update(self, change: Change, ids: np.ndarray, columns: Columns) -> None:
         """Overwrite some encoded fields of held, distinct rows."""
-        self._patch(self.timeline.cells_of(ids), columns)
-        if not columns.keys().isdisjoint(self.rule.keys):
-            self.mark_edges(np.concatenate([ids, ids + self.timeline.streams]))
-
-    def _patch(self, cells: np.ndarray, columns: Columns) -> None:
-        header = np.concatenate(
-            [[len(cells), len(columns)], self._spans_of(columns).ravel(), cells]
-        )
-        data = [as_bytes(column).numpy().ravel() for column in columns.values()]
-        patch = np.concatenate([header.view(np.uint8), *data, np.zeros(8, np.uint8)])
+        keys = [key for key in columns if key in self._host_offsets]
+        cells = self.timeline.cells_of(ids)
+        header = np.concatenate([[len(ids), len(keys)], self._spans_of(keys).ravel(), cells])
+        data = [as_bytes(columns[key]).cpu().numpy().ravel() for key in keys]
+        patch = np.concatenate([header.view(np.uint8), *data, np.zeros(8, "u1")])
         patch = patch[: len(patch) & ~7].view(np.int64)
-        if not self.directory.arena.shared:
-            copying.apply_patch(self.records, patch)
-            return
-        # Logged first, so that whoever finds this process dead can finish the update.
+        if self.directory.arena.shared:
+            self._journal(change, patch)
+        change.run(copying.apply_patch, self._host, patch)
+        if not columns.keys().isdisjoint(self.rule.keys):
+            touched = np.concatenate([ids, ids + self.timeline.streams])
+            change.run(copying.mark_edges, *self._state, touched)
+
+    def _journal(self, change: Change, patch: np.ndarray) -> None:
+        """Log the patch first, so that whoever finds this process dead can finish the update."""
         if len(self.directory.arrays.get("journal", ())) < len(patch):
-            journal = self.directory.arena.allocate((2 * len(patch),), np.int64)
-            self.directory.replace(journal=journal)
+            self.directory.replace(journal=self.directory.allocate((2 * len(patch),), np.int64))
         journal = self.directory.arrays["journal"]
         journal[1 : len(patch)] = patch[1:]
-        journal[0] = patch[0]
-        copying.apply_patch(self.records, journal)
-        journal[0] = 0
+        change.put(journal, 0, patch[0])
+        change.put_last(journal, 0, 0)
 
-    def mark_edges(self, ids: np.ndarray) -> None:
-        """Work out afresh, from their fields, which of these rows open an episode."""
-        timeline = self.timeline
-        ids = ids[timeline.keeps(ids) & timeline.keeps(ids - timeline.streams)]
-        for start in range(0, len(ids), _SCAN_ROWS):
-            rows = ids[start : start + _SCAN_ROWS]
-            opens = self.rule.begins(self.read_bytes, rows - timeline.streams, rows)
-            cells = timeline.cells_of(rows)
-            timeline.edges[cells] = timeline.edges[cells] & CUT | opens * np.uint8(FIRST)
+    def mark_all_edges(self) -> None:
+        """Work out afresh, from their fields, which rows open an episode."""
+        for ids in self.kept_ids():
+            copying.mark_edges(*self._state, ids)
 
-    def read_bytes(self, key: Key, ids: np.ndarray) -> np.ndarray:
-        offset = self.offsets[key]
-        return self.read_records(ids, slice(offset, offset + self.schema.fields[key].nbytes))
+    def read_field(self, key: Key, ids: np.ndarray) -> torch.Tensor:
+        offset, field = self.offsets[key], self.schema.fields[key]
+        return field.from_bytes(self.read_records(ids, slice(offset, offset + field.nbytes)))
 
     def read_records(self, ids: np.ndarray, span: slice = slice(None)) -> np.ndarray:
         cells = self.timeline.cells_of(ids)
@@ -205,61 +211,54 @@ class Table:
 
     def gather(self, cells: np.ndarray, moves: np.ndarray, leaves: list[Any], nbytes: int) -> None:
         """Fill ``leaves`` with fields of the rows in ``cells``; see ``copying.gather``."""
-        targets = np.array(list(map(_address, leaves)), np.int64)
-        job = (self.records, self.twins.pool if self.twins else _NO_SPILL, cells, moves, targets)
-        rows = cells.shape[1]
-        if nbytes < THREADED_BYTES or torch.get_num_threads() == 1:
-            copying.gather(*job, 0, rows)
-            return
-        shares = min(torch.get_num_threads(), nbytes // _BYTES_PER_THREAD)
-        bounds = [rows * share // shares for share in range(shares + 1)]
-        helpers = [
-            threading.Thread(target=copying.gather, args=(*job, *bounds[share : share + 2]))
-            for share in range(1, shares)
-        ]
+        spill = self.twins.pool if self.twins else _NO_SPILL
+        rows, targets = cells.shape[1], addresses(leaves)
+        shares = min(torch.get_num_threads(), nbytes // _BYTES_PER_THREAD) or 1
+
+        def fill(share: int, alive: tuple[Any, ...] = tuple(leaves)) -> None:
+            # `alive` outlasts this call, even on a thread that nobody waits for after a Ctrl-C.
+            start, stop = rows * share // shares, rows * (share + 1) // shares
+            copying.gather(self.records, spill, cells, moves, targets, start, stop)
+
+        helpers = [in_background(fill, share) for share in range(1, shares)]
+        fill(0)
         for helper in helpers:
-            helper.start()
-        try:
-            copying.gather(*job, 0, bounds[1])
-        finally:
-            for helper in helpers:
-                helper.join()
+            helper.result()
 
     def gather_rows(self, ids: np.ndarray, moves: np.ndarray, leaves: list[Any]) -> None:
-        targets, timeline = np.array(list(map(_address, leaves)), np.int64), self.timeline
+        targets, timeline = addresses(leaves), self.timeline
         copying.gather_rows(self.records, ids, timeline.streams, timeline.length, moves, targets)
 
     def kept_ids(self) -> Iterable[np.ndarray]:
         for _, starts, stops in self.timeline.chunks(max(_SCAN_ROWS // self.timeline.streams, 1)):
-            yield self.timeline.ids_of_chunk(starts, stops)
+            yield self.timeline.ids_between(starts, stops)
 
     def text_ids(self, ids: np.ndarray) -> np.ndarray:
-        found = [self.read_bytes(key, ids).copy().view(np.int64).ravel() for key in self.text_keys]
+        found = [self.read_field(key, ids).numpy().ravel() for key in self.text_keys]
         return np.unique(np.concatenate(found))
 
     def sweep_text(self) -> None:
+        """Forget the strings that no row holds. No result changes by it."""
         if self.text is not None:
             in_use = {i for ids in self.kept_ids() for i in self.text_ids(ids).tolist()}
             self.text.sweep(in_use, len(self.timeline))
 
-    def clear(self) -> None:
+    def clear(self, change: Change) -> None:
         """Drop every row. Positions jump ahead, so slots begin at 0 again and ids are new."""
         timeline = self.timeline
-        for stream, head in enumerate(timeline.clock[:, HEAD].tolist()):
-            timeline.restart(stream, head + -head % timeline.length)
+        heads = timeline.clock[:, HEAD]
+        timeline.restart(change, np.arange(timeline.streams), heads + -heads % timeline.length)
         if self.twins:
-            self.twins.repair()
-        self.sweep_text()
+            self.twins.clear(change)
 
     def repair(self) -> None:
-        """Make the table whole after a change that stopped part-way."""
+        """Make the table whole after a process was killed in the middle of a change."""
         self.timeline.repair()
         journal = self.directory.arrays.get("journal")
         if journal is not None:
             if journal[0]:
                 copying.apply_patch(self.records, journal)
                 journal[0] = 0
-            for ids in self.kept_ids():
-                self.mark_edges(ids)
+            self.mark_all_edges()
         if self.twins:
             self.twins.repair()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from rbpipe.atomic import Change, atomically
 from rbpipe.storage.arena import Directory
 
 # The log opens with its end, its count of strings and the count at which to sweep; each entry is
@@ -36,10 +37,15 @@ class TextTable:
         self._strings: dict[int, str] = {}
         self._swept: dict[int, str] = {}  # a batch in flight may still refer to these
         self._read_to = 0
-        self._adopt(directory.array("text", (1024,), np.uint8))
+        directory.array("text", (1024,), np.uint8)
 
-    def _adopt(self, log: np.ndarray) -> None:
-        self._log, self._header = log, log[:_HEADER].view(np.int64)
+    @property
+    def _log(self) -> np.ndarray:
+        return self._directory.arrays["text"]
+
+    @property
+    def _header(self) -> np.ndarray:
+        return self._log[:_HEADER].view(np.int64)
 
     def __len__(self) -> int:
         return int(self._header[_COUNT])
@@ -71,16 +77,14 @@ class TextTable:
     def _append(self, entries: bytes, count: int) -> None:
         start = _HEADER + int(self._header[_END])
         if start + len(entries) > len(self._log):
-            self._switch(self._log[:start], 2 * (start + len(entries)))
+            self._directory.replace(text=self._new_log(self._log[:start], start + len(entries)))
         self._log[start : start + len(entries)] = np.frombuffer(entries, np.uint8)
-        self._header[_END] += len(entries)
-        self._header[_COUNT] += count
+        self._header[[_END, _COUNT]] += len(entries), count
 
-    def _switch(self, content: np.ndarray, size: int) -> None:
-        log = self._directory.arena.allocate((size,), np.uint8)
+    def _new_log(self, content: np.ndarray, needed: int) -> np.ndarray:
+        log = self._directory.allocate((2 * needed,), np.uint8)
         log[: len(content)] = content
-        self._directory.replace(text=log)
-        self._adopt(log)
+        return log
 
     def lookup(self, ids: np.ndarray) -> Any:
         """The strings, in nested lists shaped like ``ids``."""
@@ -109,8 +113,13 @@ class TextTable:
             return
         entries = b"".join(map(_entry, kept, kept.values()))
         content = struct.pack("<qqq", len(entries), len(kept), limit) + entries
-        self._switch(np.frombuffer(content, np.uint8), 2 * len(content))
-        self._swept, self._strings, self._read_to = self._strings, kept, len(entries)
+        log = self._new_log(np.frombuffer(content, np.uint8), len(content))
+
+        def switch(change: Change) -> None:
+            self._directory.switch(change, text=log)
+            change.assign(self, _swept=self._strings, _strings=kept, _read_to=len(entries))
+
+        atomically(switch)
 
     def used(self) -> np.ndarray:
         return self._log[: _HEADER + self._header[_END]]

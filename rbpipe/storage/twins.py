@@ -10,11 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from rbpipe.arguments import Key, spell
+from rbpipe.atomic import Change
 from rbpipe.episodes import END_FLAGS
-from rbpipe.native import address_of, kernel, long_kernel, memcmp, memcpy
+from rbpipe.native import address_of, inlined, kernel, long_kernel, memcmp, memcpy
 from rbpipe.schema import Columns, Schema
 from rbpipe.storage.arena import Directory
-from rbpipe.timeline import FLOOR, HEAD, Timeline
+from rbpipe.timeline import FLOOR, HEAD, Timeline, evict
+from rbpipe.values import addresses
 
 _NEVER_SHARED = (*END_FLAGS, "reward")
 
@@ -44,25 +46,32 @@ def twin_keys(schema: Schema, share_next: bool | Sequence[Key]) -> list[Key]:
 
 @long_kernel
 def _find_spills(
-    sizes: np.ndarray, current: np.ndarray, following: np.ndarray, sources: np.ndarray, count: int
-) -> np.ndarray:
-    spills = np.zeros((len(sources), count), np.bool_)
-    spills[:, -1] = True
+    sizes: np.ndarray,
+    current: np.ndarray,
+    following: np.ndarray,
+    sources: np.ndarray,
+    counts: np.ndarray,
+    spills: np.ndarray,
+) -> int:
+    """Mark which of the columns' rows must spill, and count them."""
+    total = 0
     for k, source in enumerate(sources):
-        for i in range(count - 1):
-            for f, size in enumerate(sizes):
-                at = (source + i) * size
-                if memcmp(following[f] + at, current[f] + at + size, size):
-                    spills[k, i] = True
-    return spills
+        last = source + counts[k] - 1
+        for row in range(source, last + 1):
+            spilled = row == last
+            for f in range(0 if spilled else len(sizes)):
+                at = row * sizes[f]
+                spilled |= memcmp(following[f] + at, current[f] + at + sizes[f], sizes[f]) != 0
+            spills[row] = spilled
+            total += spilled
+    return total
 
 
-@kernel
+@inlined
 def _free(links: np.ndarray, free: np.ndarray, cell: int) -> None:
-    if links[cell]:
-        entry, links[cell] = links[cell] - 1, 0
-        free[0] += 1
-        free[free[0]] = entry
+    entry, links[cell] = links[cell] - 1, 0
+    free[0] += 1
+    free[free[0]] = entry
 
 
 @long_kernel
@@ -71,51 +80,74 @@ def _spill(
     links: np.ndarray,
     free: np.ndarray,
     sizes: np.ndarray,
+    clock: np.ndarray,
+    length: int,
     following: np.ndarray,
-    source: int,
-    cells: np.ndarray,
+    streams: np.ndarray,
+    sources: np.ndarray,
+    counts: np.ndarray,
     spills: np.ndarray,
 ) -> None:
-    for i, cell in enumerate(cells):
-        _free(links, free, cell)
-        if spills[i]:
-            entry = free[free[0]]
-            free[0] -= 1
-            target = address_of(pool) + entry * pool.shape[1]
-            for f, size in enumerate(sizes):
-                memcpy(target, following[f] + (source + i) * size, size)
-                target += size
-            links[cell] = entry + 1
+    """Link the cells that the rows are about to fill."""
+    cells = len(links) // len(clock)
+    for k, stream in enumerate(streams):
+        evict(clock, stream, counts[k], length, cells)
+        offset = clock[stream, HEAD] % cells
+        for row in range(sources[k], sources[k] + counts[k]):
+            cell = stream * cells + offset
+            if links[cell]:
+                _free(links, free, cell)
+            if spills[row]:
+                entry = free[free[0]]
+                free[0] -= 1
+                target = address_of(pool) + entry * pool.shape[1]
+                for f in range(len(sizes)):
+                    memcpy(target, following[f] + row * sizes[f], sizes[f])
+                    target += sizes[f]
+                links[cell] = entry + 1
+            offset = offset + 1 if offset + 1 < cells else 0
 
 
-@kernel
-def _unspill_if_equal(
+@long_kernel
+def _join(
     pool: np.ndarray,
     links: np.ndarray,
     free: np.ndarray,
     sizes: np.ndarray,
+    clock: np.ndarray,
+    edges: np.ndarray,
     current: np.ndarray,
-    source: int,
-    cell: int,
-) -> bool:
-    if not links[cell]:
-        return True
-    held = address_of(pool) + (links[cell] - 1) * pool.shape[1]
-    for f, size in enumerate(sizes):
-        if memcmp(held, current[f] + source * size, size):
-            return False
-        held += size
-    _free(links, free, cell)
-    return True
+    streams: np.ndarray,
+    sources: np.ndarray,
+    counts: np.ndarray,
+    jumped: np.ndarray,
+) -> None:
+    """Let the row before each stream's new ones read from the first of them, if it is equal."""
+    cells = len(links) // len(clock)
+    for k, stream in enumerate(streams):
+        start, head = clock[stream, HEAD] - counts[k], clock[stream, HEAD]
+        first = max(start - 1, clock[stream, FLOOR])
+        offset = first % cells
+        cell = stream * cells + offset
+        if first < start and links[cell]:
+            held, equal = address_of(pool) + (links[cell] - 1) * pool.shape[1], True
+            for f in range(len(sizes)):
+                equal &= memcmp(held, current[f] + sources[k] * sizes[f], sizes[f]) == 0
+                held += sizes[f]
+            if equal:
+                _free(links, free, cell)
+        for _ in range(first + 1, head):
+            spilled = links[stream * cells + offset] != 0
+            offset = offset + 1 if offset + 1 < cells else 0
+            if spilled and not edges[stream * cells + offset]:
+                jumped[0] = True
 
 
 @kernel
-def _successors(links: np.ndarray, cells: np.ndarray, per_stream: int) -> np.ndarray:
-    found = np.empty_like(cells)
+def _successors(links: np.ndarray, cells: np.ndarray, per_stream: int, found: np.ndarray) -> None:
     for i, cell in enumerate(cells):
         after = cell + 1 if (cell + 1) % per_stream else cell + 1 - per_stream
         found[i] = -links[cell] if links[cell] else after
-    return found
 
 
 class Twins:
@@ -125,54 +157,53 @@ class Twins:
         self._directory, self._timeline, self.keys = directory, timeline, keys
         self._sizes = np.array([schema.fields[key].nbytes for key in keys], np.int64)
         self.offsets = dict(zip(keys, (np.cumsum(self._sizes) - self._sizes).tolist(), strict=True))
-        self.pool = directory.array("spill", (0, int(self._sizes.sum())), np.uint8)
-        self._free = directory.array("spill_free", (1,), np.int64)
+        directory.array("spill", (0, int(self._sizes.sum())), np.uint8)
+        directory.array("spill_free", (1,), np.int64)
         self._links = directory.array("spill_links", timeline.edges.shape, np.int64)
+        self._jumped = np.zeros(1, bool)
         self.warned = False
 
-    def _pointers(self, columns: Columns, *prefix: str) -> np.ndarray:
-        return np.array([columns[(*prefix, *key)].data_ptr() for key in self.keys], np.int64)
+    @property
+    def pool(self) -> np.ndarray:
+        return self._directory.arrays["spill"]
 
-    def prepare(self, columns: Columns, sources: np.ndarray, count: int) -> np.ndarray:
-        """Which rows will spill, by stream. Makes room for them, the only step that can fail."""
+    @property
+    def _free(self) -> np.ndarray:
+        return self._directory.arrays["spill_free"]
+
+    def _state(self) -> tuple[np.ndarray, ...]:
+        return self.pool, self._links, self._free, self._sizes, self._timeline.clock
+
+    def _pointers(self, columns: Columns, *prefix: str) -> np.ndarray:
+        return addresses([columns[(*prefix, *key)] for key in self.keys])
+
+    def spill(self, change: Change, columns: Columns, *placed: np.ndarray) -> None:
+        """Before the rows are appended. ``placed`` is their streams, sources and counts."""
         current, following = self._pointers(columns), self._pointers(columns, "next")
-        spills = _find_spills(self._sizes, current, following, sources, count)
-        short = int(spills.sum()) - int(self._free[0])
+        spills = np.empty(len(columns[self.keys[0]]), bool)
+        short = _find_spills(self._sizes, current, following, *placed[1:], spills) - self._free[0]
         if short > 0:
-            self._grow(len(self.pool) + max(short, len(self.pool) // 4, 4))
-        return spills
+            self._grow(len(self.pool) + max(int(short), len(self.pool) // 4, 4))
+        change.run(_spill, *self._state(), self._timeline.length, following, *placed, spills)
 
     def _grow(self, size: int) -> None:
-        arena, old = self._directory.arena, len(self.pool)
-        pool = arena.allocate((size, self.pool.shape[1]), np.uint8, bulk=True)
+        directory, old = self._directory, len(self.pool)
+        pool = directory.allocate((size, self.pool.shape[1]), np.uint8, bulk=True)
         pool[:old] = self.pool
-        free = arena.allocate((size + 1,), np.int64)
+        free = directory.allocate((size + 1,), np.int64)
         unused = np.concatenate([np.arange(size - 1, old - 1, -1), self._free[1:][: self._free[0]]])
         free[0], free[1 : 1 + len(unused)] = len(unused), unused
-        self._directory.replace(spill=pool, spill_free=free)
-        self.pool, self._free = pool, free
+        directory.replace(spill=pool, spill_free=free)
 
-    def spill(self, columns: Columns, source: int, cells: np.ndarray, spills: np.ndarray) -> None:
-        following = self._pointers(columns, "next")
-        _spill(self.pool, self._links, self._free, self._sizes, following, source, cells, spills)
+    def join(self, change: Change, columns: Columns, *placed: np.ndarray) -> None:
+        """After the rows are appended."""
+        edges, current = self._timeline.edges, self._pointers(columns)
+        change.run(_join, *self._state(), edges, current, *placed, self._jumped)
+        if not self.warned:
+            change.afterwards(self._warn_of_jumps)
 
-    def join(self, columns: Columns, source: int, stream: int, spills: np.ndarray) -> None:
-        """After a commit: the row before the new ones may now read from the first of them."""
-        timeline = self._timeline
-        start = timeline.clock[stream, HEAD] - len(spills)
-        cells = timeline.cells_of(timeline.ids_between(stream, start - 1, start + len(spills)))
-        equal = start <= timeline.clock[stream, FLOOR] or _unspill_if_equal(
-            self.pool,
-            self._links,
-            self._free,
-            self._sizes,
-            self._pointers(columns),
-            source,
-            cells[0],
-        )
-        if self.warned or (equal and len(spills) == 1):
-            return
-        if (np.append(not equal, spills[:-1]) & (timeline.edges[cells[1:]] == 0)).any():
+    def _warn_of_jumps(self) -> None:
+        if self._jumped[0]:
             self.warned = True
             warnings.warn(
                 "share_next: a row's next values differ from the following row, though no episode "
@@ -184,13 +215,19 @@ class Twins:
 
     def successors(self, cells: np.ndarray) -> np.ndarray:
         """Where each row's ``next`` values are: a cell, or ``~entry`` in the pool."""
-        return _successors(self._links, cells, self._timeline.cells)
+        found = np.empty_like(cells)
+        _successors(self._links, cells, self._timeline.cells, found)
+        return found
+
+    def clear(self, change: Change) -> None:
+        change.put(self._links, np.flatnonzero(self._links), 0)
+        change.put(self._free, slice(None), np.append(len(self.pool), np.arange(len(self.pool))))
 
     def repair(self) -> None:
         """Rebuild the free stack, reclaiming the entries of rows that are gone."""
         timeline, kept = self._timeline, np.zeros(len(self._links), bool)
-        for stream, (floor, head) in enumerate(timeline.clock[:, [FLOOR, HEAD]]):
-            kept[timeline.cells_of(timeline.ids_between(stream, floor, head))] = True
+        ids = timeline.ids_between(timeline.clock[:, FLOOR], timeline.clock[:, HEAD])
+        kept[timeline.cells_of(ids)] = True
         self._links[~kept] = 0
         unused = np.setdiff1d(np.arange(len(self.pool)), self._links[self._links > 0] - 1)
         self._free[0], self._free[1 : 1 + len(unused)] = len(unused), unused

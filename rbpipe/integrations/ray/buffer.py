@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn
 import torch
 
 from rbpipe.arguments import KeyLike, amount, as_key, count
+from rbpipe.atomic import Change
 from rbpipe.buffer import ReplayBuffer, priority_field
 from rbpipe.integrations.ray.feed import ShardedFeed
 from rbpipe.integrations.ray.layout import Layout
@@ -18,9 +19,11 @@ from rbpipe.integrations.ray.writer import ShardedWriter
 from rbpipe.iteration.passes import Pass, Settings
 from rbpipe.iteration.progress import Progress
 from rbpipe.iteration.source import ReplaySource, choose_seed
+from rbpipe.paths import local_path
 from rbpipe.pipeline.stage import Transform
 from rbpipe.sampling.samplers import Sampler
 from rbpipe.sampling.views import View
+from rbpipe.settings import own
 from rbpipe.state.limiter import RateLimiter
 from rbpipe.storage.kinds import LazyMemmapStorage, LazyTensorStorage, Storage
 
@@ -96,7 +99,9 @@ class RayReplayBuffer(ReplaySource):
             limiter._check_capacity(layout.capacity)
         seconds = _RECOVERY_SECONDS if recovery_seconds is None else recovery_seconds
         seconds = amount("recovery_seconds", seconds)
-        folder = None if recovery_dir is None else Path(recovery_dir).expanduser().resolve()
+        folder = (
+            None if recovery_dir is None else local_path("recovery_dir", recovery_dir).resolve()
+        )
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
         self._storage, self._priority_key = storage, as_key(priority_key)
@@ -119,8 +124,10 @@ class RayReplayBuffer(ReplaySource):
         )
         description = (
             f"{layout}, ndim={storage.ndim}, sampling {blueprint._feed.signature()}, "
-            f"limiter {limiter and vars(limiter)}"
+            f"limiter {limiter}"
         )
+        blueprint._contents.is_blueprint = True
+        own(blueprint._contents, storage)
         buffer = {**settings, "storage": storage, "sampler": copy.copy(sampler)}
         setup = Setup(uuid.uuid4().hex, layout, buffer, limiter, folder, seconds, description)
         try:
@@ -187,8 +194,8 @@ class RayReplayBuffer(ReplaySource):
         self._link.survey()  # what other clients emptied or loaded so far is before this pass
         return super()._run(progress, settings)
 
-    def _restore(self, saved: Mapping[str, Any]) -> Any:
-        extra = super()._restore(saved)
+    def _prepare_restore(self, change: Change, saved: Mapping[str, Any]) -> Any:
+        extra = super()._prepare_restore(change, saved)
         self._writer.take_up_after(self._feed.totals()[0])
         return extra
 

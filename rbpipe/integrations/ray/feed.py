@@ -1,18 +1,18 @@
 """The shards as one feed: dividing each batch among them, and saving them together."""
 
-import contextlib
 import functools
 import json
-import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from rbpipe.atomic import Change, Lock, Result
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.checkpoint import CheckpointError
 from rbpipe.checkpoint.codec import pack, unpack
+from rbpipe.checkpoint.snapshot import Restored
 from rbpipe.integrations.ray.gate import Gate
 from rbpipe.integrations.ray.layout import Layout
 from rbpipe.integrations.ray.link import Link
@@ -22,19 +22,17 @@ from rbpipe.iteration.draws import BufferFeed
 from rbpipe.iteration.feed import Overwritten, Patience, SavedRows, Ticket
 from rbpipe.native import derive, kernel, random_fraction
 from rbpipe.sampling.orders import permute
-from rbpipe.sampling.planner import Request
+from rbpipe.sampling.planner import NothingToSample, Request
 from rbpipe.sampling.samplers import PrioritizedSampler
 from rbpipe.schema import Schema
 
 
 @kernel
-def _choose_shards(key: int, masses: np.ndarray, count: int) -> np.ndarray:
+def _choose_shards(key: int, masses: np.ndarray, shards: np.ndarray) -> None:
     """Each anchor's shard, in proportion to mass. With a shard's own draw, that is one buffer's."""
     ends, last = np.cumsum(masses), np.flatnonzero(masses)[-1]
-    shards = np.empty(count, np.int16)
-    for i in range(count):
+    for i in range(len(shards)):
         shards[i] = min(np.searchsorted(ends, random_fraction(key, i) * ends[-1], "right"), last)
-    return shards
 
 
 class ShardedFeed(BufferFeed):
@@ -56,7 +54,8 @@ class ShardedFeed(BufferFeed):
         self._start()
 
     def _start(self) -> None:
-        self.lock = threading.RLock()
+        self._lock = Lock()
+        self.lock = self._lock.mutex
         self._bundle: Bundle | None = None
         self._tickets: weakref.WeakSet[Ordered] = weakref.WeakSet()
 
@@ -125,7 +124,8 @@ class ShardedFeed(BufferFeed):
         if request.span is not None:
             return self._epoch_order(request)
         key, masses = derive(request.key, request.position), self._masses(request.window)
-        shards = _choose_shards(derive(key, -1), masses, request.anchors)
+        shards = np.empty(request.anchors, np.int16)
+        _choose_shards(derive(key, -1), masses, shards)
         asks = [(key, count) for count in np.bincount(shards, minlength=len(masses)).tolist()]
         return Order(shards, asks, self._prioritized.beta if self._prioritized else None)
 
@@ -133,11 +133,12 @@ class ShardedFeed(BufferFeed):
         assert request.span is not None
         owners, firsts, ends = request.span
         picks = (request.start + np.arange(request.anchors) * request.stride) % ends[-1]
-        if self._sampler.shuffle:
+        shuffle, overlap = request.order or (self._sampler.shuffle, self._sampler.overlap)
+        if shuffle:
             permute(request.key, ends[-1], picks)
         runs, layout = np.searchsorted(ends, picks, side="right"), self.layout
         shards, within = owners[runs], picks - np.where(runs > 0, ends[runs - 1], 0)
-        within *= 1 if self._sampler.overlap else request.window
+        within *= 1 if overlap else request.window
         asks = [
             (firsts[runs] + within * layout.streams_on(shard))[shards == shard]
             for shard in range(layout.shards)
@@ -178,10 +179,15 @@ class ShardedFeed(BufferFeed):
     def revive(self, saved: Any) -> Ticket:
         return Delivered(*saved)
 
-    def admit(self, ticket: Ticket | None, patience: Patience | None) -> bool:
-        return patience is None or self.gate.let_sample(ticket.rows if ticket else 0, patience)
+    def await_turn(self, ticket: Ticket | None, patience: Patience) -> bool:
+        """The first shard counts a batch as it allows it."""
+        return self.gate.let_sample(ticket.rows if ticket else 0, patience)
 
-    def await_rows(self, patience: Patience, written: int) -> bool:
+    def hand_over(self, ticket: Ticket, change: Change) -> bool:
+        change.commit()
+        return True
+
+    def await_rows(self, patience: Patience, written: int, error: NothingToSample) -> bool:
         return self.gate.await_rows(patience, written)
 
     def totals(self) -> tuple[int, int]:
@@ -225,9 +231,9 @@ class ShardedFeed(BufferFeed):
     def end_episodes(self) -> None:
         self.link.ask_all("end_episodes", None)
 
-    def still(self) -> contextlib.AbstractContextManager[Any]:
+    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
         """Only this client's writes stop. Each shard is saved at a moment of its own."""
-        return self.lock
+        return self._lock.hold(action, *args)
 
     def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
         with_rows, sampler = rows == "all" or (rows == "live" and self.live), self._prioritized
@@ -239,8 +245,8 @@ class ShardedFeed(BufferFeed):
         header = {"count": self.layout.shards, "rows": with_rows, "exponents": exponents}
         yield f"{prefix}shards", header
 
-    @contextlib.contextmanager
-    def restoring(self, saved: Mapping[str, Any], prefix: str) -> Iterator[bool]:
+    def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
+        """Every shard checks its part, and then each takes it on at a moment of its own."""
         link, header = self.link, saved[f"{prefix}shards"]
         if header["count"] != link.shards:
             raise CheckpointError(
@@ -253,13 +259,13 @@ class ShardedFeed(BufferFeed):
             packed = {n.removeprefix(own): pack(saved[n]) for n in saved if n.startswith(own)}
             return bool(link.ask_one(shard, "restore", packed, era))
 
-        with self.lock:
-            yield all([restore(shard, None) for shard in range(link.shards)])  # noqa: C419
-            era = link.era[0] + 1, link.era[1] + 1
-            for shard in range(link.shards):
-                restore(shard, era)
-            if self._prioritized is not None and header["exponents"]:
-                self._prioritized.alpha, self._prioritized.beta = header["exponents"]
+        same_places = all([restore(shard, None) for shard in range(link.shards)])  # noqa: C419
+        era = link.era[0] + 1, link.era[1] + 1
+        for shard in range(link.shards):
+            restore(shard, era)
+        if self._prioritized is not None and header["exponents"]:
+            self._prioritized.alpha, self._prioritized.beta = header["exponents"]
+        return Restored(same_places, self.era(), *self.totals())
 
     def stats(self) -> dict[str, float]:
         each = self.link.ask_all("stats")

@@ -16,6 +16,7 @@ import torch
 from ray._private import state as cluster_state
 
 from rbpipe.arguments import Key
+from rbpipe.atomic import Change, atomically
 from rbpipe.batch import INDEX, ROW_ID, new_batch
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.checkpoint import folder
@@ -84,10 +85,6 @@ class Drawn(NamedTuple):
     masses: np.ndarray | None = None
 
 
-class _OnlyChecking(Exception):
-    pass
-
-
 class Shard:
     def __init__(self, number: int, setup: Setup) -> None:
         self._number, self._setup, self._layout = number, setup, setup.layout
@@ -135,14 +132,15 @@ class Shard:
     def tune(self, window: int | None = None, alpha: float | None = None) -> None:
         self._window = window or self._window
         if alpha is not None:
-            self._buffer.sampler.alpha = alpha  # type: ignore[attr-defined]
+            self._buffer.sampler.alpha = alpha
 
     def schema(self, proposal: str | None = None) -> str | None:
         """The schema as JSON. A shard that has none takes the proposal."""
         contents = self._contents
         if contents.parts is None and proposal is not None:
             schema = Schema.from_json(json.loads(proposal))
-            contents.publish(contents.draft(schema, self._layout.streams_on(self._number)))
+            streams = self._layout.streams_on(self._number)
+            contents.change(lambda new: contents.publish(new, contents.draft(new, schema, streams)))
         return contents.parts and json.dumps(contents.parts.table.schema.to_json())
 
     def write(self, writer: str, number: int, schema: str, pieces: list[Piece]) -> list[np.ndarray]:
@@ -297,9 +295,10 @@ class Shard:
     def restore(self, packed: Mapping[str, bytes], era: tuple[int, int] | None) -> bool:
         """Without an era, only check. Returns whether the rows keep their ids and slots."""
         saved = folder._SavedParts(packed, bytes)
-        with contextlib.suppress(_OnlyChecking), self._feed.restoring(saved, "") as same_places:
-            if era is None:
-                raise _OnlyChecking
+        change = Change()
+        same_places = self._feed.restore(change, saved, "").same_places
+        if era is not None:
+            change.commit()
         if era is not None and saved["buffer"]["rows"] is not None:
             self._era, self._last_writers = era, {}
             for counter in (names.WRITTEN, names.SAMPLED):
@@ -317,10 +316,13 @@ class Shard:
         self._saved_at = time.monotonic()
 
     def _recover(self) -> None:
+        def take_on(change: Change, saved: Mapping[str, Any]) -> None:
+            self._feed.restore(change, saved, "")
+            change.assign(self, _receipts=saved["receipts"])
+
         if self._folder is not None and (self._folder / folder.MANIFEST).exists():
             try:
-                with folder.opened(self._folder) as saved, self._feed.restoring(saved, ""):
-                    self._receipts = saved["receipts"]
+                folder.read(self._folder, lambda saved: atomically(take_on, saved))
             except folder.CheckpointError as error:
                 _log.warning("Shard %d restarts empty. %s", self._number, error)
         if self._setup.limiter is not None:  # what was owed is lost, so both sides begin level

@@ -46,6 +46,7 @@ class Form(NamedTuple):
 
     nodes: list[tuple[int, str, tuple[int, ...]]]  # parent, name, size; the root comes first
     leaves: list[tuple[int, str, torch.dtype | None]]  # parent, name, type; None for strings
+    names: dict[int, list[str | None]]  # of the batch dimensions, for the nodes that have any
 
     def build(self, arrays: list[np.ndarray]) -> Any:
         """A batch that takes the arrays over."""
@@ -56,19 +57,25 @@ class Form(NamedTuple):
                 if dtype is None
                 else _to_tensor(array, dtype)
             )
+        built: dict[int, Any] = {}
         for number, (parent, name, size) in reversed(list(enumerate(self.nodes))):
             node = new_batch(entries[number], torch.Size((len(arrays[0]), *size)))
             if number:
                 entries[parent][name] = node
+            built[number] = node
+        for number, names in self.names.items():
+            built[number].names = names
         return node
 
 
 def take_apart(batch: TensorDictBase) -> tuple[Form, list[np.ndarray]]:
-    form, arrays = Form([], []), []
+    form, arrays = Form([], [], {}), []
 
     def walk(node: TensorDictBase, parent: int, name: str) -> None:
         number = len(form.nodes)
         form.nodes.append((parent, name, tuple(node.batch_size[1:])))
+        if any(node.names):
+            form.names[number] = list(node.names)
         for key, value in node.items():
             if isinstance(value, torch.Tensor) or is_non_tensor(value):
                 form.leaves.append((number, key, value.dtype if torch.is_tensor(value) else None))

@@ -1,0 +1,54 @@
+"""A hash that stands for a table's rows. Checkpoints hold it, so it is part of the format."""
+
+import numpy as np
+import xxhash
+
+from rbpipe.checkpoint import chunks
+from rbpipe.checkpoint.codec import feed_hash
+from rbpipe.episodes import END_FLAGS
+from rbpipe.storage.table import Table, as_bytes
+from rbpipe.timeline import CUT, FIRST, HEAD, TAIL
+
+_HASHED_AT_ONCE = 1 << 22
+
+
+def of(table: Table, edges: np.ndarray | None = None) -> str:
+    timeline, meta = table.timeline, table.directory.meta
+    edges = timeline.edges if edges is None else edges
+    layout = {key: field.describe() for key, field in sorted(table.schema.fields.items())}
+    digest = xxhash.xxh3_128()
+    feed_hash(digest, [layout, timeline.length, timeline.clock[:, [HEAD, TAIL]]])
+    if "digest" in meta:
+        digest.update(meta["digest"].encode())
+        digest.update(edges.data)
+        return digest.hexdigest()
+    steps = max(_HASHED_AT_ONCE // (timeline.streams * (table.width + 256)), 1)
+    for _, starts, stops in timeline.chunks(steps):
+        chunk = chunks.export(table, starts, stops)
+        chunk["edges"] = edges[timeline.cells_of(timeline.ids_between(starts, stops))]
+        for value in chunk.values():
+            feed_hash(digest, value)
+    return digest.hexdigest()
+
+
+def by_first_rule(table: Table) -> str:
+    """The hash that the same rows have in a checkpoint of rbpipe 0.1.0.
+
+    There, any one element of a flag ended an episode, and a dotted name such as "next.done" none.
+    """
+    timeline, rule, fields = table.timeline, table.rule, table.schema.fields
+    ends = [key for key in rule.ends if not key[0].startswith("next.")]
+    if len(ends) < len(rule.ends):
+        ends = ends or [(flag,) for flag in END_FLAGS if (flag,) in fields]
+    edges = timeline.edges.copy()
+    for ids in table.kept_ids():
+        ids = ids[timeline.keeps(ids - timeline.streams)]
+        ids = ids[edges[timeline.cells_of(ids)] & CUT == 0]
+        before, opens = ids - timeline.streams, np.zeros(len(ids), bool)
+        for key in ends:
+            opens |= as_bytes(table.read_field(key, before)).numpy().any(axis=1)
+        if rule.trajectory is not None:
+            old, new = (as_bytes(table.read_field(rule.trajectory, at)) for at in (before, ids))
+            opens |= (old != new).any(dim=1).numpy()
+        edges[timeline.cells_of(ids)] = opens * np.uint8(FIRST)
+    return of(table, edges)
