@@ -123,9 +123,11 @@ class Thread:
             self._thread.join()
 
 
-def _work(jobs: SimpleQueue[Any], enlist: Callable[[], None]) -> None:
+def _work(jobs: SimpleQueue[Any], stopped: list[bool], enlist: Callable[[], None]) -> None:
     enlist()
     while (job := jobs.get()) is not None:
+        if stopped:
+            job[0].cancel()
         job[0].keep(*job[1:])
         del job  # or an idle thread would keep the last batch, and its buffer, alive
     jobs.put(None)
@@ -138,14 +140,15 @@ class Crew:
         self._size, self._name, self._enlist = size, name, enlist
         self._jobs: SimpleQueue[Any] = SimpleQueue()
         self._threads: list[Thread] = []
-        self._creator, self._stopped = os.getpid(), False
+        self._creator = os.getpid()
+        self._stopped: list[bool] = []
         weakref.finalize(self, self._jobs.put, None)
         _crews.add(self)
 
     def submit(self, job: Callable[..., Any], *args: Any) -> Promise:
         promise = Promise()
         if len(self._threads) < self._size:
-            self._threads.append(Thread(self._name, _work, self._jobs, self._enlist))
+            self._threads.append(Thread(self._name, _work, self._jobs, self._stopped, self._enlist))
             self._threads[-1].check_started()
         self._jobs.put((promise, job, *args))
         if self._stopped:
@@ -157,10 +160,7 @@ class Crew:
 
     def stop(self, wait: bool = True) -> None:
         """Cancel the jobs that have not begun."""
-        self._stopped = True
-        with contextlib.suppress(Empty):
-            while (job := self._jobs.get_nowait()) is not None:
-                job[0].cancel()
+        self._stopped.append(True)
         self._jobs.put(None)
         # A forked child has the object but not its threads.
         if wait and os.getpid() == self._creator:

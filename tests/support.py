@@ -9,6 +9,14 @@ import torch
 from tensordict import TensorDict
 
 from rbpipe import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
+from rbpipe.storage.device import DeviceTable
+
+
+class TorchStorage(LazyTensorStorage):
+    """The accelerator's table, which is all torch calls, on the CPU."""
+
+    def _table(self, directory):
+        return DeviceTable(directory, torch.device("cpu"))
 
 
 def numbered(count, start=0):

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 
 import rbpipe
 from rbpipe import FrameStack, LazyMemmapStorage, LazyTensorStorage, NothingToSample, NStep
-from rbpipe.storage.device import DeviceTable
+from tests.support import TorchStorage
 
 WINDOW, BATCH, GAMMA, FRAMES, ALPHA, BETA = 3, 6, 0.5, 3, 0.7, 0.5
 PRIORITIES = {"alpha": ALPHA, "beta": BETA, "eps": 0.0}
@@ -36,13 +36,6 @@ SAMPLERS = {
     "prioritized slices": lambda: rbpipe.PrioritizedSliceSampler(**PRIORITIES, **SLICES),
     "prioritized padded": lambda: rbpipe.PrioritizedSliceSampler(**PRIORITIES, **PADDED),
 }
-
-
-class TorchStorage(LazyTensorStorage):
-    """The accelerator's table, which is all torch calls, on the CPU."""
-
-    def _table(self, directory):
-        return DeviceTable(directory, torch.device("cpu"))
 
 
 STORAGES = {

@@ -3,6 +3,7 @@
 import functools
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
@@ -91,6 +92,8 @@ class Pass:
         self._direct = not (settings.prefetch or settings.workers or feed.gated or self._pinned)
         if progress.era is None:
             progress.era = feed.era()
+        for entry in progress.pending:
+            entry.future = None  # of an earlier pass, whose end was interrupted
 
     def take(self, batch_size: int, timeout: float | None = None, endless: bool = False) -> Any:
         """The next ``(batch, ticket)``, or ``END``. With ``endless``, it outlasts ``finish()``."""
@@ -138,7 +141,7 @@ class Pass:
             request, cursor = step
             if number % workers == worker:
                 try:
-                    return Pending(number, cursor, feed.draw(request, ahead), batch_size)
+                    return Pending(number, cursor, feed.draw(request, ahead))
                 except Overwritten:
                     if progress.cycle or not feed.exhausts:
                         continue  # an epoch of a set length still gets all its batches
@@ -171,8 +174,11 @@ class Pass:
         """The change that moves the pass beyond this batch."""
         change, progress = Change(), self.progress
         change.call(setattr, progress, "done", (entry.number + 1, entry.cursor))
-        if progress.pending:
+        if progress.pending and progress.pending[0] is entry:
             change.call(progress.pending.popleft)
+        elif progress.pending:  # it had a size of its own, and those planned no longer follow it
+            change.keep(list(progress.pending))
+            change.call(progress.pending.clear)
         return change
 
     def _take_now(self, batch_size: int) -> Any:
@@ -201,9 +207,6 @@ class Pass:
         except BaseException:
             self.stop()  # the traceback keeps this pass alive; a later call starts it again
             raise
-        finally:
-            if batch_size != self.progress.batch_size:
-                self._drop_pending()
 
     def _receive(self, batch: Any) -> Any:
         if self._transfer is not None:
@@ -212,27 +215,24 @@ class Pass:
 
     def _take_queued(self, batch_size: int, patience: Patience) -> Any:
         feed, progress = self.feed, self.progress
-        pending = progress.pending
         while True:
             if self._closed or (feed.gated and not feed.await_turn(None, patience)):
                 return END
             if progress.era != feed.era():
                 self._follow_era()
-            if pending and (pending[0].batch_size or progress.batch_size) != batch_size:
-                self._drop_pending()
             written = feed.totals()[0]
             try:
-                self._fill(batch_size)
+                planned = self._plan_ahead(batch_size)
             except NothingToSample as error:
-                if not pending:
-                    if feed.await_rows(patience, written, error):
-                        continue
-                    if not (feed.gated and feed.finished):
-                        raise
-            if not pending:
+                if feed.await_rows(patience, written, error):
+                    continue
+                if feed.gated and feed.finished:
+                    return END
+                raise
+            if not planned:
                 return END
-            entry = pending[0]
-            self._submit(patience.started - self._left_at > _WORTH_A_HANDOVER)
+            entry = planned[0]
+            self._submit(planned, patience.started - self._left_at > _WORTH_A_HANDOVER)
             if not feed.await_turn(entry.ticket, patience):
                 return END
             try:
@@ -248,17 +248,26 @@ class Pass:
                     return END
                 raise
 
-    def _fill(self, batch_size: int) -> None:
+    def _plan_ahead(self, batch_size: int) -> Sequence[Pending]:
+        """The next batch, and as many after it as can be prefetched."""
         progress, pending = self.progress, self.progress.pending
-        ahead = self._settings.prefetch if batch_size == progress.batch_size else 0
-        while len(pending) <= ahead:
+        if batch_size != progress.batch_size:
+            entry = self._plan(*progress.done, batch_size, True)
+            return [] if entry is None else [entry]
+        while len(pending) <= self._settings.prefetch:
             after = (pending[-1].number + 1, pending[-1].cursor) if pending else progress.done
-            entry = self._plan(*after, batch_size, True)
+            try:
+                entry = self._plan(*after, batch_size, True)
+            except NothingToSample:
+                if not pending:
+                    raise
+                break
             if entry is None:
-                return
+                break
             pending.append(entry)
+        return pending
 
-    def _submit(self, consumer_was_busy: bool) -> None:
+    def _submit(self, planned: Sequence[Pending], consumer_was_busy: bool) -> None:
         settings, feed = self._settings, self.feed
         if settings.workers:
             self._check_workers()
@@ -268,7 +277,7 @@ class Pass:
             or (self._bare and not feed.slow and not consumer_was_busy)
         ):
             return
-        for entry in self.progress.pending:
+        for entry in planned:
             if entry.future is None:
                 key = 0 if self._bare else self._stage_key(entry.number)
                 entry.future = self._pipeline.submit(self._job(entry.ticket, key), key)

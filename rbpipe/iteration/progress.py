@@ -13,7 +13,6 @@ class Pending:
     number: int  # its place in the pass
     cursor: Any  # the cursor after it
     ticket: Ticket
-    batch_size: int | None = None  # by default, that of its pass
     future: Promise | None = None
 
 
@@ -55,11 +54,7 @@ class Progress:
             "ended": self.ended,
             "outdated": outdated,
             "done": (count, cursor),
-            "pending": [
-                (p.number, p.cursor, p.ticket.save())
-                for p in pending
-                if p.batch_size in (None, self.batch_size)
-            ],
+            "pending": [(p.number, p.cursor, p.ticket.save()) for p in pending],
         }
 
     @classmethod

@@ -31,7 +31,7 @@ def save_for_ever(folder, saves):
         buffer.dumps(folder)
 
 
-@pytest.mark.parametrize("kills", [15, pytest.param(200, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("kills", [15, pytest.param(400, marks=pytest.mark.soak)])
 def test_c1_a_killed_save_leaves_the_old_state_or_the_new(tmp_path, kills):
     context, pause, interrupted = multiprocessing.get_context("fork"), random.Random(0), 0
     buffer = filled(wide(1000, 0), capacity=1000)

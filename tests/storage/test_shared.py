@@ -157,7 +157,7 @@ def churn(buffer, stream, started):
 
 
 @pytest.mark.filterwarnings("ignore:share_next")
-@pytest.mark.parametrize("kills", [20, pytest.param(100, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("kills", [20, pytest.param(600, marks=pytest.mark.soak)])
 def test_c4_a_killed_writer_blocks_no_one_and_leaves_no_half_row(kills):
     buffer = ReplayBuffer(
         storage=LazyTensorStorage(128, ndim=2, streams=2, shared=True, share_next=True),

@@ -1,0 +1,135 @@
+"""Buffers, calls on them, and a way to tell their states apart."""
+
+import fcntl
+import functools
+import os
+import struct
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+import rbpipe
+from rbpipe import LazyTensorStorage, ReplayBuffer
+from tests.support import TorchStorage, plain, transitions
+
+LENGTH = 12
+
+
+@functools.cache
+def steps(count, start=0):
+    return transitions(count, start).to_dict()
+
+
+@functools.cache
+def both(count, start=0):
+    """Two streams, with text."""
+    rows = torch.stack([transitions(count, start), transitions(count, start + 100)]).to_dict()
+    return rows | {"word": np.char.multiply(rows["x"].numpy().astype(str), 30)}
+
+
+def objects(count, start=0):
+    return [{"x": torch.tensor(start + i)} for i in range(count)]
+
+
+def rich(**storage):
+    """Every structure that a write keeps in step: streams, twins, text, a tree, and history."""
+    return ReplayBuffer(
+        storage=LazyTensorStorage(2 * LENGTH, ndim=2, streams=2, share_next=True, **storage),
+        sampler=rbpipe.PrioritizedSliceSampler(slice_len=2, truncated_key=None),
+        views=rbpipe.FrameStack("observation", 2),
+        batch_size=4,
+        seed=0,
+        text="ids",
+    )
+
+
+def flat(storage=LazyTensorStorage, sampler=rbpipe.PrioritizedSampler, **keywords):
+    return ReplayBuffer(
+        storage=storage(LENGTH), sampler=sampler(), batch_size=4, seed=0, **keywords
+    )
+
+
+def doubled(batch):
+    return batch.set("x", 2 * batch["x"])
+
+
+async def awaited(batch):
+    return batch
+
+
+class Kind(NamedTuple):
+    new: Callable
+    rows: Callable
+
+
+KINDS = {
+    "packed": Kind(flat, steps),
+    "rich": Kind(rich, both),
+    "shared": Kind(lambda: rich(shared=True), both),
+    "objects": Kind(lambda: flat(rbpipe.ListStorage), objects),
+    "device": Kind(lambda: flat(TorchStorage, views=rbpipe.NStep(2, 0.5)), steps),
+    "prefetched": Kind(lambda: flat(prefetch=2, transform=doubled), steps),
+    "async": Kind(lambda: flat(prefetch=1, transform=[doubled, awaited]), steps),
+    "epochs": Kind(
+        lambda: flat(sampler=rbpipe.SamplerWithoutReplacement, transform=doubled), steps
+    ),
+    "limited": Kind(lambda: flat(limiter=rbpipe.RateLimiter(1, 1, 1000)), steps),
+}
+
+
+def in_use(kind):
+    """Wrapped, with priorities, and in the middle of sampling."""
+    buffer = KINDS[kind].new()
+    buffer.extend(KINDS[kind].rows(9))
+    buffer.extend(KINDS[kind].rows(7, 9))
+    batch = buffer.sample()
+    if isinstance(buffer.sampler, rbpipe.PrioritizedSampler):
+        buffer.update_priority(batch, torch.arange(2.0, 6.0))
+    return buffer
+
+
+def as_lists(batch):
+    if isinstance(batch, list):
+        return [plain(row) for row in batch], plain(batch.info)
+    return plain(batch)
+
+
+def behaviour(buffer, kind):
+    """What a user can see of the buffer now, and after another write."""
+    seen = [{name: buffer.stats()[name] for name in ("rows", "written", "sampled")}]
+    for _ in range(2):
+        if len(buffer):
+            seen += [as_lists(buffer[:]), [slots.tolist() for slots in buffer.episodes()]]
+            seen += [as_lists(buffer.sample()) for _ in range(2)]
+            if KINDS[kind].rows is both:
+                seen.append(buffer.decode(seen[-1]["word"]))
+        buffer.extend(KINDS[kind].rows(5, 50))
+    buffer.close()
+    return seen
+
+
+def holds_no_lock(buffer, folder):
+    """Another thread can take its turn, and no file is locked against another process."""
+    done = []
+
+    def use():
+        len(buffer)
+        done.append(buffer._sampling is None or buffer._sampling._turns.hold_within(9, bool, 1))
+
+    other = threading.Thread(target=use, daemon=True)
+    other.start()
+    other.join(60)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    finally:
+        os.close(descriptor)
+    if buffer.storage.shared:
+        # This kind of query also reports the asking process's own lock.
+        query = struct.pack("hhqqi", fcntl.F_WRLCK, 0, 0, 0, 0)
+        answer = fcntl.fcntl(buffer._contents.arena._lock.file, fcntl.F_OFD_GETLK, query)
+        done.append(struct.unpack("hhqqi", answer)[0] == fcntl.F_UNLCK)
+    return bool(done) and all(done)
