@@ -11,14 +11,18 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
+from rbpipe.paths import local_path
+
 # Raise this when the same source would give other rows or files, so that old caches are rebuilt.
 _VERSION = 1
 _SEAL = "complete.json"
 
 
 def cache_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rbpipe")
-    return Path(default if cache_dir is None else cache_dir).expanduser().resolve()
+    if cache_dir is not None:
+        return local_path("cache_dir", cache_dir).resolve()
+    caches = local_path("XDG_CACHE_HOME", os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return (caches / "rbpipe").resolve()
 
 
 def cached(cache_dir: Path, source: Path, recipe: Any, build: Callable[[Path], None]) -> Path:

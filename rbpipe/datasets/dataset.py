@@ -43,8 +43,8 @@ class Dataset:
         if drop_unobserved:
             table_options["drop_unobserved"] = True
         self._dtypes = declared_dtypes(dtypes)
-        self.source = find_source(source, root, download, table_options)
         self._cache_dir = cache_folder(cache_dir)
+        self.source = find_source(source, root, download, table_options)
         self._recipe = [table_options, sorted((key, str(to)) for key, to in self._dtypes.items())]
         entry = cached(self._cache_dir, self.source.path, self._recipe, self._import)
         self.rows = entry / "rows"

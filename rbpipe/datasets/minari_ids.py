@@ -11,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from rbpipe.datasets.readers.common import require
+from rbpipe.paths import local_path
 
 _ROOT_VARIABLE = "MINARI_DATASETS_PATH"
 
@@ -21,7 +22,10 @@ def is_minari_id(text: str) -> bool:
 
 def locate(dataset_id: str, root: str | os.PathLike[str] | None, download: bool) -> Path:
     """The dataset's folder under ``root``, downloaded first if need be."""
-    root = Path(root or os.environ.get(_ROOT_VARIABLE) or "~/.minari/datasets").expanduser()
+    if root:
+        root = local_path("root", root)
+    else:
+        root = local_path(_ROOT_VARIABLE, os.environ.get(_ROOT_VARIABLE) or "~/.minari/datasets")
     folder = root / dataset_id
     if folder.exists():
         return folder

@@ -12,6 +12,7 @@ import numpy as np
 from rbpipe.arguments import spell_bytes
 from rbpipe.datasets.dataset import Dataset
 from rbpipe.datasets.summary import Summary, summarize
+from rbpipe.paths import local_path
 
 
 def main(argv: list[str]) -> None:
@@ -23,7 +24,7 @@ def main(argv: list[str]) -> None:
             dataset = Dataset(source, **options)
         summary = summarize(dataset.rows)
         if plot is not None:
-            _save_plot(summary, source, plot.expanduser())
+            _save_plot(summary, source, local_path("--plot", plot))
     except (ValueError, TypeError, OSError, ImportError) as error:
         print(f"rbpipe inspect: error: {error}", file=sys.stderr)
         raise SystemExit(2) from None

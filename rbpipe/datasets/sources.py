@@ -10,6 +10,7 @@ from rbpipe.checkpoint.folder import MANIFEST
 from rbpipe.datasets.minari_ids import is_minari_id, locate
 from rbpipe.datasets.readers import buffers, hdf5, minari, npz, torchrl_dumps
 from rbpipe.datasets.readers.common import Notes, Run
+from rbpipe.paths import local_path
 
 _READERS: dict[str, Callable[..., Iterator[Run]]] = {
     "minari": minari.read,
@@ -42,7 +43,7 @@ def find_source(
     table_options: dict[str, Any],
 ) -> Source:
     """A string in the form of a Minari id is one, unless there is such a path and no ``root``."""
-    path = Path(name).expanduser()
+    path = local_path("source", name)
     if isinstance(name, str) and is_minari_id(name) and (root is not None or not path.exists()):
         _refuse(table_options, name)  # before a download, not after it
         path = locate(name, root, download)

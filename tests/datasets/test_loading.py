@@ -123,3 +123,25 @@ def test_statistics_of_nested_fields_skip_text_and_empty_slots():
 def test_an_empty_buffer_has_no_statistics():
     with pytest.raises(ValueError, match="empty"):
         observation_stats(ReplayBuffer(storage=LazyTensorStorage(4)))
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("source", None),
+        ("cache_dir", "episodes.npz"),
+        ("XDG_CACHE_HOME", "episodes.npz"),
+        ("root", "some/data-v0"),
+        ("MINARI_DATASETS_PATH", "some/data-v0"),
+    ],
+)
+def test_a_url_is_refused_and_makes_no_local_folder(episodes_file, monkeypatch, name, source):
+    monkeypatch.chdir(episodes_file.parent)
+    arguments = {"source": source, "download": False}
+    if name.isupper():
+        monkeypatch.setenv(name, "memory://bucket/run")
+    else:
+        arguments[name] = "memory://bucket/run"
+    with pytest.raises(ValueError, match=f"{name} must be a local path"):
+        load_dataset(**arguments)
+    assert list(episodes_file.parent.iterdir()) == [episodes_file]

@@ -70,6 +70,7 @@ def test_odd_returns_still_give_json_and_a_plot(inspect, tmp_path, rewards):
         (["typo.npz"], "typo.npz does not exist"),
         (["no/such-v0", "--no-download"], "no Minari dataset 'no/such-v0'"),
         (["episodes.npz", "--plot", "plot.xyz"], "'xyz' is not supported"),
+        (["episodes.npz", "--plot", "memory://plots/a.png"], "--plot must be a local path"),
         (["episodes.npz", "--key", "action"], "observation=states"),
         (["episodes.npz", "--max-episode-steps", "0"], "at least 1"),
     ],
