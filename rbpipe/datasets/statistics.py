@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from rbpipe.arguments import Key, KeyLike, as_key, spell
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.readers.buffers import row_bytes, stored
-from rbpipe.datasets.readers.common import spans
+from rbpipe.datasets.readers.common import listed, spans
 
 
 def observation_stats(buffer: ReplayBuffer, key: KeyLike = "observation") -> tuple[Any, Any]:
@@ -27,7 +27,7 @@ def observation_stats(buffer: ReplayBuffer, key: KeyLike = "observation") -> tup
     if not moments:
         raise ValueError(
             f"The rows have no numbers under {spell(prefix)}. "
-            f"Set key to one of: {', '.join(map(spell, numeric))}."
+            f"Set key to one of: {listed([spell(name) for name in numeric])}."
         )
     for span in spans(0, len(slots), row_bytes(buffer)):
         rows = buffer[slots[span]]

@@ -120,6 +120,13 @@ def test_statistics_of_nested_fields_skip_text_and_empty_slots():
         observation_stats(buffer, "state")
 
 
+def test_statistics_of_a_missing_key_name_a_few_of_many_fields():
+    buffer = ReplayBuffer(storage=LazyTensorStorage(4))
+    buffer.extend({f"sensor_{number:03}": np.zeros(2) for number in range(200)})
+    with pytest.raises(ValueError, match=r"'sensor_016' and 183 more\.$"):
+        observation_stats(buffer)
+
+
 def test_an_empty_buffer_has_no_statistics():
     with pytest.raises(ValueError, match="empty"):
         observation_stats(ReplayBuffer(storage=LazyTensorStorage(4)))

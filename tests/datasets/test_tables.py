@@ -221,3 +221,25 @@ def test_missing_h5py_is_named_with_its_command(make_table, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ImportError, match="pip install h5py"):
         load_dataset(path)
+
+
+def numbered(pattern, values):
+    return {pattern.format(number): values for number in range(200)}
+
+
+def test_a_file_of_many_demos_is_refused_in_a_few_lines(make_table):
+    path = make_table(**numbered("data/demo_{}/actions", np.zeros(3)))
+    with pytest.raises(ValueError, match=r"'data/demo_0/actions', .* and 19\d more\.") as caught:
+        load_dataset(path)
+    assert len(str(caught.value).removeprefix(str(path))) < 500
+
+
+@one_format
+def test_many_arrays_that_are_left_out_or_do_not_match_take_a_few_lines(make_table):
+    path = make_table(**STEPS, **numbered("weights/{}", np.zeros(3)), **{"a" * 5000: 0})
+    assert "aaa... and 200 more" in notes_of(path)
+    assert "a" * 300 not in notes_of(path)
+
+    groups = numbered("obs/{}", np.zeros(7)) | numbered("next_obs/{}", np.zeros((7, 2)))
+    with pytest.raises(ValueError, match=r"'observation/0' is \[7\] and then \[7, 2\].* 194 more"):
+        load_dataset(make_table(actions=np.zeros(7), **groups))

@@ -1,7 +1,7 @@
 """What all readers share: the run of rows that they yield, and the way they speak to the user."""
 
 import importlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from tqdm import tqdm
 from rbpipe.arguments import Key
 
 RUN_BYTES = 8 << 20
+_LIST_CHARACTERS = 240
 
 # Arrays or tensors with one entry a row. Text is a NumPy array of ``str`` objects.
 Fields: TypeAlias = dict[Key, Any]
@@ -35,6 +36,20 @@ class Notes(dict[str, None]):
 
     def add(self, sentence: str) -> None:
         self[sentence] = None
+
+
+def listed(names: Collection[str]) -> str:
+    """As many of the names as fit in a message of a few lines, and the number of the others."""
+    shown: list[str] = []
+    for name in names:
+        if shown and len(", ".join([*shown, name])) > _LIST_CHARACTERS:
+            return f"{', '.join(shown)} and {len(names) - len(shown):,} more"
+        shown.append(_clipped(name))
+    return ", ".join(shown) or "none"
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _LIST_CHARACTERS else f"{text[:_LIST_CHARACTERS]}..."
 
 
 def spans(start: int, stop: int, row_bytes: int) -> list[slice]:
@@ -66,7 +81,7 @@ def reading(path: Path, place: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise ValueError(
-            f"{path}: cannot read {place} ({type(error).__name__}: {error}). "
+            f"{path}: cannot read {place} ({type(error).__name__}: {_clipped(str(error))}). "
             "If the data is cut off or damaged, download or record it again."
         ) from error
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rbpipe.arguments import Key
-from rbpipe.datasets.readers.common import Notes
+from rbpipe.datasets.readers.common import Notes, listed
 
 _SPELLINGS = {
     "observation": ("observations", "observation", "obs"),
@@ -38,7 +38,8 @@ def assign_arrays(
         if not members and (role in keys or role in ("observation", "action")):
             raise ValueError(
                 f"{path} has no {role} under {' or '.join(map(repr, tried))}. Its arrays are "
-                f"{', '.join(map(repr, arrays))}. Name the right one with keys={{{role!r}: ...}}."
+                f"{listed([repr(name) for name in arrays])}. Name the right one with "
+                f"keys={{{role!r}: ...}}. It must hold the steps of all episodes, one a row."
             )
         names |= members
     rows = _common_length(path, arrays, list(names.values()))
@@ -54,7 +55,7 @@ def assign_arrays(
         else:
             left_out.append(repr(name))
     if left_out:
-        notes.add(f"Left out, for not having one entry a step: {', '.join(left_out)}.")
+        notes.add(f"Left out, for not having one entry a step: {listed(left_out)}.")
     return names
 
 
@@ -92,7 +93,12 @@ def _check_successors(path: Path, arrays: Mapping[str, Any], names: dict[Key, st
 
     current, following = shapes("observation"), shapes("next", "observation")
     if following and following != current:
+        differences = [
+            f"{name!r} is {current.get(name, 'absent')} and then {following.get(name, 'absent')}"
+            for name in current | following
+            if current.get(name) != following.get(name)
+        ]
         raise ValueError(
-            f"{path}: the observations have shapes {current} but the next observations "
-            f"{following}. Name arrays that match with keys=."
+            f"{path}: the observations and the next observations differ in shape: "
+            f"{listed(differences)}. Name arrays that match with keys=."
         )
