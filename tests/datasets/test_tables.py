@@ -204,14 +204,54 @@ def test_a_flipped_byte_deep_in_an_archive_is_found(make_table, cache_entries):
 
 
 @one_format
-def test_pickled_objects_are_refused_unopened(make_table, tmp_path, cache_entries):
+@pytest.mark.parametrize(
+    ("landmark", "offset", "bit"),
+    [
+        pytest.param(b"\x93NUMPY", 8, 1 << 2, id="the header's length"),
+        pytest.param(b"(5000, 3)", 7, 1, id="a row's shape"),
+        pytest.param(b"(5000, 5)", 1, 1, id="the length of an unused array"),
+        pytest.param(b"extra.npy", 8, 1, id="an array's suffix"),
+        pytest.param(b"actions.npy", -13, 1, id="the length of a comment"),
+    ],
+)
+def test_a_flipped_bit_in_an_archives_headers_is_found(make_table, landmark, offset, bit):
+    wide = {"extra": np.ones((5000, 5)), "last": np.ones((5000, 7))}
+    path = make_table(obs=np.ones((5000, 3)), actions=np.ones(5000), **wide)
+    data = bytearray(path.read_bytes())
+    data[data.rindex(landmark) + offset] ^= bit
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match=r"table\.npz: cannot read .* damaged"):
+        load_dataset(path)
+
+
+@pytest.fixture
+def pickles(tmp_path):
+    """An array of objects. The test fails if one is unpickled."""
+
     class Witness:
         def __reduce__(self):
             return open, (str(tmp_path / "unpickled"), "w")
 
-    with pytest.raises(ValueError, match=r"table\.npz: 'infos' holds pickled"):
-        load_dataset(make_table(**STEPS, infos=np.array([Witness()] * 7)))
+    yield np.array([Witness()] * 7)
     assert not (tmp_path / "unpickled").exists()
+
+
+@one_format
+def test_an_unused_pickled_array_is_left_out_unopened(make_table, pickles):
+    path = make_table(**STEPS, infos=pickles, height=np.arange(7))
+    assert "pickled Python objects, which can run any code when loaded: 'infos'" in notes_of(path)
+    rows = load_dataset(path)[:]
+    assert list(rows["info"].keys()) == ["height"]
+    assert rows["observation"].tolist() == OBSERVATIONS.tolist()
+
+
+@one_format
+@pytest.mark.parametrize(
+    ("name", "keys"), [("terminals", {}), ("next_obs/x", {}), ("u", {"action": "u"})]
+)
+def test_a_needed_pickled_array_is_refused_unopened(make_table, pickles, cache_entries, name, keys):
+    with pytest.raises(ValueError, match=rf"table\.npz: '{name}' holds pickled"):
+        load_dataset(make_table(**STEPS, **{name: pickles}), keys=keys)
     assert cache_entries() == []
 
 

@@ -2,7 +2,7 @@
 
 import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -11,27 +11,55 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from rbpipe.datasets.readers.common import Notes, Run, reading
+from rbpipe.datasets.readers.common import RUN_BYTES, Notes, Run, listed, reading
+from rbpipe.datasets.readers.spellings import names_with_a_role
 from rbpipe.datasets.readers.table import read_table
+
+_DIRECTORY_ENTRY = b"PK\x01\x02"
 
 
 def read(path: Path, notes: Notes, **options: Any) -> Iterator[Run]:
     with ExitStack() as files:
         with reading(path, "the archive"):
             archive = files.enter_context(zipfile.ZipFile(path))
+        _verify(path, archive)
+        with reading(path, "the archive"):
             arrays = {
                 name.removesuffix(".npy"): _Member(files.enter_context(archive.open(name)))
                 for name in archive.namelist()
                 if name.endswith(".npy")
             }
-        for name, array in arrays.items():
-            if array.dtype.hasobject:
-                raise ValueError(
-                    f"{path}: {name!r} holds pickled Python objects, and loading those can run any "
-                    "code. Save the file again with plain arrays that have one row a step, joining "
-                    "episodes with np.concatenate."
-                )
-        yield from read_table(path, arrays, notes, **options)
+        plain = _without_pickles(path, arrays, options.get("keys", {}), notes)
+        yield from read_table(path, plain, notes, **options)
+
+
+def _verify(path: Path, archive: zipfile.ZipFile) -> None:
+    """Read every member to its last byte, since only there does zipfile test the checksum."""
+    for member in archive.infolist():
+        with reading(path, repr(member.filename.removesuffix(".npy"))):
+            if _DIRECTORY_ENTRY in member.comment:  # zipfile would skip those arrays in silence
+                raise zipfile.BadZipFile("its entry in the directory runs over the following ones")
+            with archive.open(member) as file:
+                while file.read(RUN_BYTES):
+                    pass
+
+
+def _without_pickles(
+    path: Path, arrays: dict[str, "_Member"], keys: Mapping[str, str], notes: Notes
+) -> dict[str, "_Member"]:
+    pickled = [name for name, array in arrays.items() if array.dtype.hasobject]
+    if needed := names_with_a_role(arrays, keys).intersection(pickled):
+        raise ValueError(
+            f"{path}: {min(needed)!r} holds pickled Python objects, and loading those can run any "
+            "code. Save the file again with plain arrays that have one row a step, joining "
+            "episodes with np.concatenate."
+        )
+    if pickled:
+        notes.add(
+            "Left out, for holding pickled Python objects, which can run any code when loaded: "
+            f"{listed([repr(name) for name in pickled])}."
+        )
+    return {name: array for name, array in arrays.items() if not array.dtype.hasobject}
 
 
 class _Member:

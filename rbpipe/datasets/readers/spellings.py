@@ -32,12 +32,12 @@ def assign_arrays(
                 f"The roles are: {', '.join(_SPELLINGS)}."
             )
     names: dict[Key, str] = {}
-    for role, usual in _SPELLINGS.items():
-        tried = [keys[role]] if role in keys else [n for n in usual if n not in keys.values()]
-        members = next(filter(None, (_members(arrays, role, name) for name in tried)), {})
+    for role in _SPELLINGS:
+        members = _find(arrays, role, keys)
         if not members and (role in keys or role in ("observation", "action")):
+            tried = " or ".join(map(repr, _candidates(role, keys)))
             raise ValueError(
-                f"{path} has no {role} under {' or '.join(map(repr, tried))}. Its arrays are "
+                f"{path} has no {role} under {tried}. Its arrays are "
                 f"{listed([repr(name) for name in arrays])}. Name the right one with "
                 f"keys={{{role!r}: ...}}. It must hold the steps of all episodes, one a row."
             )
@@ -57,6 +57,23 @@ def assign_arrays(
     if left_out:
         notes.add(f"Left out, for not having one entry a step: {listed(left_out)}.")
     return names
+
+
+def names_with_a_role(arrays: Mapping[str, Any], keys: Mapping[str, str]) -> set[str]:
+    return {name for role in _SPELLINGS for name in _find(arrays, role, keys).values()}
+
+
+def _candidates(role: str, keys: Mapping[str, str]) -> list[str]:
+    if role in keys:
+        return [keys[role]]
+    return [name for name in _SPELLINGS[role] if name not in keys.values()]
+
+
+def _find(arrays: Mapping[str, Any], role: str, keys: Mapping[str, str]) -> dict[Key, str]:
+    for name in _candidates(role, keys):
+        if members := _members(arrays, role, name):
+            return members
+    return {}
 
 
 def _members(arrays: Mapping[str, Any], role: str, name: str) -> dict[Key, str]:
