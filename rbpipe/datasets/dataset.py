@@ -33,6 +33,8 @@ class Dataset:
         keys: Mapping[str, str] | None = None,
         max_episode_steps: int | None = None,
         drop_unobserved: bool = False,
+        ignore_jumps: bool = False,
+        ignore_terminals: bool = False,
         dtypes: Mapping[Any, Any] | None = None,
     ) -> None:
         table_options: dict[str, Any] = {}
@@ -40,11 +42,15 @@ class Dataset:
             table_options["keys"] = dict(keys)
         if max_episode_steps is not None:
             table_options["max_episode_steps"] = count("max_episode_steps", max_episode_steps)
-        if drop_unobserved:
-            table_options["drop_unobserved"] = True
+        switches = {
+            "drop_unobserved": drop_unobserved,
+            "ignore_jumps": ignore_jumps,
+            "ignore_terminals": ignore_terminals,
+        }
+        table_options |= {name: True for name, value in switches.items() if _is_on(name, value)}
         self._dtypes = declared_dtypes(dtypes)
         self._cache_dir = cache_folder(cache_dir)
-        self.source = find_source(source, root, download, table_options)
+        self.source = find_source(source, root, _is_on("download", download), table_options)
         self._recipe = [table_options, sorted((key, str(to)) for key, to in self._dtypes.items())]
         entry = cached(self._cache_dir, self.source.path, self._recipe, self._import)
         self.rows = entry / "rows"
@@ -84,3 +90,9 @@ class Dataset:
         # A hash gives the same order everywhere, which no library's generator promises.
         order = sorted(range(episodes), key=lambda n: xxhash.xxh3_64_intdigest(b"%d" % n))
         return set(order[:size])
+
+
+def _is_on(name: str, value: object) -> bool:
+    if isinstance(value, str):  # "false" would count as true
+        raise TypeError(f"{name} must be True or False, not the text {value!r}.")
+    return bool(value)

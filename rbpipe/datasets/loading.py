@@ -29,11 +29,16 @@ def load_dataset(source: str | os.PathLike[str], **options: Any) -> ReplayBuffer
         **options: Any keyword of ``ReplayBuffer`` but ``storage``, and these:
 
             - ``cache_dir``: where imports are kept; ``~/.cache/rbpipe`` by default.
+            - ``dtypes``: the types of columns, by key, applied on import.
             - ``root``, ``download``: where Minari ids are kept, and whether to fetch one.
             - ``keys``: for hdf5 and npz, array names by role, as in ``{"action": "u"}``.
             - ``max_episode_steps``: for hdf5 and npz, a time limit that the file does not mark.
             - ``drop_unobserved``: for hdf5 and npz, drop the rows that did not terminate and
               whose next observation the file lacks.
+            - ``ignore_jumps``: for hdf5 and npz, end no episode where a row's next observation
+              is not the following row's observation.
+            - ``ignore_terminals``: for hdf5 and npz, end no episode at a termination, as AntMaze
+              needs. The file's ``terminated`` and ``done`` arrays go under ``info``.
     """
     dataset, keywords = _open(source, options)
     return _by_epochs(dataset.rows, keywords)

@@ -18,8 +18,8 @@ from rbpipe.paths import local_path
 def main(argv: list[str]) -> None:
     options = vars(_parser().parse_args(argv))
     source, plot, as_json = options.pop("source"), options.pop("plot"), options.pop("json")
-    options["keys"] = dict(options["keys"])
     try:
+        options["keys"] = _arrays_by_role(options["keys"])
         with redirect_stdout(sys.stderr):  # Minari prints while it downloads
             dataset = Dataset(source, **options)
         summary = summarize(dataset.rows)
@@ -54,6 +54,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--root", metavar="FOLDER", help="where Minari ids are kept")
     add("--no-download", action="store_false", dest="download", help="never fetch a Minari id")
     add("--max-episode-steps", type=int, metavar="N", help="a time limit that the file lacks")
+    add("--drop-unobserved", action="store_true", help="drop rows that lack a next observation")
+    add("--ignore-jumps", action="store_true", help="end no episode where observations jump")
+    add("--ignore-terminals", action="store_true", help="end episodes at time-outs only")
     add(
         "--key",
         type=_role_and_array,
@@ -71,6 +74,14 @@ def _role_and_array(text: str) -> tuple[str, str]:
     if not equals:
         raise argparse.ArgumentTypeError(f"write it as observation=states, not as {text!r}")
     return role, array
+
+
+def _arrays_by_role(pairs: list[tuple[str, str]]) -> dict[str, str]:
+    arrays: dict[str, str] = {}
+    for role, array in pairs:
+        if arrays.setdefault(role, array) != array:
+            raise ValueError(f"--key gives {role} as {arrays[role]!r} and as {array!r}. Keep one.")
+    return arrays
 
 
 def _spread(values: np.ndarray | None) -> dict[str, float | None] | None:

@@ -12,7 +12,7 @@ from rbpipe.datasets.readers.common import spans
 from rbpipe.storage.frozen import FrozenStorage
 from rbpipe.values import dtype_name
 
-_REWARD_KEYS = (("next", "reward"), ("reward",))
+_REWARD_KEYS = (("next", "reward"), ("next.reward",), ("reward",))
 
 
 class Summary(NamedTuple):

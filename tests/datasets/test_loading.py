@@ -44,6 +44,14 @@ def test_a_mistaken_option_is_refused_before_the_import(episodes_file, cache_ent
     assert cache_entries() == []
 
 
+@pytest.mark.parametrize(
+    "name", ["download", "drop_unobserved", "ignore_jumps", "ignore_terminals"]
+)
+def test_a_switch_given_as_text_is_refused(episodes_file, name):
+    with pytest.raises(TypeError, match=f"{name} must be True or False, not the text 'false'"):
+        load_dataset(episodes_file, **{name: "false"})
+
+
 def test_what_is_no_dataset_is_refused_with_the_kinds_that_are(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"typo\.npz does not exist.*Minari id"):
         load_dataset(tmp_path / "typo.npz")

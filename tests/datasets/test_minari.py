@@ -324,3 +324,12 @@ def test_opening_the_cache_loads_no_optional_package(make_minari):
         "*{'minari', 'h5py', 'pyarrow', 'PIL', 'lightning'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["3"]
+
+
+@pytest.mark.filterwarnings("error:.*go on after an end flag")
+@pytest.mark.parametrize("data_format", ["hdf5"])
+def test_a_flag_may_have_an_element_for_each_agent(make_minari):
+    terminations = np.array([[False, False], [True, False], [True, True]])
+    rows = load_dataset(make_minari({"terminations": terminations}).id)[:]
+    assert rows["next", "terminated"].tolist() == terminations.tolist()
+    assert rows["next", "done"].all(dim=1).tolist() == [False, False, True]

@@ -38,6 +38,35 @@ def test_returns_count_every_step_of_a_file_without_next_observations(inspect, t
         assert "Note: The file has no next observations" in text
 
 
+@pytest.mark.parametrize(
+    ("flags", "successors", "episodes", "rows"),
+    [
+        ([], True, 3, 6),
+        (["--ignore-jumps"], True, 2, 6),
+        (["--ignore-terminals"], True, 2, 6),
+        (["--ignore-jumps", "--ignore-terminals"], True, 1, 6),
+        (["--max-episode-steps=2"], True, 4, 6),
+        (["--drop-unobserved"], False, 2, 5),
+    ],
+)
+def test_flags_change_the_import(inspect, tmp_path, flags, successors, episodes, rows):
+    observations = np.array([0, 1, 2, 50, 51, 52])
+    arrays = {"obs": observations, "actions": observations, "terminals": observations == 0}
+    if successors:
+        arrays["next_obs"] = observations + 1
+    np.savez(tmp_path / "steps.npz", **arrays)
+    inspect(tmp_path / "steps.npz")  # the cache must tell this import from the next
+    report = json.loads(inspect(tmp_path / "steps.npz", "--json", *flags))
+    assert (report["episodes"], report["rows"]) == (episodes, rows)
+
+
+def test_a_reward_with_a_dotted_name_gives_returns(inspect, tmp_path):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(4))
+    buffer.extend({"next.reward": np.float32([1, 2, 4]), "episode": np.array([0, 0, 1])})
+    buffer.dumps(tmp_path / "saved")
+    assert "mean return 3.50 (std 0.5, min 3, max 4)" in inspect(tmp_path / "saved")
+
+
 @pytest.mark.parametrize("data_format", ["hdf5"])
 def test_a_minari_id_with_text(inspect, babyai):
     report = json.loads(inspect(babyai.id, "--json"))
@@ -72,6 +101,8 @@ def test_odd_returns_still_give_json_and_a_plot(inspect, tmp_path, rewards):
         (["episodes.npz", "--plot", "plot.xyz"], "'xyz' is not supported"),
         (["episodes.npz", "--plot", "memory://plots/a.png"], "--plot must be a local path"),
         (["episodes.npz", "--key", "action"], "observation=states"),
+        (["episodes.npz", "--key", "action=u", "--key", "action=actions"], "Keep one"),
+        (["no/such-v0", "--no-download", "--ignore-jumps"], "hdf5 and npz files only"),
         (["episodes.npz", "--max-episode-steps", "0"], "at least 1"),
     ],
 )

@@ -113,6 +113,11 @@ def as_column(values: Any) -> np.ndarray | None:
     return np.array(text, dtype=object).reshape(array.shape)
 
 
+def all_set(flag: np.ndarray) -> np.ndarray:
+    """For each row of ``[rows, agents]``: as in a buffer, a flag counts once every agent has it."""
+    return np.asarray(flag.all(axis=1))
+
+
 def outcome(terminated: np.ndarray, truncated: np.ndarray, done: np.ndarray) -> Fields:
     flags = {"terminated": terminated, "truncated": truncated, "done": done}
-    return {("next", name): flag.reshape(-1, 1) for name, flag in flags.items()}
+    return {("next", name): flag for name, flag in flags.items()}

@@ -12,6 +12,7 @@ from rbpipe.datasets.readers.common import (
     Fields,
     Notes,
     Run,
+    all_set,
     as_column,
     flatten,
     outcome,
@@ -41,7 +42,7 @@ def read(path: Path, notes: Notes) -> Iterator[Run]:
             fields = _transitions(episode, steps, f"{path}: {place}") | _infos(
                 episode, steps, notes
             )
-            if fields["next", "done"][:-1].any():
+            if all_set(fields["next", "done"])[:-1].any():
                 notes.add("Some episodes go on after an end flag, and count as several episodes.")
             yield Run(fields, place, ends_episode=True)
     if total_steps != dataset.total_steps:
@@ -106,8 +107,10 @@ def _transitions(episode: Any, steps: int, where: str) -> Fields:
     reward = column(("reward",), episode.rewards, steps).reshape(steps, -1)
     # An episode whose rewards happen to be whole numbers is stored with an integer type.
     fields["next", "reward"] = reward if reward.dtype.kind == "f" else _as_float(reward, where)
-    terminated = column(("terminated",), episode.terminations, steps).astype(bool)
-    truncated = column(("truncated",), episode.truncations, steps).astype(bool)
+    terminated = (
+        column(("terminated",), episode.terminations, steps).reshape(steps, -1).astype(bool)
+    )
+    truncated = column(("truncated",), episode.truncations, steps).reshape(steps, -1).astype(bool)
     return fields | outcome(terminated, truncated, terminated | truncated)
 
 

@@ -1,11 +1,12 @@
 """Which of a table's arrays is the observation, which the action, and so on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from rbpipe.arguments import Key
 from rbpipe.datasets.readers.common import Notes, listed
+from rbpipe.episodes import END_FLAGS
 
 _SPELLINGS = {
     "observation": ("observations", "observation", "obs"),
@@ -22,9 +23,16 @@ _MAY_BE_GROUPS = ("observation", "action", "next_observation")
 
 
 def assign_arrays(
-    path: Path, arrays: Mapping[str, Any], keys: Mapping[str, str], notes: Notes
+    path: Path,
+    arrays: Mapping[str, Any],
+    keys: Mapping[str, str],
+    ignored: Collection[str],
+    notes: Notes,
 ) -> dict[Key, str]:
-    """The name of the array behind each field, observations first. All have the same length."""
+    """The name of the array behind each field, observations first. All have the same length.
+
+    The arrays of ``ignored`` roles go under ``info``, like those that have no role.
+    """
     for role in keys:
         if role not in _SPELLINGS:
             raise ValueError(
@@ -41,7 +49,8 @@ def assign_arrays(
                 f"{listed([repr(name) for name in arrays])}. Name the right one with "
                 f"keys={{{role!r}: ...}}. It must hold the steps of all episodes, one a row."
             )
-        names |= members
+        if role not in ignored:
+            names |= members
     rows = _common_length(path, arrays, list(names.values()))
     _check_successors(path, arrays, names)
     if ("next", "reward") not in names:
@@ -66,7 +75,9 @@ def names_with_a_role(arrays: Mapping[str, Any], keys: Mapping[str, str]) -> set
 def _candidates(role: str, keys: Mapping[str, str]) -> list[str]:
     if role in keys:
         return [keys[role]]
-    return [name for name in _SPELLINGS[role] if name not in keys.values()]
+    # Beside flags under "next", those at the top describe the step before.
+    under_next = (f"next.{role}", f"next/{role}") if role in END_FLAGS else ()
+    return [name for name in (*under_next, *_SPELLINGS[role]) if name not in keys.values()]
 
 
 def _find(arrays: Mapping[str, Any], role: str, keys: Mapping[str, str]) -> dict[Key, str]:
