@@ -1,8 +1,10 @@
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -10,6 +12,7 @@ from lightning.pytorch import Callback
 
 from rbpipe.cli import main
 
+COMMAND = Path(sys.executable).with_name("rbpipe")
 DEMO = Path(__file__).parents[1] / "configs" / "dqn_cartpole.yaml"
 CONFIG = """\
 seed_everything: 0
@@ -155,8 +158,43 @@ def test_an_error_during_training_keeps_its_traceback():
 
 
 def test_the_installed_command_exits_without_a_traceback():
-    command = Path(sys.executable).with_name("rbpipe")
-    result = subprocess.run([command, "fit", "--config=absent.yaml"], capture_output=True)
+    result = subprocess.run([COMMAND, "fit", "--config=absent.yaml"], capture_output=True)
     assert result.returncode == 2
     assert b"absent.yaml" in result.stderr
     assert b"Traceback" not in result.stderr
+
+
+def test_a_path_that_ends_like_a_count_is_left_alone():
+    fit("--trainer.default_root_dir", "steps=1e6")
+    fit("--trainer.default_root_dir=rows=1e6")
+    assert {path.parts[0] for path in Path().rglob("*.ckpt")} == {"steps=1e6", "rows=1e6"}
+
+
+def test_a_config_with_non_ascii_text_and_paths_works_under_an_ascii_locale():
+    config = f"# Größe\n{CONFIG}  default_root_dir: läufe\n"
+    Path("größe.yaml").write_bytes(config.encode())
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    subprocess.run(
+        [COMMAND, "fit", "--config=größe.yaml"], env=os.environ | ascii_locale, check=True
+    )
+    saved = next(Path("läufe").rglob("config.yaml"))
+    assert yaml.safe_load(saved.read_bytes())["trainer"]["default_root_dir"] == "läufe"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unbuffered"),
+    [("inspect steps.npz", ""), ("inspect steps.npz", "1"), ("demo --print_config", "")],
+)
+def test_a_reader_that_leaves_early_is_no_error(arguments, unbuffered):
+    np.savez("steps.npz", obs=[0, 1], actions=[0, 1])
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    with open(writing_end, "wb") as pipe:
+        result = subprocess.run(
+            [COMMAND, *arguments.split()],
+            stdout=pipe,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+        )
+    assert result.returncode == 0
+    assert b"BrokenPipeError" not in result.stderr

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from rbpipe.cli.terminal import quiet_on_closed_pipe, restart_in_utf8
+
 _DEMO_CONFIG = Path(__file__).with_name("demo.yaml")
 _COMMANDS = {
     "demo": "train DQN on CartPole; takes the options of fit",
@@ -15,18 +17,22 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if argv is None:  # this process is the command, and no caller's program
+        restart_in_utf8()
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="rbpipe", epilog="Each command has its own --help.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
-    command, options = parser.parse_args(arguments[:1]).command, arguments[1:]
+    with quiet_on_closed_pipe():
+        command, options = parser.parse_args(arguments[:1]).command, arguments[1:]
 
     # Imported late, since Lightning takes seconds to load and `inspect` does not need it.
     if command == "inspect":
         from rbpipe.datasets import report
 
-        report.main(options)
+        with quiet_on_closed_pipe():
+            report.main(options)
         return
 
     import torch

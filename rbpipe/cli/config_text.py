@@ -22,7 +22,9 @@ def load_config(text: str) -> Any:
 
 def spell_out_option(argument: str) -> str:
     """Turns `--size=1e6` into `--size=1000000`, and a lone `1e6` likewise."""
-    name, equals, value = argument.rpartition("=")
+    if not argument.startswith("--"):  # a value, which may be a path such as runs/steps=1e6
+        return _spell_out(argument)
+    name, equals, value = argument.partition("=")
     return name + equals + _spell_out(value)
 
 

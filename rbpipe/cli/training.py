@@ -11,6 +11,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 
 from rbpipe.cli.config_text import load_config, spell_out_option
 from rbpipe.cli.messages import describe
+from rbpipe.cli.terminal import quiet_on_closed_pipe
 from rbpipe.integrations.lightning import ReplayDataModule
 
 
@@ -41,7 +42,8 @@ class _ReplayCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         """Unlike its parent, does not warn that `sys.argv` holds arguments too."""
-        self.config = parser.parse_args(args)  # type: ignore[arg-type]
+        with quiet_on_closed_pipe():  # --help and --print_config print from here
+            self.config = parser.parse_args(args)  # type: ignore[arg-type]
 
 
 class _Progress(Callback):
