@@ -1,4 +1,4 @@
-# Double DQN on Pong. Needs `pip install 'rbpipe[atari]'`.
+# Double DQN on Pong. Needs `pip install ale-py`.
 # Each frame is stored once, so a million steps take about 7 GB, in memory and per checkpoint.
 seed_everything: 0
 

@@ -1,5 +1,5 @@
 # The buffer of examples/apex.py, on Ray. Each stream gets an actor.
-# Needs `pip install 'rbpipe[ray]'`. With no cluster to join, a local Ray starts on loopback.
+# Needs `pip install '.[ray]'`. With no cluster to join, a local Ray starts on loopback.
 buffer:
   class_path: rbpipe.RayReplayBuffer
   init_args:

@@ -1,6 +1,7 @@
 """A replay buffer for PyTorch that is also a proper data pipeline."""
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from rbpipe.buffer import ReplayBuffer, TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
@@ -73,6 +74,18 @@ __all__ = [
     "observation_stats",
     "split_dataset",
 ]
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        return importlib.util.find_spec(package) is not None
+    except (ImportError, ValueError):  # an import hook forbids it, or a mock stands in for it
+        return False
+
+
+# `from rbpipe import *` loads every name, and this one cannot load without its extra.
+if not _is_installed("ray"):
+    __all__.remove("RayReplayBuffer")
 
 
 def __getattr__(name: str) -> Any:

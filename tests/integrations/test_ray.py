@@ -546,7 +546,7 @@ rbpipe.RayReplayBuffer(1, storage=rbpipe.LazyTensorStorage(10), address=sys.argv
         run = subprocess.run(
             [sys.executable, "-c", program, address], capture_output=True, text=True
         )
-    assert "pip install 'rbpipe[ray]'" in run.stdout
+    assert "pip install 'ray>=" in run.stdout
     assert f"ConnectionError: No Ray cluster answers at {address}" in run.stderr
 
 
