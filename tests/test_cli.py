@@ -134,6 +134,8 @@ def test_a_resume_keeps_the_rows_and_the_curve_and_is_repeatable():
         ("inputs: 4", "inputs: 5", "inputs=5"),
         ("max_epochs: 1", "max_epochs: 1\n  max_epochs: 2", "line 24 and again on line 25"),
         ("  max_epochs", "\tmax_epochs", "line 24"),
+        ("everything: 0", "everything:\xa00", "Line 1 has a no-break space"),
+        ("  max_epochs", "\xa0\xa0max_epochs", "Line 24 has a no-break space"),
         pytest.param(CONFIG, "", "holds no settings", id="empty"),
     ],
 )

@@ -8,12 +8,13 @@ import jsonargparse
 import yaml
 
 _EXPONENT_FORM = re.compile(r"\d+(\.\d*)?[eE]\+?0?[1-9]\d?")
+_MISPLACED_NO_BREAK_SPACE = re.compile(r"^[ -]*([\w.]+:)?\N{NO-BREAK SPACE}", re.MULTILINE)
 
 
 def load_config(text: str) -> Any:
     """YAML in which `1e6` is an integer and a repeated key is an error."""
     # From the end, so that the positions of earlier values stay right.
-    for node in reversed(_checked_scalars(yaml.compose(text), set())):
+    for node in reversed(_checked_scalars(_compose(text), set())):
         if node.style is None and _spell_out(node.value) != node.value:
             end = node.end_mark.index
             text = text[: end - len(node.value)] + _spell_out(node.value) + text[end:]
@@ -26,6 +27,20 @@ def spell_out_option(argument: str) -> str:
         return _spell_out(argument)
     name, equals, value = argument.partition("=")
     return name + equals + _spell_out(value)
+
+
+def _compose(text: str) -> yaml.Node | None:
+    try:
+        return yaml.compose(text)
+    except yaml.YAMLError as error:
+        # YAML takes this invisible character for a letter, and then blames another line.
+        if found := _MISPLACED_NO_BREAK_SPACE.search(text):
+            line = text.count("\n", 0, found.end()) + 1
+            raise yaml.YAMLError(
+                f"Line {line} has a no-break space, as text copied from a web page may. "
+                "Replace it with a plain space."
+            ) from error
+        raise
 
 
 def _spell_out(text: str) -> str:
