@@ -16,6 +16,7 @@ from rbpipe.datasets.importing import import_rows
 from rbpipe.datasets.readers.buffers import episode_runs
 from rbpipe.datasets.readers.common import Notes, Run
 from rbpipe.datasets.sources import find_source
+from rbpipe.sampling.samplers import Sampler
 from rbpipe.schema import declared_dtypes
 from rbpipe.storage.frozen import FrozenStorage
 
@@ -60,19 +61,31 @@ class Dataset:
         notes = import_rows(self.source.read, self.source.path, entry / "rows", self._dtypes)
         (entry / "notes.json").write_text(json.dumps(notes))
 
-    def split(self, val_fraction: float) -> tuple[Path, Path]:
-        """Folders like ``rows`` for the training and the validation episodes."""
+    def split(self, val_fraction: float, slices: Sampler | None) -> tuple[Path, Path]:
+        """Folders like ``rows`` for the training and the validation episodes.
+
+        ``slices`` is a slice sampler, whose keys may end the episodes elsewhere than the flags do.
+        """
+        recipe, episodes = [*self._recipe, val_fraction], None
+        if slices is not None:
+            with ReplayBuffer(storage=FrozenStorage(self.rows), sampler=slices) as whole:
+                episodes = whole.episodes()
+            recipe.append([len(slots) for slots in episodes])
 
         def build(entry: Path) -> None:
             with ReplayBuffer(storage=FrozenStorage(self.rows)) as whole:
-                episodes = whole.episodes()
-                held_out = self._held_out(len(episodes), val_fraction)
-                for name, wanted in (("train", False), ("val", True)):
-                    part = [slots for n, slots in enumerate(episodes) if (n in held_out) == wanted]
-                    self._copy(whole, part, entry / name)
+                self._divide(whole, episodes or whole.episodes(), val_fraction, entry)
 
-        entry = cached(self._cache_dir, self.source.path, [*self._recipe, val_fraction], build)
+        entry = cached(self._cache_dir, self.source.path, recipe, build)
         return entry / "train", entry / "val"
+
+    def _divide(
+        self, whole: ReplayBuffer, episodes: list[torch.Tensor], val_fraction: float, entry: Path
+    ) -> None:
+        held_out = self._held_out(len(episodes), val_fraction)
+        for name, wanted in (("train", False), ("val", True)):
+            part = [slots for n, slots in enumerate(episodes) if (n in held_out) == wanted]
+            self._copy(whole, part, entry / name)
 
     def _copy(self, whole: ReplayBuffer, episodes: list[torch.Tensor], folder: Path) -> None:
         def read(notes: Notes) -> Iterator[Run]:

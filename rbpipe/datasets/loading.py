@@ -10,7 +10,11 @@ from typing import Any
 from rbpipe.arguments import amount
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.dataset import Dataset
-from rbpipe.sampling.samplers import SamplerWithoutReplacement
+from rbpipe.sampling.samplers import (
+    PrioritizedSliceSampler,
+    SamplerWithoutReplacement,
+    SliceSampler,
+)
 from rbpipe.storage.frozen import FrozenStorage
 
 _DATASET_OPTIONS = set(inspect.signature(Dataset).parameters) - {"source"}
@@ -50,14 +54,17 @@ def split_dataset(
     """A training and a validation buffer, the second with ``val_fraction`` of the episodes.
 
     The choice of episodes looks random, but is the same in every run and on every rank. Each side
-    gets at least one. ``source`` and ``options`` are as for ``load_dataset``.
+    gets at least one. A slice sampler's ``traj_key`` and ``end_key`` say where they end.
+    ``source`` and ``options`` are as for ``load_dataset``.
     """
     fraction = amount("val_fraction", val_fraction, most=1)
     if fraction in (0, 1):
         raise ValueError(f"val_fraction must lie between 0 and 1, not at {val_fraction!r}.")
     dataset, keywords = _open(source, options)
-    train, val = dataset.split(fraction)
-    val_keywords = keywords | {"sampler": copy.deepcopy(keywords.get("sampler"))}
+    sampler = keywords.get("sampler")
+    takes_slices = isinstance(sampler, SliceSampler | PrioritizedSliceSampler)
+    train, val = dataset.split(fraction, copy.deepcopy(sampler) if takes_slices else None)
+    val_keywords = keywords | {"sampler": copy.deepcopy(sampler)}
     return _by_epochs(train, keywords), _by_epochs(val, val_keywords)
 
 

@@ -9,6 +9,7 @@ from rbpipe.arguments import Key, KeyLike, as_key, spell
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.readers.buffers import row_bytes, stored
 from rbpipe.datasets.readers.common import listed, spans
+from rbpipe.storage.kinds import ListStorage
 
 
 def observation_stats(buffer: ReplayBuffer, key: KeyLike = "observation") -> tuple[Any, Any]:
@@ -17,6 +18,11 @@ def observation_stats(buffer: ReplayBuffer, key: KeyLike = "observation") -> tup
     Both are computed in float64, and are float32 unless the field is float64. A nested field gives
     TensorDicts, without its text. A constant element has a deviation of 0: clamp before dividing.
     """
+    if not isinstance(buffer, ReplayBuffer) or isinstance(buffer.storage, ListStorage):
+        raise TypeError(
+            "observation_stats reads the fields of a dataset, or of a ReplayBuffer on a tensor or "
+            "memmap storage. Pass one of those; of a Mixture, one of its buffers."
+        )
     prefix = as_key(key)
     if not len(buffer):
         raise ValueError("An empty buffer has no statistics. Write some rows first.")

@@ -5,10 +5,14 @@ from tensordict import TensorDict
 
 from rbpipe import (
     LazyTensorStorage,
+    ListStorage,
+    Mixture,
     PrioritizedSampler,
+    PrioritizedSliceSampler,
     ReplayBuffer,
     ReplayDataModule,
     ReplayLoader,
+    SliceSampler,
     load_dataset,
 )
 from rbpipe.datasets import observation_stats, split_dataset
@@ -92,6 +96,27 @@ def test_the_sides_of_a_split_keep_their_own_priorities(episodes_file):
     assert len(set(val.sample()["index"].tolist())) > 20
 
 
+@pytest.mark.parametrize("kind", [SliceSampler, PrioritizedSliceSampler])
+def test_a_split_keeps_whole_the_episodes_that_the_samplers_end_key_marks(tmp_path, kind):
+    step = np.arange(12)
+    flags = {"terminals": step % 3 == 2, "timeouts": step < 0, "game_over": step % 6 == 5}
+    np.savez(
+        path := tmp_path / "games.npz",
+        obs=step,
+        next_obs=step + 1,
+        actions=step,
+        rewards=step,
+        **flags,
+    )
+
+    def episodes(**keys):
+        parts = split_dataset(path, 0.5, sampler=kind(slice_len=2, **keys))
+        return sorted(part[slots]["action"].tolist() for part in parts for slots in part.episodes())
+
+    assert episodes() == step.reshape(4, 3).tolist()
+    assert episodes(end_key=("info", "game_over")) == step.reshape(2, 6).tolist()
+
+
 def test_the_datamodule_splits_a_dataset(episodes_file, tmp_path):
     options = {"cache_dir": str(tmp_path / "chosen")}
     data = ReplayDataModule(
@@ -133,6 +158,14 @@ def test_statistics_of_a_missing_key_name_a_few_of_many_fields():
     buffer.extend({f"sensor_{number:03}": np.zeros(2) for number in range(200)})
     with pytest.raises(ValueError, match=r"'sensor_016' and 183 more\.$"):
         observation_stats(buffer)
+
+
+def test_statistics_refuse_what_has_no_fields_of_its_own(episodes_file):
+    objects = ReplayBuffer(storage=ListStorage(4))
+    objects.add({"observation": torch.ones(2)})
+    for buffer in (objects, Mixture([load_dataset(episodes_file)], [1], 4)):
+        with pytest.raises(TypeError, match="a ReplayBuffer on a tensor or memmap storage"):
+            observation_stats(buffer)
 
 
 def test_an_empty_buffer_has_no_statistics():
