@@ -16,6 +16,7 @@ from rbpipe.datasets.importing import import_rows
 from rbpipe.datasets.readers.buffers import episode_runs
 from rbpipe.datasets.readers.common import Notes, Run
 from rbpipe.datasets.sources import find_source
+from rbpipe.sampling.samplers import Sampler
 from rbpipe.schema import declared_dtypes
 from rbpipe.storage.frozen import FrozenStorage
 
@@ -33,6 +34,8 @@ class Dataset:
         keys: Mapping[str, str] | None = None,
         max_episode_steps: int | None = None,
         drop_unobserved: bool = False,
+        ignore_jumps: bool = False,
+        ignore_terminals: bool = False,
         dtypes: Mapping[Any, Any] | None = None,
     ) -> None:
         table_options: dict[str, Any] = {}
@@ -40,11 +43,15 @@ class Dataset:
             table_options["keys"] = dict(keys)
         if max_episode_steps is not None:
             table_options["max_episode_steps"] = count("max_episode_steps", max_episode_steps)
-        if drop_unobserved:
-            table_options["drop_unobserved"] = True
+        switches = {
+            "drop_unobserved": drop_unobserved,
+            "ignore_jumps": ignore_jumps,
+            "ignore_terminals": ignore_terminals,
+        }
+        table_options |= {name: True for name, value in switches.items() if _is_on(name, value)}
         self._dtypes = declared_dtypes(dtypes)
         self._cache_dir = cache_folder(cache_dir)
-        self.source = find_source(source, root, download, table_options)
+        self.source = find_source(source, root, _is_on("download", download), table_options)
         self._recipe = [table_options, sorted((key, str(to)) for key, to in self._dtypes.items())]
         entry = cached(self._cache_dir, self.source.path, self._recipe, self._import)
         self.rows = entry / "rows"
@@ -54,19 +61,31 @@ class Dataset:
         notes = import_rows(self.source.read, self.source.path, entry / "rows", self._dtypes)
         (entry / "notes.json").write_text(json.dumps(notes))
 
-    def split(self, val_fraction: float) -> tuple[Path, Path]:
-        """Folders like ``rows`` for the training and the validation episodes."""
+    def split(self, val_fraction: float, slices: Sampler | None) -> tuple[Path, Path]:
+        """Folders like ``rows`` for the training and the validation episodes.
+
+        ``slices`` is a slice sampler, whose keys may end the episodes elsewhere than the flags do.
+        """
+        recipe, episodes = [*self._recipe, val_fraction], None
+        if slices is not None:
+            with ReplayBuffer(storage=FrozenStorage(self.rows), sampler=slices) as whole:
+                episodes = whole.episodes()
+            recipe.append([len(slots) for slots in episodes])
 
         def build(entry: Path) -> None:
             with ReplayBuffer(storage=FrozenStorage(self.rows)) as whole:
-                episodes = whole.episodes()
-                held_out = self._held_out(len(episodes), val_fraction)
-                for name, wanted in (("train", False), ("val", True)):
-                    part = [slots for n, slots in enumerate(episodes) if (n in held_out) == wanted]
-                    self._copy(whole, part, entry / name)
+                self._divide(whole, episodes or whole.episodes(), val_fraction, entry)
 
-        entry = cached(self._cache_dir, self.source.path, [*self._recipe, val_fraction], build)
+        entry = cached(self._cache_dir, self.source.path, recipe, build)
         return entry / "train", entry / "val"
+
+    def _divide(
+        self, whole: ReplayBuffer, episodes: list[torch.Tensor], val_fraction: float, entry: Path
+    ) -> None:
+        held_out = self._held_out(len(episodes), val_fraction)
+        for name, wanted in (("train", False), ("val", True)):
+            part = [slots for n, slots in enumerate(episodes) if (n in held_out) == wanted]
+            self._copy(whole, part, entry / name)
 
     def _copy(self, whole: ReplayBuffer, episodes: list[torch.Tensor], folder: Path) -> None:
         def read(notes: Notes) -> Iterator[Run]:
@@ -84,3 +103,9 @@ class Dataset:
         # A hash gives the same order everywhere, which no library's generator promises.
         order = sorted(range(episodes), key=lambda n: xxhash.xxh3_64_intdigest(b"%d" % n))
         return set(order[:size])
+
+
+def _is_on(name: str, value: object) -> bool:
+    if isinstance(value, str):  # "false" would count as true
+        raise TypeError(f"{name} must be True or False, not the text {value!r}.")
+    return bool(value)

@@ -163,7 +163,8 @@ def test_d4rl_metadata_is_not_mistaken_for_steps(tmp_path):
         ({"actions": np.arange(6)}, {}, r"'actions' has shape \[6\]"),
         ({"rewards": np.float32(1)}, {}, r"'rewards' has shape \[\]"),
         ({"terminals": np.arange(7)}, {}, "'terminals' .* one 0 or 1"),
-        ({"terminals": np.zeros((7, 2))}, {}, "'terminals' .* one 0 or 1"),
+        ({"terminals": np.zeros((7, 0))}, {}, "'terminals' .* one 0 or 1"),
+        ({"terminals": np.zeros((7, 2)), "dones": np.zeros((7, 3))}, {}, "numbers of agents"),
         ({"next_obs": np.zeros((7, 2))}, {}, "next observations"),
         ({}, {"drop_unobserved": True}, "would drop every row"),
         ({}, {"keys": {"reward": "r"}}, "no reward under 'r'"),
@@ -204,14 +205,54 @@ def test_a_flipped_byte_deep_in_an_archive_is_found(make_table, cache_entries):
 
 
 @one_format
-def test_pickled_objects_are_refused_unopened(make_table, tmp_path, cache_entries):
+@pytest.mark.parametrize(
+    ("landmark", "offset", "bit"),
+    [
+        pytest.param(b"\x93NUMPY", 8, 1 << 2, id="the header's length"),
+        pytest.param(b"(5000, 3)", 7, 1, id="a row's shape"),
+        pytest.param(b"(5000, 5)", 1, 1, id="the length of an unused array"),
+        pytest.param(b"extra.npy", 8, 1, id="an array's suffix"),
+        pytest.param(b"actions.npy", -13, 1, id="the length of a comment"),
+    ],
+)
+def test_a_flipped_bit_in_an_archives_headers_is_found(make_table, landmark, offset, bit):
+    wide = {"extra": np.ones((5000, 5)), "last": np.ones((5000, 7))}
+    path = make_table(obs=np.ones((5000, 3)), actions=np.ones(5000), **wide)
+    data = bytearray(path.read_bytes())
+    data[data.rindex(landmark) + offset] ^= bit
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match=r"table\.npz: cannot read .* damaged"):
+        load_dataset(path)
+
+
+@pytest.fixture
+def pickles(tmp_path):
+    """An array of objects. The test fails if one is unpickled."""
+
     class Witness:
         def __reduce__(self):
             return open, (str(tmp_path / "unpickled"), "w")
 
-    with pytest.raises(ValueError, match=r"table\.npz: 'infos' holds pickled"):
-        load_dataset(make_table(**STEPS, infos=np.array([Witness()] * 7)))
+    yield np.array([Witness()] * 7)
     assert not (tmp_path / "unpickled").exists()
+
+
+@one_format
+def test_an_unused_pickled_array_is_left_out_unopened(make_table, pickles):
+    path = make_table(**STEPS, infos=pickles, height=np.arange(7))
+    assert "pickled Python objects, which can run any code when loaded: 'infos'" in notes_of(path)
+    rows = load_dataset(path)[:]
+    assert list(rows["info"].keys()) == ["height"]
+    assert rows["observation"].tolist() == OBSERVATIONS.tolist()
+
+
+@one_format
+@pytest.mark.parametrize(
+    ("name", "keys"), [("terminals", {}), ("next_obs/x", {}), ("u", {"action": "u"})]
+)
+def test_a_needed_pickled_array_is_refused_unopened(make_table, pickles, cache_entries, name, keys):
+    with pytest.raises(ValueError, match=rf"table\.npz: '{name}' holds pickled"):
+        load_dataset(make_table(**STEPS, **{name: pickles}), keys=keys)
     assert cache_entries() == []
 
 
@@ -221,3 +262,25 @@ def test_missing_h5py_is_named_with_its_command(make_table, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ImportError, match="pip install h5py"):
         load_dataset(path)
+
+
+def numbered(pattern, values):
+    return {pattern.format(number): values for number in range(200)}
+
+
+def test_a_file_of_many_demos_is_refused_in_a_few_lines(make_table):
+    path = make_table(**numbered("data/demo_{}/actions", np.zeros(3)))
+    with pytest.raises(ValueError, match=r"'data/demo_0/actions', .* and 19\d more\.") as caught:
+        load_dataset(path)
+    assert len(str(caught.value).removeprefix(str(path))) < 500
+
+
+@one_format
+def test_many_arrays_that_are_left_out_or_do_not_match_take_a_few_lines(make_table):
+    path = make_table(**STEPS, **numbered("weights/{}", np.zeros(3)), **{"a" * 5000: 0})
+    assert "aaa... and 200 more" in notes_of(path)
+    assert "a" * 300 not in notes_of(path)
+
+    groups = numbered("obs/{}", np.zeros(7)) | numbered("next_obs/{}", np.zeros((7, 2)))
+    with pytest.raises(ValueError, match=r"'observation/0' is \[7\] and then \[7, 2\].* 194 more"):
+        load_dataset(make_table(actions=np.zeros(7), **groups))

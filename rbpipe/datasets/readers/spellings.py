@@ -1,11 +1,12 @@
 """Which of a table's arrays is the observation, which the action, and so on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from rbpipe.arguments import Key
-from rbpipe.datasets.readers.common import Notes
+from rbpipe.datasets.readers.common import Notes, listed
+from rbpipe.episodes import END_FLAGS
 
 _SPELLINGS = {
     "observation": ("observations", "observation", "obs"),
@@ -22,9 +23,16 @@ _MAY_BE_GROUPS = ("observation", "action", "next_observation")
 
 
 def assign_arrays(
-    path: Path, arrays: Mapping[str, Any], keys: Mapping[str, str], notes: Notes
+    path: Path,
+    arrays: Mapping[str, Any],
+    keys: Mapping[str, str],
+    ignored: Collection[str],
+    notes: Notes,
 ) -> dict[Key, str]:
-    """The name of the array behind each field, observations first. All have the same length."""
+    """The name of the array behind each field, observations first. All have the same length.
+
+    The arrays of ``ignored`` roles go under ``info``, like those that have no role.
+    """
     for role in keys:
         if role not in _SPELLINGS:
             raise ValueError(
@@ -32,15 +40,17 @@ def assign_arrays(
                 f"The roles are: {', '.join(_SPELLINGS)}."
             )
     names: dict[Key, str] = {}
-    for role, usual in _SPELLINGS.items():
-        tried = [keys[role]] if role in keys else [n for n in usual if n not in keys.values()]
-        members = next(filter(None, (_members(arrays, role, name) for name in tried)), {})
+    for role in _SPELLINGS:
+        members = _find(arrays, role, keys)
         if not members and (role in keys or role in ("observation", "action")):
+            tried = " or ".join(map(repr, _candidates(role, keys)))
             raise ValueError(
-                f"{path} has no {role} under {' or '.join(map(repr, tried))}. Its arrays are "
-                f"{', '.join(map(repr, arrays))}. Name the right one with keys={{{role!r}: ...}}."
+                f"{path} has no {role} under {tried}. Its arrays are "
+                f"{listed([repr(name) for name in arrays])}. Name the right one with "
+                f"keys={{{role!r}: ...}}. It must hold the steps of all episodes, one a row."
             )
-        names |= members
+        if role not in ignored:
+            names |= members
     rows = _common_length(path, arrays, list(names.values()))
     _check_successors(path, arrays, names)
     if ("next", "reward") not in names:
@@ -54,8 +64,27 @@ def assign_arrays(
         else:
             left_out.append(repr(name))
     if left_out:
-        notes.add(f"Left out, for not having one entry a step: {', '.join(left_out)}.")
+        notes.add(f"Left out, for not having one entry a step: {listed(left_out)}.")
     return names
+
+
+def names_with_a_role(arrays: Mapping[str, Any], keys: Mapping[str, str]) -> set[str]:
+    return {name for role in _SPELLINGS for name in _find(arrays, role, keys).values()}
+
+
+def _candidates(role: str, keys: Mapping[str, str]) -> list[str]:
+    if role in keys:
+        return [keys[role]]
+    # Beside flags under "next", those at the top describe the step before.
+    under_next = (f"next.{role}", f"next/{role}") if role in END_FLAGS else ()
+    return [name for name in (*under_next, *_SPELLINGS[role]) if name not in keys.values()]
+
+
+def _find(arrays: Mapping[str, Any], role: str, keys: Mapping[str, str]) -> dict[Key, str]:
+    for name in _candidates(role, keys):
+        if members := _members(arrays, role, name):
+            return members
+    return {}
 
 
 def _members(arrays: Mapping[str, Any], role: str, name: str) -> dict[Key, str]:
@@ -92,7 +121,12 @@ def _check_successors(path: Path, arrays: Mapping[str, Any], names: dict[Key, st
 
     current, following = shapes("observation"), shapes("next", "observation")
     if following and following != current:
+        differences = [
+            f"{name!r} is {current.get(name, 'absent')} and then {following.get(name, 'absent')}"
+            for name in current | following
+            if current.get(name) != following.get(name)
+        ]
         raise ValueError(
-            f"{path}: the observations have shapes {current} but the next observations "
-            f"{following}. Name arrays that match with keys=."
+            f"{path}: the observations and the next observations differ in shape: "
+            f"{listed(differences)}. Name arrays that match with keys=."
         )
