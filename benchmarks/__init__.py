@@ -13,6 +13,7 @@ GROUPS = (
     "pipeline",
     "text",
     "scale",
+    "streams",
     "processes",
     "checkpoints",
     "startup",

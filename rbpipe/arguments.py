@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
 Key: TypeAlias = tuple[str, ...]
@@ -11,6 +11,7 @@ KeyLike: TypeAlias = str | tuple[str, ...] | list[str]
 
 # The most steps that a view reads for one row, and the most batches in a pipeline.
 MOST_AT_ONCE = 1 << 16
+_LIST_CHARACTERS = 240
 
 
 def count(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
@@ -74,3 +75,17 @@ def spell_bytes(size: float) -> str:
             return f"{size:.3g} {unit}" if size < 999 else f"{size:.0f} {unit}"
         size /= 1000
     return f"{size:.3g} PB"
+
+
+def listed(names: Collection[str]) -> str:
+    """As many of the names as fit in a message of a few lines, and the number of the others."""
+    shown: list[str] = []
+    for name in names:
+        if shown and len(", ".join([*shown, name])) > _LIST_CHARACTERS:
+            return f"{', '.join(shown)} and {len(names) - len(shown):,} more"
+        shown.append(clipped(name))
+    return ", ".join(shown) or "none"
+
+
+def clipped(text: str) -> str:
+    return text if len(text) <= _LIST_CHARACTERS else f"{text[:_LIST_CHARACTERS]}..."

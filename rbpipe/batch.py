@@ -21,6 +21,9 @@ class Batch(TensorDict):
     The type tells rbpipe's ``index`` and ``row_id`` from a user's fields of the same name.
     """
 
+    # On what ``dataset[slots]`` returns: the rows that begin an episode, though no flag says so.
+    _cuts: Any = None
+
     def __iter__(self) -> Iterator[Any]:
         # A stock DataLoader iterates any mapping for keys, but a TensorDict yields rows. Its
         # leaves need no conversion, so that one caller is shown none.
@@ -44,6 +47,16 @@ class RowList(list[Any]):
         if isinstance(item, str):
             return self.info[item]
         return super().__getitem__(item)
+
+
+def cuts_of(rows: Any) -> Any:
+    return rows._cuts if isinstance(rows, Batch) else None
+
+
+def with_cuts(rows: Any, cuts: Any) -> Any:
+    if isinstance(rows, Batch):
+        rows._cuts = cuts
+    return rows
 
 
 def new_batch(entries: dict[str, Any], size: torch.Size, device: torch.device | None = None) -> Any:

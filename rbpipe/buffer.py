@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 
 from rbpipe.arguments import KeyLike, as_key, optional_count, spell, spell_bytes
+from rbpipe.batch import with_cuts
 from rbpipe.checkpoint.snapshot import Snapshots
 from rbpipe.iteration.draws import BufferFeed
 from rbpipe.iteration.source import ReplaySource, choose_seed
@@ -173,14 +174,15 @@ class ReplayBuffer(ReplaySource):
             contents.check_open()
             if contents.parts is None:
                 raise IndexError("The buffer is empty. Write rows with add() or extend() first.")
-            table, _, _, reader = contents.parts
-            ids, shape = ids_in_slots(table.timeline, slots)
-            return reader, reader.gather(Plan(ids), reuse=False), shape
+            ids, shape = ids_in_slots(contents.parts.table.timeline, slots)
+            return contents.parts, contents.parts.plain_reader.gather(Plan(ids), reuse=False), shape
 
-        reader, gathered, shape = contents.hold(gather)
+        (table, _, _, reader), gathered, shape = contents.hold(gather)
         contents.check_disk_copy()
         rows = reader.assemble(gathered)
         if shape is None or len(shape) == 1:
+            if contents.read_only:
+                return with_cuts(rows, table.unmarked_starts(gathered.plan.ids))
             return rows
         return rows.unflatten(0, shape) if shape else rows[0]
 

@@ -336,7 +336,7 @@ class Mixture(ReplaySource):
                 raise ValueError(
                     "Give async and concurrent stages to the Mixture, not its buffers."
                 )
-            buffer._warn_of_overrides("sample")
+            buffer._warn_of_overridden_sample()
         if len(set(map(_meaning, buffers))) > 1:
             raise ValueError(
                 "The buffers differ in NStep, slice length or padding, so rows of one batch would "

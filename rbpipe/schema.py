@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase, is_non_tensor, is_tensorclass
 
-from rbpipe.arguments import Key, KeyLike, as_key, spell
+from rbpipe.arguments import Key, KeyLike, as_key, listed, spell
 from rbpipe.batch import BOOKKEEPING, Batch
 from rbpipe.values import as_array, as_dtype, cast, dtype_name
 
@@ -222,8 +222,8 @@ class Schema:
     def _mismatch(self, rows: Rows) -> ValueError:
         missing = [spell(key) for key in self.fields if key not in rows.leaves]
         extra = [spell(key) for key in rows.leaves if key not in self.fields]
-        faults = [f"lacks {', '.join(missing)}"] if missing else []
-        faults += [f"has the extra {', '.join(extra)}"] if extra else []
+        faults = [f"lacks {listed(missing)}"] if missing else []
+        faults += [f"has the extra {listed(extra)}"] if extra else []
         return ValueError(
             f"This write {' and '.join(faults)}. The first write fixed the buffer's fields: "
             "give every row the same keys."

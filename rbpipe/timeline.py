@@ -59,6 +59,12 @@ def _restart(clock: np.ndarray, streams: np.ndarray, positions: np.ndarray) -> N
 
 
 @kernel
+def _cut(edges: np.ndarray, cells: np.ndarray) -> None:
+    for cell in cells:
+        edges[cell] = edges[cell] or CUT
+
+
+@kernel
 def ring_places(ids: np.ndarray, streams: int, size: int, places: np.ndarray) -> None:
     """Slots (``size`` is the length) or cells (``size`` is the cell count) of row ids."""
     if streams > 1:
@@ -239,6 +245,10 @@ class Timeline:
 
     def end_episodes(self, change: Change, streams: np.ndarray | slice = slice(None)) -> None:
         change.put(self.clock, (streams, CLOSED), 1)
+
+    def cut_before(self, change: Change, ids: np.ndarray) -> None:
+        """Make these rows begin an episode, if they do not."""
+        change.run(_cut, self.edges, self.cells_of(ids))
 
     def repair(self) -> None:
         """Finish a ``restart`` or an eviction whose process was killed."""

@@ -1,4 +1,5 @@
 import itertools
+import threading
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from rbpipe import (
     SliceSampler,
 )
 from tests.ranks import on_two_ranks
-from tests.support import epochs_of, filled, flat, numbered, plain, transitions
+from tests.support import epochs_of, eventually, filled, flat, numbered, plain, transitions
 
 
 def mixed(**keywords):
@@ -126,3 +127,24 @@ def test_sample_with_a_timeout_waits_for_the_empty_buffer():
     live = ReplayBuffer(storage=LazyTensorStorage(9))
     with pytest.raises(TimeoutError):
         Mixture([filled(numbered(3)), live], [1, 1], 2).sample(timeout=0.01)
+
+
+def test_shares_that_would_give_slices_of_two_lengths_are_refused():
+    buffers = [
+        filled(transitions(20, episode=10), sampler=SliceSampler(num_slices=2)) for _ in "ab"
+    ]
+    with pytest.raises(ValueError, match=r"slices of \[2, 6\] steps"):
+        Mixture(buffers, [1, 3], 16)
+    assert len(Mixture(buffers, [1, 1], 16).sample()) == 16
+
+
+def test_a_wait_is_for_the_buffer_that_has_nothing_to_sample_even_if_it_is_the_larger():
+    small = filled(transitions(5), sampler=SliceSampler(slice_len=2))
+    large = filled(transitions(20, episode=1), 40, sampler=SliceSampler(slice_len=2))
+
+    def write():
+        eventually(lambda: large._contents.waiters.count)
+        large.extend(transitions(5))
+
+    threading.Thread(target=write, daemon=True).start()
+    assert len(Mixture([small, large], [1, 1], 4).sample(timeout=60)) == 4

@@ -56,6 +56,7 @@ class Row:
     cut: bool
     reward: float
     text: str
+    episode: int | None
     priority: float = 1.0
 
 
@@ -66,12 +67,8 @@ def as_fields(row):
         "terminated": row.end == "terminated",
         "truncated": row.end == "truncated",
     }
-    return {
-        "serial": row.serial,
-        "observation": row.observation,
-        "text": row.text,
-        "next": following,
-    }
+    fields = {"serial": row.serial, "observation": row.observation, "text": row.text}
+    return fields | {"next": following} | ({} if row.episode is None else {"episode": row.episode})
 
 
 def stacked(rows):
@@ -92,16 +89,29 @@ class Machine(RuleBasedStateMachine):
         nstep=st.booleans(),
         frames=st.booleans(),
         text=st.booleans(),
+        trajectories=st.booleans(),
+        prefetch=st.sampled_from([0, 2]),
     )
-    def start(self, length, streams, storage, nstep, frames, text):
+    def start(self, length, streams, storage, nstep, frames, text, trajectories, prefetch):
         self.length, self.streams, self.frames, self.text = length, streams, frames, text
-        self.window = WINDOW if SAMPLERS[self.sampler]()._slices else 1
-        self.nstep = nstep and self.window == 1
-        self.prioritized = "prioritized" in self.sampler
+        self.wants_nstep, self.trajectories, self.prefetch = nstep, trajectories, prefetch
         self.history = [[] for _ in range(streams or 1)]
-        self.closed = [False] * len(self.history)
+        self.tails, self.closed = [0] * len(self.history), [False] * len(self.history)
         self.serial, self.batches, self.ids = 0, [], {}
+        self.planned = []  # for each batch that is planned ahead, the model as it was then
         self.buffer = self.make(storage)
+
+    @property
+    def window(self):
+        return 1 if self.sampler in ("uniform", "epochs", "prioritized") else WINDOW
+
+    @property
+    def nstep(self):
+        return self.wants_nstep and self.window == 1
+
+    @property
+    def prioritized(self):
+        return "prioritized" in self.sampler
 
     def make(self, storage):
         shape = {"ndim": 2, "streams": self.streams} if self.streams else {}
@@ -111,6 +121,7 @@ class Machine(RuleBasedStateMachine):
             views=[NStep(WINDOW, GAMMA)] * self.nstep
             + [FrameStack("observation", FRAMES)] * self.frames,
             batch_size=BATCH,
+            prefetch=self.prefetch,
             seed=0,
         )
 
@@ -118,8 +129,8 @@ class Machine(RuleBasedStateMachine):
         """Each held row by its serial number, with its stream's history and its place there."""
         return {
             rows[at].serial: (rows, at)
-            for rows in self.history
-            for at in range(max(len(rows) - self.length, 0), len(rows))
+            for rows, tail in zip(self.history, self.tails, strict=True)
+            for at in range(tail, len(rows))
         }
 
     def rows_held(self):
@@ -127,7 +138,9 @@ class Machine(RuleBasedStateMachine):
 
     @staticmethod
     def continues(rows, at):
-        return 0 < at < len(rows) and not rows[at].cut and not rows[at - 1].end
+        if not 0 < at < len(rows) or rows[at].episode != rows[at - 1].episode:
+            return False
+        return not rows[at].cut and not rows[at - 1].end
 
     def run_from(self, rows, at, most):
         run = [rows[at]]
@@ -136,10 +149,10 @@ class Machine(RuleBasedStateMachine):
         return run
 
     def anchors(self):
-        found = {}
-        for serial, (rows, at) in self.held().items():
+        found, held = {}, self.held()
+        for serial, (rows, at) in held.items():
             into = 0
-            while self.continues(rows, at - into) and at - into > len(rows) - self.length:
+            while self.continues(rows, at - into) and rows[at - into - 1].serial in held:
                 into += 1
             whole = len(self.run_from(rows, at, self.window)) == self.window
             if self.sampler == "tiles":
@@ -155,13 +168,18 @@ class Machine(RuleBasedStateMachine):
         rows = self.history[stream]
         observation = rows[-1].following if rows and not rows[-1].end and twist else -self.serial
         text = f"é{self.serial}" if twist % 2 else "same"
-        row = Row(self.serial, observation, self.serial, end, self.closed[stream], twist / 4, text)
+        cut, episode = self.closed[stream], None
+        if self.trajectories:
+            episode = rows[-1].episode if rows and not cut and twist != 1 else self.serial
+        row = Row(self.serial, observation, self.serial, end, cut, twist / 4, text, episode)
         self.closed[stream] = False
         rows.append(row)
         fields = as_fields(row)
         return fields if self.text else {k: v for k, v in fields.items() if k != "text"}
 
     def after_write(self, serial_before):
+        for stream, rows in enumerate(self.history):
+            self.tails[stream] = max(self.tails[stream], len(rows) - self.length)
         old = [row.priority for row in self.rows_held() if row.serial <= serial_before]
         for row in self.rows_held():
             if row.serial > serial_before:
@@ -209,7 +227,8 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def empty(self):
         self.buffer.empty()
-        self.history = [[] for _ in self.history]
+        self.history, self.tails = [[] for _ in self.history], [0] * len(self.history)
+        self.planned = []
 
     @rule(storage=st.sampled_from(list(STORAGES)), way=st.sampled_from(["disk", "state", "copy"]))
     def save_and_load(self, storage, way):
@@ -223,7 +242,49 @@ class Machine(RuleBasedStateMachine):
         else:
             self.buffer.load_state_dict(old.state_dict())
         if self.anchors() and not old.sampler.exhausts:
-            assert self.buffer.sample()["row_id"].equal(old.sample()["row_id"])
+            assert self.take_planned()["row_id"].equal(old.sample()["row_id"])
+        old.close()
+
+    @rule(
+        sampler=st.sampled_from(list(SAMPLERS)),
+        storage=st.sampled_from(list(STORAGES)),
+        spare=st.integers(0, 4),
+    )
+    def load_into_another_sampler_and_capacity(self, sampler, storage, spare):
+        longest = max(len(rows) - tail for rows, tail in zip(self.history, self.tails, strict=True))
+        length = max(longest, 1) + spare
+        if not (self.prioritized and "prioritized" in sampler):
+            for row in self.rows_held():
+                row.priority = 1.0
+        self.length = length + ((sampler, length) == (self.sampler, self.length))
+        self.sampler, self.batches, self.ids, self.planned = sampler, [], {}, []
+        with self.buffer as old:
+            self.buffer = self.make(storage)
+            self.buffer.load_state_dict(old.state_dict())
+
+    @precondition(lambda self: self.anchors())
+    @rule()
+    def sample(self):
+        self.batches.append(self.take_planned())
+
+    def take_planned(self):
+        """A batch shows the rows as they were when it was planned."""
+        now = copy.copy(self)
+        now.history, now.tails = copy.deepcopy(self.history), list(self.tails)
+        self.planned += [now] * (self.prefetch + 1 - len(self.planned))
+        then, batch = self.planned.pop(0), self.buffer.sample()
+        if not self.buffer.sampler.exhausts:  # an epoch's anchors are those of its own start
+            assert set(batch["serial"][:: self.window].tolist()) <= set(then.anchors())
+        then.check(batch, then.anchors())
+        return batch
+
+    @precondition(lambda self: self.prioritized and self.held())
+    @rule()
+    def favour_the_oldest_rows(self):
+        for stream, (rows, tail) in enumerate(zip(self.history, self.tails, strict=True)):
+            for row in rows[tail : tail + 1]:
+                row.priority = 10.0 + stream
+                self.buffer.update_priority({"row_id": [self.ids[row.serial]]}, row.priority)
 
     @rule()
     def draw(self):
@@ -234,6 +295,8 @@ class Machine(RuleBasedStateMachine):
             return
         exhausts = self.buffer.sampler.exhausts
         batches = list(self.buffer) if exhausts else [self.buffer.sample(BATCH * 4)]
+        if not exhausts:
+            self.planned = []
         drawn = [s for batch in batches for s in batch["serial"][:: self.window].tolist()]
         assert sorted(drawn) == sorted(anchors) if exhausts else set(drawn) <= set(anchors)
         for batch in batches:
@@ -319,6 +382,10 @@ class Machine(RuleBasedStateMachine):
         for i, row in self.still_held(batch):
             row.reward, row.end = 8.0 * (i + 1), end or row.end
 
+    def teardown(self):
+        if hasattr(self, "buffer"):
+            self.buffer.close()
+
     @invariant()
     def holds_the_same_rows(self):
         rows = sorted(self.rows_held(), key=lambda row: row.serial)
@@ -340,7 +407,7 @@ class Machine(RuleBasedStateMachine):
         assert len(set(self.ids.values())) == len(self.ids)
 
 
-@pytest.mark.filterwarnings("ignore:share_next")
+@pytest.mark.filterwarnings("ignore:share_next", "ignore:.*sampling begins afresh")
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @pytest.mark.parametrize("examples", [30, pytest.param(600, marks=pytest.mark.soak)])
 def test_the_buffer_behaves_like_a_list_of_rows(sampler, examples):

@@ -31,10 +31,11 @@ def of(table: Table, edges: np.ndarray | None = None) -> str:
     return digest.hexdigest()
 
 
-def by_first_rule(table: Table) -> str:
+def by_first_rule(table: Table, with_cuts: bool) -> str:
     """The hash that the same rows have in a checkpoint of rbpipe 0.1.0.
 
     There, any one element of a flag ended an episode, and a dotted name such as "next.done" none.
+    Nor were there cuts where a dataset's observations jump, or where it was joined to another.
     """
     timeline, rule, fields = table.timeline, table.rule, table.schema.fields
     ends = [key for key in rule.ends if not key[0].startswith("next.")]
@@ -43,7 +44,8 @@ def by_first_rule(table: Table) -> str:
     edges = timeline.edges.copy()
     for ids in table.kept_ids():
         ids = ids[timeline.keeps(ids - timeline.streams)]
-        ids = ids[edges[timeline.cells_of(ids)] & CUT == 0]
+        if with_cuts:
+            ids = ids[edges[timeline.cells_of(ids)] & CUT == 0]
         before, opens = ids - timeline.streams, np.zeros(len(ids), bool)
         for key in ends:
             opens |= as_bytes(table.read_field(key, before)).numpy().any(axis=1)

@@ -18,7 +18,7 @@ from rbpipe.storage import counters as names
 from rbpipe.storage.kinds import LazyMemmapStorage
 from rbpipe.storage.objects import OBJECTS
 from rbpipe.storage.table import Placement, Table
-from rbpipe.timeline import CLOSED, CUT, FLOOR, HEAD, TAIL, Runs, ranges
+from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, TAIL, Runs, ranges
 
 _COUNTERS = {
     "written": names.WRITTEN,
@@ -58,7 +58,10 @@ class Snapshots:
         parts = self._contents.parts
         if fingerprint == self.fingerprint():
             return True
-        return parts is not None and fingerprint == fingerprints.by_first_rule(parts.table)
+        return parts is not None and any(
+            fingerprint == fingerprints.by_first_rule(parts.table, with_cuts)
+            for with_cuts in (True, False)
+        )
 
     def parts(self, prefix: str, rows: bool, priorities: bool = True) -> Iterator[tuple[str, Any]]:
         """The caller holds the lock until it has consumed them all."""
@@ -225,12 +228,15 @@ class Snapshots:
         shift = -clock[:, TAIL] % timeline.length * moved
         if table.twins is not None:
             table.twins.warned = True  # the saved cuts, which explain a mismatch, come too late
+        # A reader that knows no keys of its own trusts the saver's, unless flags are per agent.
+        single = all(table.schema.fields[key].shape in ((), (1,)) for key in table.rule.ends)
+        taken_over = CUT | FIRST * (isinstance(self._contents.storage, _AsSaved) and single)
         floors = np.maximum(clock[:, FLOOR], clock[:, HEAD] - timeline.cells)
         timeline.clock[:, [HEAD, TAIL, FLOOR]] = (floors + shift)[:, None]
         for name in header["rows"]:
             chunk = saved[prefix + name]
             columns = table.encode(self._columns(chunk, header["table"], table))
-            _append_chunk(table, chunk, columns, floors, shift)
+            _append_chunk(table, chunk, columns, floors, shift, taken_over)
         if (timeline.clock[:, HEAD] != clock[:, HEAD] + shift).any():
             raise CheckpointError("The checkpoint's parts do not add up to the rows it lists.")
         timeline.clock[:, TAIL], timeline.clock[:, CLOSED] = (
@@ -250,8 +256,10 @@ class Snapshots:
         return chunks.columns_to_objects(columns, schema, count) if holds_objects else columns
 
 
-def _append_chunk(table: Table, chunk: Any, columns: Any, floors: Any, shift: Any) -> None:
-    """Episode ends follow from the rows, by this table's rule. Only the cuts are taken over."""
+def _append_chunk(
+    table: Table, chunk: Any, columns: Any, floors: Any, shift: Any, taken_over: int
+) -> None:
+    """Episode ends follow from the rows by this table's rule, and from some saved edge bits."""
     timeline, (streams, starts, stops) = table.timeline, chunk["runs"].T
     ends = np.cumsum(stops - starts)
     counts = stops - np.maximum(starts, floors[streams])
@@ -261,11 +269,15 @@ def _append_chunk(table: Table, chunk: Any, columns: Any, floors: Any, shift: An
         raise CheckpointError("The checkpoint's parts do not add up to the rows it lists.")
     atomically(table.append, columns, Placement(streams, sources, counts, heads))
     firsts = heads * timeline.streams + streams
-    cuts = chunk["edges"][ranges(sources, counts)] & CUT
+    cuts = chunk["edges"][ranges(sources, counts)] & np.uint8(taken_over)
     if cuts.any():
         timeline.edges[timeline.cells_of(timeline.ids_of(Runs(firsts, counts)))] |= cuts
     oldest = heads == floors[streams] + shift[streams]
     timeline.edges[timeline.cells_of(firsts[oldest])] = chunk["edges"][sources[oldest]]
+
+
+class _AsSaved(LazyMemmapStorage):
+    """Keeps the episodes of a checkpoint, whichever keys its sampler ended them by."""
 
 
 def storage_for(path: str | Path) -> LazyMemmapStorage:
@@ -275,4 +287,4 @@ def storage_for(path: str | Path) -> LazyMemmapStorage:
         raise CheckpointError(f"{path} holds no rows.")
     streams, length, _ = header["table"]["geometry"]
     twins = [tuple(key) for key in header["table"]["twins"]]
-    return LazyMemmapStorage(streams * length, ndim=header["ndim"], share_next=twins or False)
+    return _AsSaved(streams * length, ndim=header["ndim"], share_next=twins or False)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import xxhash
 
-from rbpipe.arguments import count
+from rbpipe.arguments import count, flag
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.cache import cache_folder, cached
 from rbpipe.datasets.importing import import_rows
@@ -48,10 +48,10 @@ class Dataset:
             "ignore_jumps": ignore_jumps,
             "ignore_terminals": ignore_terminals,
         }
-        table_options |= {name: True for name, value in switches.items() if _is_on(name, value)}
+        table_options |= {name: True for name, value in switches.items() if flag(name, value)}
         self._dtypes = declared_dtypes(dtypes)
         self._cache_dir = cache_folder(cache_dir)
-        self.source = find_source(source, root, _is_on("download", download), table_options)
+        self.source = find_source(source, root, flag("download", download), table_options)
         self._recipe = [table_options, sorted((key, str(to)) for key, to in self._dtypes.items())]
         entry = cached(self._cache_dir, self.source.path, self._recipe, self._import)
         self.rows = entry / "rows"
@@ -103,9 +103,3 @@ class Dataset:
         # A hash gives the same order everywhere, which no library's generator promises.
         order = sorted(range(episodes), key=lambda n: xxhash.xxh3_64_intdigest(b"%d" % n))
         return set(order[:size])
-
-
-def _is_on(name: str, value: object) -> bool:
-    if isinstance(value, str):  # "false" would count as true
-        raise TypeError(f"{name} must be True or False, not the text {value!r}.")
-    return bool(value)

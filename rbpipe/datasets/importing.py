@@ -89,7 +89,7 @@ def _write(
             if columns.adapt(run):
                 return False
             try:
-                writer.append(nested({key: run.fields[key] for key in columns.types}))
+                writer.append(nested({key: run.fields[key] for key in columns.types}), run.cuts)
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{columns.source}: {run.place}: {error}") from error
             if run.ends_episode:

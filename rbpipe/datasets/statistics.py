@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
-from rbpipe.arguments import Key, KeyLike, as_key, spell
+from rbpipe.arguments import Key, KeyLike, as_key, listed, spell
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.readers.buffers import row_bytes, stored
-from rbpipe.datasets.readers.common import listed, spans
+from rbpipe.datasets.readers.common import spans
 from rbpipe.storage.kinds import ListStorage
 
 

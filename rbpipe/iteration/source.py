@@ -176,6 +176,8 @@ class ReplaySource(IterableDataset[Any]):
         return int(derive(self._seed, lane)) if lane else self._seed
 
     def _run(self, progress: Progress, settings: Settings) -> Pass:
+        if progress is not self._sampled:
+            self._warn_of_overridden_sample()
         running = Pass(self._feed, progress, settings)
         self._passes.add(running)
         return running
@@ -199,7 +201,6 @@ class ReplaySource(IterableDataset[Any]):
     def _begin_pass(self) -> Pass:
         seed, batch_size, info = self._own_seed(), self._required_batch_size(), get_worker_info()
         settings, worker = self._settings(), (0, 1)
-        self._warn_of_overrides("sample")
         if info is not None:
             # Workers cannot share a count of epochs, but they all know their loader's seed, which
             # is new each time that they are.
@@ -289,14 +290,13 @@ class ReplaySource(IterableDataset[Any]):
         if running is not None:
             self._close_sampling()
 
-    def _warn_of_overrides(self, *names: str) -> None:
-        for name in names:
-            if getattr(type(self), name) is not getattr(ReplaySource, name):
-                warnings.warn(
-                    f"These batches do not come from {type(self).__name__}.{name}, which runs only "
-                    "when you call it. To change every batch, pass transform= to the buffer.",
-                    stacklevel=4,
-                )
+    def _warn_of_overridden_sample(self) -> None:
+        if type(self).sample is not ReplaySource.sample:
+            warnings.warn(
+                f"These batches do not come from {type(self).__name__}.sample, which runs only "
+                "when you call it. To change every batch, pass transform= to the buffer.",
+                stacklevel=2,
+            )
 
     def as_datapipe(self) -> IterDataPipe[Any]:
         """The batches as a ``torch.utils.data.IterDataPipe``, already split among any workers."""

@@ -9,7 +9,7 @@ from tensordict import is_tensor_collection
 
 from rbpipe.arguments import Key, KeyLike
 from rbpipe.atomic import Change
-from rbpipe.batch import Batch, RowList
+from rbpipe.batch import Batch, RowList, cuts_of
 from rbpipe.episodes import EpisodeRule
 from rbpipe.sampling.samplers import PrioritizedSampler
 from rbpipe.schema import Columns, Rows, Schema, Shape, is_one_array, is_record, lookup
@@ -42,6 +42,7 @@ class _Write(NamedTuple):
     sources: np.ndarray
     count: int  # type: ignore[assignment]
     priorities: np.ndarray | None
+    cuts: np.ndarray | None
 
 
 class _LaidOutMeanwhile(Exception):
@@ -131,7 +132,9 @@ class Writer:
         priorities = self._written_priorities(schema, columns, picked, count)
         if known is None and not time_dims and contents.needs_episodes:
             _refuse_whole_episode(contents.rule_for(schema), schema, columns)
-        write = _Write(schema, total, columns, streams, picked * count, count, priorities)
+        write = _Write(
+            schema, total, columns, streams, picked * count, count, priorities, cuts_of(data)
+        )
         try:
             slots = self._append(len(streams) * count, self._append_columns, write)
         except _LaidOutMeanwhile:
@@ -184,10 +187,8 @@ class Writer:
         return priorities_for(columns[key][rows], (len(rows),), schema.nodes[()])
 
     def _append_columns(self, change: Change, write: _Write) -> np.ndarray:
-        contents, (schema, total, columns, streams, sources, count, priorities) = (
-            self.contents,
-            write,
-        )
+        contents = self.contents
+        schema, total, columns, streams, sources, count, priorities, cuts = write
         parts = contents.parts or contents.draft(change, schema, total)
         table, tree, timeline = parts.table, parts.planner.tree, parts.table.timeline
         if schema is not table.schema and (
@@ -201,9 +202,10 @@ class Writer:
             order = (sources[:, None] + (np.arange(count) + turns[:, None]) % count).ravel()
             columns = {key: column[order] for key, column in columns.items()}
             priorities = None if priorities is None else priorities[order]
+            cuts = None if cuts is None else cuts[order]
             placement = placement._replace(positions=placement.positions + turns)
             timeline.restart(change, streams, placement.positions)
-        table.append(change, columns, placement)
+        table.append(change, columns, placement if cuts is None else placement._replace(cuts=cuts))
         ends = placement.positions + placement.counts
         if tree is not None:
             tree.admit(change, streams)

@@ -61,7 +61,7 @@ class DeviceTable(Table):
         return columns
 
     def append(self, change: Change, columns: Columns, placement: Placement) -> None:
-        timeline, (streams, sources, counts, positions) = self.timeline, placement
+        timeline, (streams, sources, counts, positions, _) = self.timeline, placement
         ids = timeline.ids_of(Runs(positions * timeline.streams + streams, counts))
         packed = torch.cat([as_bytes(self.upload(columns[key])) for key in self.offsets], dim=1)
         if len(packed) != len(ids):

@@ -57,7 +57,7 @@ class FrozenWriter:
             if error is None:
                 self._finish()
 
-    def append(self, rows: Any) -> None:
+    def append(self, rows: Any, cuts: np.ndarray | None = None) -> None:
         parsed = Rows(rows)
         (count,) = parsed.leading(1)
         ring = self._ring = self._ring or self._lay_out(Schema.infer(parsed, 1, self._dtypes))
@@ -66,7 +66,7 @@ class FrozenWriter:
             self._spill(columns, count)
         while done < count:
             step = min(count - done, self._block - self._rows % self._block)
-            ring.append_now(columns, done, step)
+            ring.append_now(columns, done, step, cuts)
             done, self._rows = done + step, self._rows + step
             if not self._rows % self._block:
                 self._hand_over(ring, self._block)

@@ -16,7 +16,7 @@ from rbpipe.storage.packer import compile_packer
 from rbpipe.storage.text import TextTable
 from rbpipe.storage.twins import Twins
 from rbpipe.threads import in_background
-from rbpipe.timeline import FLOOR, HEAD, Geometry, Timeline
+from rbpipe.timeline import CUT, FLOOR, HEAD, Geometry, Runs, Timeline, ranges
 from rbpipe.values import addresses
 
 _NO_SPILL = np.zeros((0, 0), np.uint8)
@@ -32,6 +32,7 @@ class Placement(NamedTuple):
     sources: np.ndarray  # for each stream, its first row in the columns
     counts: np.ndarray  # at most a stream's cells
     positions: np.ndarray  # where that row lands: the stream's head, once the change is made
+    cuts: np.ndarray | None = None  # of the columns' rows, those that must begin an episode
 
 
 def describe(geometry: Geometry, schema: Schema, twins: list[Key], rule: EpisodeRule) -> Any:
@@ -143,22 +144,28 @@ class Table:
 
     def append(self, change: Change, columns: Columns, placement: Placement) -> None:
         """Add encoded rows."""
-        streams, sources, counts, _ = placement
+        streams, sources, counts, positions, cuts = placement
         on_host = [columns[key].cpu() for key in self._host_offsets]
         change.keep((columns, on_host))
         if self.twins is not None:
             self.twins.spill(change, columns, streams, sources, counts)
         rows = self._spans, addresses(on_host), streams, sources, counts
         change.run(copying.append_columns, *self._state, *rows, self.timeline.length)
+        if cuts is not None:
+            ids = self.timeline.ids_of(Runs(positions * self.timeline.streams + streams, counts))
+            self.timeline.cut_before(change, ids[cuts[ranges(sources, counts)]])
         if self.twins is not None:
             self.twins.join(change, columns, streams, sources, counts)
 
-    def append_now(self, columns: Columns, source: int, count: int) -> None:
+    def append_now(
+        self, columns: Columns, source: int, count: int, cuts: np.ndarray | None = None
+    ) -> None:
         """Add encoded rows to the one stream of a table that no buffer uses."""
 
         def prepare(change: Change) -> None:
             stream = np.zeros(1, np.int64)
-            self.append(change, columns, self.make_room(change, stream, stream + source, count))
+            placement = self.make_room(change, stream, stream + source, count)
+            self.append(change, columns, placement._replace(cuts=cuts))
 
         atomically(prepare)
 
@@ -198,6 +205,15 @@ class Table:
         """Work out afresh, from their fields, which rows open an episode."""
         for ids in self.kept_ids():
             copying.mark_edges(*self._state, ids)
+
+    def unmarked_starts(self, ids: np.ndarray) -> np.ndarray:
+        """Which of these rows begin an episode, though the row before has no end flag."""
+        timeline, before = self.timeline, ids - self.timeline.streams
+        starts = ~timeline.keeps(before)
+        cut = np.flatnonzero(~starts & (timeline.edges[timeline.cells_of(ids)] & CUT > 0))
+        flags = {key: self.read_field(key, before[cut]) for key in self.rule.ends}
+        starts[cut] = ~self.rule.flagged(flags, len(cut))
+        return starts
 
     def read_field(self, key: Key, ids: np.ndarray) -> torch.Tensor:
         offset, field = self.offsets[key], self.schema.fields[key]

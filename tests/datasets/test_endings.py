@@ -5,7 +5,14 @@ import warnings
 import numpy as np
 import pytest
 
-from rbpipe import NStep, SliceSamplerWithoutReplacement, load_dataset, split_dataset
+from rbpipe import (
+    LazyTensorStorage,
+    NStep,
+    ReplayBuffer,
+    SliceSamplerWithoutReplacement,
+    load_dataset,
+    split_dataset,
+)
 from rbpipe.datasets.readers import common
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*table")
@@ -154,3 +161,36 @@ def test_a_flag_named_with_next_ends_episodes_before_one_at_the_top(make_table, 
     flags = {f"next{separator}{flag}": step == 1, flag: step == 2}
     buffer = load_dataset(make_table(obs=step, actions=step, **flags))
     assert lengths(buffer) == [2, 4] and flagged(buffer, flag) == [1]
+
+
+def sliced():
+    slices = SliceSamplerWithoutReplacement(slice_len=2)
+    return ReplayBuffer(storage=LazyTensorStorage(20), sampler=slices)
+
+
+@one_format
+@pytest.mark.parametrize("flags", [{}, {"terminals": [0, 0, 0]}])
+def test_files_of_one_unflagged_episode_stay_apart_when_joined(make_table, flags):
+    joined = sliced()
+    for first in (0, 10, 20):
+        path = make_table(obs=first + np.arange(3), actions=np.zeros(3), **flags)
+        joined.extend(load_dataset(path)[:])
+    assert lengths(joined) == [3, 3, 3]
+
+
+@one_format
+def test_a_copy_of_a_dataset_has_its_unflagged_ends_even_in_pieces(make_table):
+    observations = np.array([0, 1, 2, 50, 51, 52])
+    path = make_table(obs=observations, next_obs=observations + 1, actions=np.zeros(6))
+    dataset, copy = load_dataset(path), sliced()
+    copy.extend(dataset[:2])
+    copy.extend(dataset[2:])
+    assert lengths(copy) == [3, 3]
+
+
+def test_a_checkpoint_as_a_dataset_has_the_episodes_of_its_samplers_keys(tmp_path):
+    slices = SliceSamplerWithoutReplacement(slice_len=2, end_key="game_over")
+    saver = ReplayBuffer(storage=LazyTensorStorage(9), sampler=slices)
+    saver.extend({"game_over": np.arange(9) == 3})
+    saver.dumps(tmp_path / "saved")
+    assert lengths(load_dataset(tmp_path / "saved")) == [4, 5]

@@ -272,3 +272,21 @@ def test_a_transform_that_acts_on_writes_can_be_applied_before_them(rl):
     theirs = rl.data.ReplayBuffer(storage=rl.data.LazyTensorStorage(len(rows)), transform=to_go)
     theirs.extend(rows.clone())
     assert_close(holding(to_go.inv(rows))[:]["to_go"], theirs[:]["to_go"])
+
+
+def test_a_transform_with_an_inverse_half_of_its_own_is_refused_if_that_would_act(rl):
+    class Mine(rl.envs.Transform):
+        def _inv_call(self, rows):
+            return rows
+
+    envs = rl.envs
+    frames = {"N": 2, "dim": -1, "in_keys": ["observation"]}
+    for transform in (
+        envs.ExcludeTransform("pixels", inverse=True),
+        envs.transforms.PolicyAgeFilter(current_version=lambda: 0, max_policy_lag=1),
+        envs.CatFrames(**frames, as_inverse=True),
+        envs.Compose(envs.ExcludeTransform("pixels"), Mine()),
+    ):
+        with pytest.raises(ValueError, match="acts when rows are written"):
+            holding(episodes(), transform=transform)
+    assert len(holding(episodes(), transform=envs.CatFrames(**frames)))

@@ -146,3 +146,11 @@ def test_stats_show_the_spread_of_priorities():
     buffer = prioritized(3)
     buffer.update_priority([0, 1, 2], [2, 4, 10])
     assert (buffer.stats()["priority_max"], buffer.stats()["priority_spread"]) == (10, 5)
+
+
+def test_new_rows_get_no_priority_from_those_that_their_write_evicts_in_any_stream():
+    storage = LazyTensorStorage(32, ndim=2)
+    buffer = filled({"x": torch.zeros(2, 16)}, storage=storage, sampler=PrioritizedSampler())
+    buffer.update_priority([0, 16], [500.0, 1000.0])
+    buffer.add({"x": torch.ones(2)})
+    assert buffer.stats()["priority_max"] == 1

@@ -31,3 +31,16 @@ def test_large_batches_that_are_kept_never_change(threads):
     finally:
         torch.set_num_threads(1)
     assert all(batch["frames"].eq(batch["index"][:, None]).all() for batch in kept)
+
+
+def test_a_large_leaf_can_be_detached_resized_and_shared_like_a_small_one():
+    buffer = filled({"x": torch.ones(9, 1 << 16)}, capacity=9, batch_size=2)
+    for change in (
+        torch.Tensor.detach_,
+        lambda x: x.resize_(3, 1 << 16),
+        torch.Tensor.share_memory_,
+    ):
+        assert change(buffer.sample()["x"])[:2].eq(1).all()
+        leaf = buffer.sample()["x"]
+        assert leaf.shape == (2, 1 << 16) and leaf.eq(1).all() and not leaf.is_shared()
+        del leaf

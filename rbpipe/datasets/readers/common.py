@@ -1,7 +1,7 @@
 """What all readers share: the run of rows that they yield, and the way they speak to the user."""
 
 import importlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +10,11 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from tensordict import is_non_tensor
-from tqdm import tqdm
 
-from rbpipe.arguments import Key
+from rbpipe.arguments import Key, clipped
+from rbpipe.bars import Bar
 
 RUN_BYTES = 8 << 20
-_LIST_CHARACTERS = 240
 
 # Arrays or tensors with one entry a row. Text is a NumPy array of ``str`` objects.
 Fields: TypeAlias = dict[Key, Any]
@@ -29,6 +28,7 @@ class Run:
     fields: Fields
     place: str
     ends_episode: bool = False
+    cuts: np.ndarray | None = None  # the rows that begin an episode, though no flag says so
 
 
 class Notes(dict[str, None]):
@@ -38,20 +38,6 @@ class Notes(dict[str, None]):
         self[sentence] = None
 
 
-def listed(names: Collection[str]) -> str:
-    """As many of the names as fit in a message of a few lines, and the number of the others."""
-    shown: list[str] = []
-    for name in names:
-        if shown and len(", ".join([*shown, name])) > _LIST_CHARACTERS:
-            return f"{', '.join(shown)} and {len(names) - len(shown):,} more"
-        shown.append(_clipped(name))
-    return ", ".join(shown) or "none"
-
-
-def _clipped(text: str) -> str:
-    return text if len(text) <= _LIST_CHARACTERS else f"{text[:_LIST_CHARACTERS]}..."
-
-
 def spans(start: int, stop: int, row_bytes: int) -> list[slice]:
     """Cut a range of rows into pieces that are small enough to hold in memory."""
     step = max(1, RUN_BYTES // max(1, row_bytes))
@@ -59,7 +45,7 @@ def spans(start: int, stop: int, row_bytes: int) -> list[slice]:
 
 
 def progress(items: Iterable[Item], path: Path, unit: str) -> Iterable[Item]:
-    return tqdm(items, desc=f"Importing {path.name}", unit=unit, delay=0.5, mininterval=0.5)
+    return Bar(items, desc=f"Importing {path.name}", unit=unit, delay=0.5, mininterval=0.5)
 
 
 def require(module: str, package: str, purpose: str) -> ModuleType:
@@ -81,7 +67,7 @@ def reading(path: Path, place: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise ValueError(
-            f"{path}: cannot read {place} ({type(error).__name__}: {_clipped(str(error))}). "
+            f"{path}: cannot read {place} ({type(error).__name__}: {clipped(str(error))}). "
             "If the data is cut off or damaged, download or record it again."
         ) from error
 

@@ -11,7 +11,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from rbpipe.datasets.readers.common import RUN_BYTES, Notes, Run, listed, reading
+from rbpipe.arguments import listed
+from rbpipe.datasets.readers.common import RUN_BYTES, Notes, Run, reading
 from rbpipe.datasets.readers.spellings import names_with_a_role
 from rbpipe.datasets.readers.table import read_table
 

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from rbpipe.arguments import Key
-from rbpipe.datasets.readers.common import Notes, listed
+from rbpipe.arguments import Key, listed
+from rbpipe.datasets.readers.common import Notes
 from rbpipe.episodes import END_FLAGS
 
 _SPELLINGS = {

@@ -1,7 +1,6 @@
 """Transitions from named arrays with a row for each step, as hdf5 and npz files hold them."""
 
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +71,8 @@ def read_table(
         if not kept[span].all():
             fields = {key: values[kept[span]] for key, values in fields.items()}
         if kept[span].any():
-            yield from _runs(fields, endings.cuts[span][kept[span]], place(span))
+            ends = endings.cuts[span][kept[span]]
+            yield Run(fields, place(span), bool(ends[-1]), np.append(False, ends[:-1]))
 
 
 def _with_successors(table: Table, upcoming: Fields, span: slice, observed: np.ndarray) -> Fields:
@@ -94,10 +94,3 @@ def _cut_short(endings: Endings, kept: np.ndarray) -> Endings:
     now_last = (np.append(~kept[1:], False) & ~all_set(endings.done))[:, None]
     truncated = endings.truncated | (now_last & ~endings.terminated)
     return endings._replace(truncated=truncated, done=endings.done | now_last)
-
-
-def _runs(fields: Fields, cuts: np.ndarray, where: str) -> Iterator[Run]:
-    stops = np.flatnonzero(cuts[:-1]) + 1
-    for start, stop in pairwise([0, *stops, len(cuts)]):
-        rows = {key: values[start:stop] for key, values in fields.items()}
-        yield Run(rows, where, ends_episode=bool(cuts[stop - 1]))

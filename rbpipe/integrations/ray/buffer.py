@@ -3,6 +3,7 @@
 import copy
 import uuid
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -10,6 +11,7 @@ import torch
 
 from rbpipe.arguments import KeyLike, amount, as_key, count
 from rbpipe.atomic import Change
+from rbpipe.batch import cuts_of
 from rbpipe.buffer import ReplayBuffer, priority_field
 from rbpipe.integrations.ray.feed import ShardedFeed
 from rbpipe.integrations.ray.layout import Layout
@@ -170,7 +172,15 @@ class RayReplayBuffer(ReplaySource):
         return slots if slots.ndim else int(slots)
 
     def extend(self, rows: Any, *, stream: int | Sequence[int] | None = None) -> torch.Tensor:
-        return self._writer.write(rows, 1, stream, None)
+        cuts = cuts_of(rows)
+        if cuts is None or not cuts.any():
+            return self._writer.write(rows, 1, stream, None)
+        slots = []
+        for start, stop in pairwise([0, *cuts[1:].nonzero()[0] + 1, len(cuts)]):
+            if cuts[start]:
+                self.end_episodes(stream=stream)
+            slots.append(self._writer.write(rows[start:stop], 1, stream, None))
+        return torch.cat(slots)
 
     def end_episodes(self, *, stream: int | Sequence[int] | None = None) -> None:
         self._writer.end_episodes(stream)

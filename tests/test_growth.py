@@ -1,0 +1,84 @@
+"""Work and memory grow no faster than the job needs. Counted, never timed."""
+
+import os
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+import rbpipe
+from rbpipe import LazyTensorStorage, ReplayBuffer, ReplayLoader
+from tests.support import filled, transitions
+
+
+def lines_run(call):
+    lines = []
+
+    def trace(frame, event, _):
+        lines.append(event)
+        return trace if "rbpipe" in frame.f_globals.get("__name__", "") else None
+
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(None)
+    return len(lines)
+
+
+@pytest.mark.parametrize(
+    "sampler", [rbpipe.PrioritizedSliceSampler, rbpipe.SliceSamplerWithoutReplacement]
+)
+def test_no_call_loops_in_python_over_streams(sampler):
+    def use(streams):
+        storage = LazyTensorStorage(4 * streams, ndim=2, share_next=True)
+        buffer = ReplayBuffer(
+            storage=storage, sampler=sampler(slice_len=2, truncated_key=None), batch_size=2
+        )
+        rows = transitions(11, episode=3).expand(streams, 11)
+        rows["episode"] = rows["x"] // 3
+        buffer.extend(rows[:, :4])
+        buffer.add(rows[:, 4], stream=torch.arange(streams))
+        buffer.extend(rows[:, 5:])
+        buffer.update_rows(buffer[:], [("next", "done")])
+        buffer.sample()
+        buffer.load_state_dict(buffer.state_dict())
+        buffer.episodes()
+        buffer.end_episodes()
+        buffer.empty()
+
+    use(2)
+    assert lines_run(lambda: use(1000)) < lines_run(lambda: use(2)) + 500
+
+
+def test_planned_batches_do_not_each_save_the_epochs_episodes():
+    def size(prefetch):
+        sampler = rbpipe.SliceSamplerWithoutReplacement(slice_len=2)
+        buffer = filled(
+            transitions(20_000, episode=2), sampler=sampler, batch_size=8, prefetch=prefetch
+        )
+        loader = ReplayLoader(buffer)
+        next(iter(loader))
+        return sum(len(part["content"]) for part in loader.state_dict()["parts"].values())
+
+    assert size(8) < 1.1 * size(0)
+
+
+def test_shared_memory_stays_level_under_ever_new_strings():
+    buffer, used = ReplayBuffer(storage=LazyTensorStorage(100, shared=True)), []
+    for step in range(600):
+        buffer.extend({"word": [f"{step} {row}" for row in range(50)]})
+        used.append(os.fstat(buffer._contents.arena._file.fileno()).st_blocks)
+    assert max(used[300:]) <= max(used[:300]) * 1.25
+
+
+def test_storages_that_will_not_all_fit_once_full_bring_a_warning(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=250 << 20))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=0))
+    row = {"x": torch.zeros(1, 1 << 20, dtype=torch.uint8)}
+    buffers = [filled(row, capacity=100) for _ in range(2)]
+    with pytest.warns(UserWarning, match="315 MB.*262 MB.*killed"):
+        buffers.append(filled(row, capacity=100))
+    assert all(map(len, buffers))
