@@ -42,8 +42,23 @@ class RowList(list[Any]):
 
     def __getitem__(self, item: Any) -> Any:
         if isinstance(item, str):
+            if not self.info:
+                raise KeyError(
+                    f"This batch was rebuilt from its rows alone, and has lost {item!r}. Lightning "
+                    "does that under a '-true' precision, unless you use ReplayDataModule."
+                )
             return self.info[item]
         return super().__getitem__(item)
+
+    def to(self, device: str | torch.device) -> "RowList":
+        """The batch with its tensors on ``device``.
+
+        Lightning calls this if it exists, and otherwise rebuilds a list from its rows alone.
+        """
+        from lightning.fabric.utilities import move_data_to_device  # slow to import
+
+        rows, info = move_data_to_device((list(self), self.info), device)
+        return RowList(rows, info)
 
 
 def new_batch(entries: dict[str, Any], size: torch.Size, device: torch.device | None = None) -> Any:

@@ -1,9 +1,11 @@
 """A buffer's batches in epochs of known length, split among ranks and workers."""
 
+import dataclasses
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as distributed
@@ -32,6 +34,26 @@ def from_all_ranks(value: Any) -> list[Any]:
     if len(values) > 1:
         distributed.all_gather_object(values, value)
     return values
+
+
+class LoaderOptions(NamedTuple):
+    """The keywords of ``ReplayLoader``, which are fixed once it exists."""
+
+    batches_per_epoch: int | None
+    num_workers: int
+    pin_memory: bool | None
+    device: str | torch.device | None
+    shard: bool
+    multiprocessing_context: str | None
+
+
+class Steering(NamedTuple):
+    """What a trainer decides about a loader's epochs. See ``steer``."""
+
+    repeat_first_epoch: bool = False  # as validation does
+    before_epoch: Callable[[], None] | None = None  # not called for one that a checkpoint continues
+    before_batch: Callable[[], None] | None = None
+    is_mid_epoch: Callable[[], bool] | None = None  # asked once, after a checkpoint was loaded
 
 
 class _EpochListener:
@@ -73,112 +95,193 @@ class ReplayLoader:
         shard: bool = True,
         multiprocessing_context: str | None = None,
     ) -> None:
+        options = LoaderOptions(
+            optional_count("batches_per_epoch", batches_per_epoch),
+            count("num_workers", num_workers, least=0),
+            pin_memory if pin_memory is None else can_pin(pin_memory),
+            device,
+            shard,
+            multiprocessing_context,
+        )
+        self.sampler = _EpochListener()
+        self._epochs = Epochs(buffer, options, self.sampler)
+        self.buffer, self.batch_size = buffer, self._epochs.batch_size
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may keep values of its own under these names.
+        if type(self) is ReplayLoader and name in LoaderOptions._fields:
+            raise AttributeError(f"{name} is fixed. Create another ReplayLoader with {name}=.")
+        if name in ("sampler", "batch_sampler") and "_epochs" in vars(self):
+            raise AttributeError(f"A ReplayLoader uses no {name}. Give the buffer a sampler=.")
+        super().__setattr__(name, value)
+
+    def _current_epochs(self) -> "Epochs":
+        """Follows assignments to ``buffer`` and ``batch_size``."""
+        if self.buffer is not self._epochs.buffer:
+            if self._epochs.steering != Steering():
+                raise RuntimeError("This loader feeds a trainer. Assign the DataModule's buffer.")
+            self._epochs = Epochs(self.buffer, self._epochs.options, self.sampler)
+        self._epochs.batch_size = count("batch_size", self.batch_size)
+        return self._epochs
+
+    def __len__(self) -> int:
+        return self._current_epochs().length()
+
+    def __iter__(self) -> Iterator[Any]:
+        """A new epoch, which begins at its first ``next``."""
+        return self._current_epochs().batches()
+
+    def __aiter__(self) -> AsyncBatchIterator:
+        return AsyncBatchIterator(self._current_epochs().batches(joins=False))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position and priorities, with a fingerprint in place of the rows."""
+        return self._current_epochs().state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next epoch continue the saved one. The buffer must hold the same rows."""
+        self._current_epochs().load_state(state)
+
+
+def steer(loader: ReplayLoader, steering: Steering) -> "Epochs":
+    """The one way for a trainer's integration to control a loader, and to see behind it."""
+    epochs = loader._current_epochs()
+    epochs.steering = steering
+    return epochs
+
+
+class Epochs:
+    """The work of a ``ReplayLoader``: it begins, continues and saves passes over the buffer."""
+
+    def __init__(
+        self, buffer: ReplaySource, options: LoaderOptions, listener: _EpochListener
+    ) -> None:
         if not isinstance(buffer, ReplaySource):
             raise TypeError(
                 f"ReplayLoader needs a buffer or a Mixture, not {type(buffer).__name__}."
             )
-        self.buffer, self.batch_size = buffer, buffer._required_batch_size()
-        self._length = optional_count("batches_per_epoch", batches_per_epoch)
-        self._workers = count("num_workers", num_workers, least=0)
-        self._pin_memory = buffer._pin_memory if pin_memory is None else can_pin(pin_memory)
-        self._device = buffer._device if device is None else available_device(device)
-        self._shard, self._start_method = shard, multiprocessing_context
-        if self._workers and buffer._feed.on_device:
+        self.buffer, self.options, self.steering = buffer, options, Steering()
+        self.batch_size = buffer._required_batch_size()
+        self.device = buffer._device if options.device is None else available_device(options.device)
+        if options.num_workers and buffer._feed.on_device:
             raise ValueError("Workers cannot read a storage on a device. Use num_workers=0.")
-        if multiprocessing_context is not None and not self._workers:
+        if options.multiprocessing_context is not None and not options.num_workers:
             raise ValueError("multiprocessing_context needs num_workers above 0.")
-        self.sampler = _EpochListener()
+        self._listener = listener
         self._progress: Progress | None = None
         self._trainer_epoch: int | None = None  # in which `_progress` began
         self._resuming = False
-        self._fixed_epoch: int | None = None  # for validation, which repeats one epoch
-        self._before_batch: Callable[[], None] | None = None
-        self._on_begin: Callable[[], None] | None = None
-        self._mid_epoch: Callable[[], bool] | None = None  # asks the trainer, after a resume
-
-    def _place(self) -> tuple[int, int]:
-        return rank_and_world() if self._shard else (0, 1)
-
-    def __len__(self) -> int:
-        if self._endless:
-            raise TypeError("This sampler never runs out. For a length, set batches_per_epoch.")
-        return self._length or self.buffer._feed.length(self.batch_size, self._place()[1])
 
     @property
-    def _endless(self) -> bool:
-        return self._length is None and not self.buffer._feed.exhausts
+    def endless(self) -> bool:
+        return self.options.batches_per_epoch is None and not self.buffer._feed.exhausts
 
-    def _ran_dry(self) -> bool:
+    @property
+    def rate_limited(self) -> bool:
+        return self.buffer._feed.gated
+
+    @property
+    def shared_with_workers(self) -> bool:
+        return self.buffer._feed.shared
+
+    @property
+    def live(self) -> bool:
+        """Whether the buffer is written during training, so that a checkpoint needs its rows."""
+        return self.buffer._feed.live
+
+    @property
+    def ran_dry(self) -> bool:
         """Whether the last epoch was cut short by ``finish()``, as every later one would be."""
         return self._progress is not None and self._progress.dry
 
-    def __iter__(self) -> Iterator[Any]:
-        """A new epoch, which begins at its first ``next``."""
-        return BatchIterator(self._begin, self._before_batch)
+    @property
+    def has_saved_epoch(self) -> bool:
+        """Whether a checkpoint was loaded whose epoch can be continued."""
+        return self.buffer._resume is not None
 
-    def __aiter__(self) -> AsyncBatchIterator:
-        return AsyncBatchIterator(BatchIterator(self._begin, self._before_batch, joins=False))
+    def expect_writes(self, expected: bool) -> None:
+        """Training begins. Unless ``expected``, the rows count as fixed until they are written."""
+        self.buffer._feed.expect_writes(expected)
+
+    def length(self) -> int:
+        if self.endless:
+            raise TypeError("This sampler never runs out. For a length, set batches_per_epoch.")
+        feed, world = self.buffer._feed, self._place()[1]
+        return self.options.batches_per_epoch or feed.length(self.batch_size, world)
+
+    def batches(self, joins: bool = True) -> BatchIterator:
+        return BatchIterator(self._begin, self.steering.before_batch, joins=joins)
+
+    def _place(self) -> tuple[int, int]:
+        return rank_and_world() if self.options.shard else (0, 1)
 
     def _begin(self) -> Pass:
-        buffer, progress = self.buffer, self._continued()
+        buffer, options, progress = self.buffer, self.options, self._continued()
         if progress is None:
-            if self._on_begin is not None:
-                self._on_begin()
+            if self.steering.before_epoch is not None:
+                self.steering.before_epoch()
             progress = self._fresh()
-        self._progress, self._trainer_epoch = progress, self.sampler.epoch
-        if self._fixed_epoch is None:
+        self._progress, self._trainer_epoch = progress, self._listener.epoch
+        if not self.steering.repeat_first_epoch:
             buffer._latest = progress
         settings = buffer._settings()._replace(
-            pin_memory=self._pin_memory,
-            device=self._device,
-            workers=self._workers,
-            start_method=self._start_method,
+            device=self.device,
+            workers=options.num_workers,
+            start_method=options.multiprocessing_context,
         )
-        if buffer._prefetch is None and self._workers:
-            settings = settings._replace(prefetch=max(settings.prefetch, 2 * self._workers))
+        if options.pin_memory is not None:
+            settings = settings._replace(pin_memory=options.pin_memory)
+        if buffer._prefetch is None and options.num_workers:
+            settings = settings._replace(prefetch=max(settings.prefetch, 2 * options.num_workers))
         return buffer._run(progress, settings)
 
     def _continued(self) -> Progress | None:
         """The pass that a checkpoint left unfinished, if this epoch is its continuation."""
         buffer, resuming, self._resuming = self.buffer, self._resuming, False
-        if self._fixed_epoch is not None or (progress := buffer._take_resume()) is None:
+        if self.steering.repeat_first_epoch or (progress := buffer._take_resume()) is None:
             return None
-        rank, world = self._place()
-        if progress.world != world or progress.cycle != self._cycles or progress.worker != (0, 1):
-            self._abandon(progress, "loader or number of ranks")
+        if not self._fits(progress):
+            self._abandon(progress, "loader, batch size or number of ranks")
             return None
-        if progress.rank != rank:  # Lightning hands every rank the first one's state
+        if progress.rank != (rank := self._place()[0]):  # Lightning hands each the first's state
             progress.rank = rank
             progress.pending.clear()
         self._progress = progress
         # A trainer knows best, for it may have ended the epoch early.
-        if self._mid_epoch is not None:
-            return progress if self._mid_epoch() else None
-        epoch, saved_epoch = self.sampler.epoch, self._trainer_epoch if resuming else None
+        if self.steering.is_mid_epoch is not None:
+            return progress if self.steering.is_mid_epoch() else None
+        epoch, saved_epoch = self._listener.epoch, self._trainer_epoch if resuming else None
         if epoch is not None and saved_epoch is not None:
             return progress if epoch == saved_epoch else None
         return None if progress.finished(buffer._feed) else progress
 
+    def _fits(self, progress: Progress) -> bool:
+        return (
+            progress.world == self._place()[1]
+            and progress.cycle == self._cycles
+            and progress.worker == (0, 1)
+            and progress.batch_size == self.batch_size
+        )
+
     @property
     def _cycles(self) -> bool:
-        return self._length is not None and self.buffer._feed.exhausts
+        return self.options.batches_per_epoch is not None and self.buffer._feed.exhausts
 
     def _fresh(self) -> Progress:
-        buffer, before = self.buffer, self._progress
+        buffer, before, length = self.buffer, self._progress, self.options.batches_per_epoch
         (rank, world), seed = self._place(), buffer._own_seed()
-        epoch = self._fixed_epoch
-        if epoch is None:
-            epoch = buffer._claim_epoch(at_least=self.sampler.epoch or 0)
+        repeats = self.steering.repeat_first_epoch
+        epoch = 0 if repeats else buffer._claim_epoch(at_least=self._listener.epoch or 0)
         if world > 1:
             seed, epoch = self._agree(seed, epoch)
         elif own_rank := rank_and_world()[0]:
             seed = derive(derive(seed, _RANK_BRANCH), own_rank)
         if not self._cycles:
-            return Progress(seed, epoch, self.batch_size, rank, world, limit=self._length)
-        assert self._length is not None
-        if before is None or self._fixed_epoch is not None or before.outdated(buffer._feed):
-            return Progress(seed, epoch, self.batch_size, rank, world, True, self._length)
-        limit = before.done[0] + self._length
+            return Progress(seed, epoch, self.batch_size, rank, world, limit=length)
+        assert length is not None
+        if before is None or repeats or before.outdated(buffer._feed):
+            return Progress(seed, epoch, self.batch_size, rank, world, True, length)
+        limit = before.done[0] + length
         return Progress(
             before.seed, before.epoch, self.batch_size, rank, world, True, limit, done=before.done
         )
@@ -189,7 +292,7 @@ class ReplayLoader:
         facts = {
             "rows": len(feed),
             "batch size": self.batch_size,
-            "batches_per_epoch": self._length,
+            "batches_per_epoch": self.options.batches_per_epoch,
             "sampler or views": feed.signature(),
             "contents": feed.fingerprint(),
         }
@@ -204,33 +307,45 @@ class ReplayLoader:
                     )
         return ranks[0][:2]
 
+    def bookmark(self) -> Progress:
+        """Where the running epoch is now, for a later save to continue from."""
+        assert self._progress is not None
+        return dataclasses.replace(self._progress, pending=deque(self._progress.pending))
+
+    def state(self, bookmark: Progress | None = None) -> dict[str, Any]:
+        return self.buffer._state("none", self._to_save(bookmark), self._extra())
+
+    def dump(self, path: Path, earlier: Path | None, bookmark: Progress | None = None) -> None:
+        """Save the state with any live rows. Parts that ``earlier`` holds are linked from there."""
+        self.buffer._dump(path, "live", self._to_save(bookmark), self._extra(), earlier)
+
+    def _to_save(self, bookmark: Progress | None) -> Progress | None:
+        return bookmark or self.buffer._resume or self._progress
+
     def _extra(self) -> dict[str, Any]:
-        return {"trainer_epoch": self._trainer_epoch, "batches_per_epoch": self._length}
+        return {
+            "trainer_epoch": self._trainer_epoch,
+            "batches_per_epoch": self.options.batches_per_epoch,
+        }
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position and priorities, with a fingerprint in place of the rows."""
-        return self.buffer._state("none", self._saved_progress(), self._extra())
-
-    def _saved_progress(self) -> Progress | None:
-        return self.buffer._resume or self._progress
-
-    def _dump(self, path: Path, earlier: Path | None) -> None:
-        self.buffer._dump(path, "live", self._saved_progress(), self._extra(), earlier)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next epoch continue the saved one. The buffer must hold the same rows."""
+    def load_state(self, state: Mapping[str, Any]) -> None:
         self._restore(folder.from_state(state))
+
+    def load_dump(self, path: Path) -> None:
+        with folder.opened(path) as saved:
+            self._restore(saved)
+        self.buffer._feed.end_episodes()  # no checkpoint holds the environments
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
         extra = self.buffer._restore(saved) or {}
         self._progress, self._resuming = None, True
         self._trainer_epoch = extra.get("trainer_epoch")
-        progress = self.buffer._resume
-        if progress is not None and extra.get("batches_per_epoch") != self._length:
+        progress, length = self.buffer._resume, self.options.batches_per_epoch
+        if progress is not None and extra.get("batches_per_epoch") != length:
             self._abandon(progress, "batches_per_epoch")
 
     def _abandon(self, progress: Progress, changed: str) -> None:
         self.buffer._resume = None
         if not progress.finished(self.buffer._feed):
             message = f"The saved epoch had another {changed}, so a new one begins in its place."
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=5)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rbpipe import LazyTensorStorage, ReplayLoader, SamplerWithoutReplacement
+from rbpipe.loader import Steering, steer
 from tests.ranks import on_two_ranks
 from tests.support import epochs_of, filled, flat, leftovers, numbered, plain, values
 
@@ -120,3 +121,47 @@ def test_ranks_that_disagree_fail_together_and_ranks_never_draw_alike():
     assert sorted(first[1]) == sorted(second[1]) == list(range(30))
     assert first[1] != second[1]
     assert first[2] != second[2]
+
+
+@pytest.mark.parametrize(
+    "name", ["batches_per_epoch", "num_workers", "pin_memory", "device", "shard", "sampler"]
+)
+def test_a_setting_that_cannot_change_cannot_be_assigned(name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(ReplayLoader(epochs_of(4, 2)), name, 1)
+
+
+def test_an_assigned_buffer_or_batch_size_serves_the_next_epoch():
+    loader = ReplayLoader(epochs_of(12, 2), batches_per_epoch=2)
+    assert len(flat(loader)) == 4
+    loader.buffer, loader.batch_size = epochs_of(6, 2), 3
+    assert sorted(flat(loader)) == list(range(6))
+    loader.batch_size = 0
+    with pytest.raises(ValueError, match="batch_size"):
+        list(loader)
+
+
+def test_an_epoch_saved_with_another_assigned_batch_size_begins_anew():
+    saved, loader = ReplayLoader(epochs_of(12, 2)), ReplayLoader(epochs_of(12, 2))
+    next(iter(saved))
+    loader.batch_size = 4
+    loader.load_state_dict(saved.state_dict())
+    with pytest.warns(UserWarning, match="batch size"):
+        assert list(map(len, loader)) == [4, 4, 4]
+
+
+def test_a_steered_loader_calls_back_and_can_repeat_its_first_epoch():
+    loader, calls = ReplayLoader(epochs_of(4, 2)), []
+    steer(loader, Steering(True, lambda: calls.append("epoch"), lambda: calls.append("batch")))
+    assert values(loader) == values(loader)
+    assert calls == ["epoch", "batch", "batch"] * 2
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_save_with_a_bookmark_continues_from_the_bookmark(prefetch):
+    loader, resumed = (ReplayLoader(epochs_of(12, 2, prefetch=prefetch)) for _ in range(2))
+    epochs, batches = steer(loader, Steering()), iter(loader)
+    next(batches)
+    bookmark, rest = epochs.bookmark(), values(batches)
+    resumed.load_state_dict(epochs.state(bookmark))
+    assert (values(resumed), len(rest)) == (rest, 5)

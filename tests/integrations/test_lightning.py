@@ -1,18 +1,22 @@
 import shutil
+import tomllib
 from pathlib import Path
 
+import lightning
 import pytest
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from rbpipe import (
     CheckpointError,
     GymCollector,
     LazyTensorStorage,
+    ListStorage,
     NStep,
     PrioritizedSampler,
     RateLimiter,
@@ -21,44 +25,22 @@ from rbpipe import (
     ReplayLoader,
     SamplerWithoutReplacement,
 )
+from tests.integrations.training import (
+    SETUPS,
+    Learner,
+    StartedElsewhere,
+    Validated,
+    favour_sevens,
+    fit,
+    prioritized,
+    savers,
+    trainer_for,
+    write_more,
+)
 from tests.ranks import on_two_ranks
 from tests.support import epochs_of, filled, leftovers, numbered, transitions
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
-
-
-class Learner(LightningModule):
-    """Its dropout makes the weights depend on torch's global generator too."""
-
-    def __init__(self, after_step=None):
-        super().__init__()
-        self.layers = torch.nn.Sequential(
-            torch.nn.Linear(1, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1)
-        )
-        self.seen, self.after_step = [], after_step
-
-    def training_step(self, batch):
-        self.seen.append((self.current_epoch, batch["x"].tolist()))
-        if self.after_step is not None:
-            self.after_step(self.trainer.datamodule.buffer, batch)
-        return self.layers(batch["x"][:, None].to(self.dtype) / 10).square().mean()
-
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), 0.01)
-
-
-class Validated(Learner):
-    def on_validation_start(self):
-        self.seen.append(("validation", []))
-
-    def validation_step(self, batch):
-        self.seen[-1][1].extend(batch["x"].tolist())
-
-
-def trainer_for(folder, **keywords):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    quiet |= {"enable_checkpointing": "callbacks" in keywords, "accelerator": "cpu"}
-    return Trainer(default_root_dir=folder, **{**quiet, **keywords})
 
 
 def test_r2_epochs_validation_and_accumulation_count_batches(tmp_path):
@@ -89,10 +71,6 @@ def test_bf16_true_casts_floats_and_keeps_batch_sizes_integers_and_text(tmp_path
     assert batch["word"] == ["w"] * 4
 
 
-def favour_sevens(buffer, batch):
-    buffer.update_priority(batch, (batch["x"] == 7) + 0.001)
-
-
 def test_priorities_flow_back_under_prefetch_and_health_is_logged(tmp_path):
     buffer = filled(numbered(10), sampler=PrioritizedSampler(alpha=1), batch_size=8, prefetch=3)
     model, logger = Learner(favour_sevens), CSVLogger(tmp_path)
@@ -103,55 +81,6 @@ def test_priorities_flow_back_under_prefetch_and_health_is_logged(tmp_path):
     last = dict(zip(map(str.strip, names), map(float, lines[-1]), strict=True))
     assert {f"replay/{name}" for name in buffer.stats()} <= set(last)
     assert (len(lines), last["replay/replay_ratio"], last["replay/fill"]) == (2, 16, 1)
-
-
-def write_more(buffer, batch):
-    favour_sevens(buffer, batch)
-    buffer.extend(numbered(3, start=buffer.stats()["written"]))
-
-
-def prioritized(**keywords):
-    return filled(numbered(10), sampler=PrioritizedSampler(), batch_size=3, prefetch=2, **keywords)
-
-
-SETUPS = {
-    "epochs": (lambda seed: ReplayDataModule(epochs_of(10, 3, prefetch=2, seed=seed)), None),
-    "workers": (
-        lambda seed: ReplayDataModule(epochs_of(10, 3, seed=seed), num_workers=seed + 1),
-        None,
-    ),
-    "part epochs": (
-        lambda seed: ReplayDataModule(epochs_of(17, 3, seed=seed), batches_per_epoch=4),
-        None,
-    ),
-    "priorities": (
-        lambda seed: ReplayDataModule(prioritized(seed=seed), batches_per_epoch=4),
-        favour_sevens,
-    ),
-    "live": (
-        lambda seed: ReplayDataModule(prioritized(seed=seed), batches_per_epoch=4),
-        write_more,
-    ),
-    "endless": (lambda seed: ReplayDataModule(prioritized(seed=seed)), write_more),
-}
-
-
-def fit(folder, setup, seed=0, resume=None, kind=Learner, **keywords):
-    make, after_step = SETUPS[setup]
-    torch.manual_seed(seed)
-    model, data = kind(after_step), make(seed)
-    if kind is Validated:
-        data = ReplayDataModule(data.buffer, val_buffer=epochs_of(3, 3))
-    trainer_for(folder, **keywords).fit(model, datamodule=data, ckpt_path=resume)
-    seen = [(epoch, rows) for epoch, rows in model.seen if epoch != "validation"]
-    return seen, [weights.tolist() for weights in model.parameters()]
-
-
-def savers(folder):
-    return [
-        ModelCheckpoint(folder, "batch-{step}", every_n_train_steps=1, save_top_k=-1),
-        ModelCheckpoint(folder, "epoch-{step}", every_n_epochs=1, save_top_k=-1),
-    ]
 
 
 def assert_resumes(folder, setup, cuts, **keywords):
@@ -322,10 +251,6 @@ def test_misuse_names_its_cause(make, message):
         make()
 
 
-class StartedElsewhere(LightningEnvironment):
-    creates_processes_externally = True
-
-
 def ddp_runs(rank, folder):
     def ddp():
         strategy = DDPStrategy(cluster_environment=StartedElsewhere())
@@ -397,3 +322,80 @@ def test_a_checkpoint_of_weights_only_has_no_rows_beside_it(tmp_path):
     saver = ModelCheckpoint(tmp_path, every_n_train_steps=2, save_weights_only=True)
     fit(tmp_path, "live", max_steps=2, callbacks=[saver])
     assert [path.suffix for path in tmp_path.iterdir()] == [".ckpt"]
+
+
+def test_lightning_is_capped_at_the_minor_version_whose_internals_are_tested():
+    root = Path(__file__).parents[2]
+    dependencies = tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"]
+    (allowed,) = (r.specifier for r in map(Requirement, dependencies) if r.name == "lightning")
+    tested = Version(lightning.__version__)
+    assert f"lightning=={tested}" in (root / "constraints.txt").read_text().splitlines()
+    assert tested in allowed
+    assert f"{tested.major}.{tested.minor + 1}.0" not in allowed
+    assert f"{tested.major}.{tested.minor - 1}.99" not in allowed
+
+
+class ListLearner(Learner):
+    def training_step(self, batch):
+        batch = batch[0] if isinstance(batch, tuple) else batch
+        self.seen.append(batch)
+        if self.trainer.datamodule is not None:
+            self.trainer.datamodule.buffer.update_priority(batch, batch["index"] + 1.0)
+        return self.layers(torch.stack([row["x"] for row in batch])).mean()
+
+
+def listed(**keywords):
+    rows = [{"x": torch.tensor([float(number)])} for number in range(10)]
+    storage, sampler = ListStorage(10), PrioritizedSampler()
+    return filled(rows, storage=storage, sampler=sampler, batch_size=4, **keywords)
+
+
+def assert_whole(batches, dtype=torch.float32):
+    assert len(batches) == 2
+    for batch in batches:
+        assert batch["index"].tolist() == [row["x"].item() for row in batch]
+        assert (batch["priority_weight"].shape, batch[0]["x"].dtype) == ((4,), dtype)
+
+
+@pytest.mark.parametrize("transform", [None, lambda batch: (batch, "label")])
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [("32-true", torch.float32), ("bf16-true", torch.bfloat16), ("64-true", torch.float64)],
+)
+def test_list_batches_keep_their_index_and_weights(tmp_path, precision, dtype, transform):
+    model, trainer = ListLearner(), trainer_for(tmp_path, max_steps=2, precision=precision)
+    trainer.fit(model, datamodule=ReplayDataModule(listed(transform=transform)))
+    assert_whole(model.seen, dtype)
+
+
+def test_list_batches_of_a_bare_loader_keep_them_or_say_why_not(tmp_path):
+    model = ListLearner()
+    trainer_for(tmp_path, max_steps=2).fit(model, ReplayLoader(listed()))
+    assert_whole(model.seen)
+    trainer_for(tmp_path, max_steps=1, precision="64-true").fit(model, ReplayLoader(listed()))
+    with pytest.raises(KeyError, match="use ReplayDataModule"):
+        model.seen[-1]["index"]
+
+
+def test_a_list_batch_moves_with_its_index():
+    moved = listed().sample().to("meta")
+    assert (moved[0]["x"].device.type, moved["index"].device.type) == ("meta", "meta")
+
+
+def lists_under_ddp(rank, folder):
+    class MovingInputs(DDPStrategy):
+        """DDP walks through its inputs only if it has a device id, as it does on a GPU."""
+
+        def configure_ddp(self):
+            super().configure_ddp()
+            self.model.device_ids = [0]
+
+    model, strategy = ListLearner(), MovingInputs(cluster_environment=StartedElsewhere())
+    trainer = trainer_for(folder, max_steps=2, strategy=strategy, devices=2)
+    trainer.fit(model, datamodule=ReplayDataModule(listed(), shard=False))
+    assert_whole(model.seen)
+    return len(model._forward_pre_hooks)
+
+
+def test_list_batches_keep_them_under_ddp_which_leaves_no_hook_on_the_module(tmp_path):
+    assert on_two_ranks(lists_under_ddp, tmp_path, method="spawn") == [0, 0]

@@ -1,0 +1,207 @@
+"""The DataModule that users create and subclass."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import MethodType
+from typing import Any, Literal, Self
+
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+
+from rbpipe.arguments import amount
+from rbpipe.datasets import load_dataset, split_dataset
+from rbpipe.integrations.fixed_arguments import FixedArguments
+from rbpipe.integrations.gymnasium import GymCollector
+from rbpipe.integrations.lightning.hooks import attach
+from rbpipe.integrations.lightning.resume import is_state
+from rbpipe.integrations.lightning.supply import Supply
+from rbpipe.iteration.source import ReplaySource
+from rbpipe.loader import LoaderOptions
+from rbpipe.pipeline.stage import Stage
+from rbpipe.sampling.samplers import Sampler
+from rbpipe.sampling.views import View
+
+
+class _OnlyIf:
+    """A hook that Lightning finds only while ``condition`` holds, as it warns of an unused one."""
+
+    def __init__(self, condition: Callable[[Any], bool], hook: Callable[[Any], Any]) -> None:
+        self._condition, self._hook = condition, hook
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._absent = getattr(LightningDataModule, name)
+
+    def __get__(self, data: Any, owner: type | None = None) -> Any:
+        if data is None:
+            return self._hook
+        return MethodType(self._hook if self._condition(data) else self._absent, data)
+
+
+class ReplayDataModule(FixedArguments, LightningDataModule):
+    """Feeds a trainer from a buffer or a dataset, and resumes with it from a checkpoint.
+
+    Args:
+        buffer: The training buffer, a ``Mixture`` or a ``RayReplayBuffer``.
+        val_buffer: A buffer for validation, which sees the same batches each time.
+        dataset: In place of ``buffer``, a source for ``load_dataset``.
+        dataset_options: Further keywords for ``load_dataset``, such as ``keys`` or ``root``.
+        val_fraction: The share of the dataset's episodes to keep for validation.
+        collector: Steps environments before each batch, by the module's ``act`` method.
+        batches_per_epoch: As for ``ReplayLoader``, and so are the next four.
+        num_workers: Processes that gather batches and run the stages.
+        pin_memory: Put batches in pinned memory.
+        device: Where batches go. By default, the trainer's GPU for this rank.
+        multiprocessing_context: How to start workers.
+        shard: Whether DDP ranks share one set of rows. By default they do, unless the buffer is
+            written during training by a collector or through a limiter.
+        batch_size: With ``dataset``, as for ``ReplayBuffer``, and so are the rest.
+        sampler: By default, epochs without replacement.
+        prefetch: Batches to prepare ahead.
+        transform: Stages for each batch.
+        views: ``NStep`` and ``FrameStack``.
+        seed: Fixes the batches.
+        text: ``"str"`` or ``"ids"``.
+    """
+
+    _fixed_arguments = (
+        *("dataset", "dataset_options", "val_fraction"),
+        *LoaderOptions._fields,
+        *("batch_size", "sampler", "prefetch", "transform", "views", "seed", "text"),
+    )
+
+    def __init__(
+        self,
+        buffer: ReplaySource | None = None,
+        *,
+        val_buffer: ReplaySource | None = None,
+        dataset: str | Path | None = None,
+        dataset_options: dict[str, Any] | None = None,
+        val_fraction: float = 0.0,
+        collector: GymCollector | None = None,
+        batches_per_epoch: int | None = None,
+        num_workers: int = 0,
+        pin_memory: bool | None = None,
+        device: str | torch.device | None = None,
+        multiprocessing_context: str | None = None,
+        shard: bool | None = None,
+        batch_size: int | None = None,
+        sampler: Sampler | None = None,
+        prefetch: int | None = None,
+        transform: Sequence[Stage | Callable[..., Any]] | Stage | Callable[..., Any] | None = None,
+        views: Sequence[View] | None = None,
+        seed: int | None = None,
+        text: Literal["str", "ids"] | None = None,
+    ) -> None:
+        super().__init__()
+        self._dataset, self._val_fraction = dataset, amount("val_fraction", val_fraction, most=1)
+        self._dataset_keywords = _given(
+            batch_size=batch_size,
+            sampler=sampler,
+            prefetch=prefetch,
+            transform=transform,
+            views=views,
+            seed=seed,
+            text=text,
+        )
+        for name, value in (dataset_options or {}).items():
+            if self._dataset_keywords.setdefault(name, value) != value:
+                raise ValueError(f"{name} is also in dataset_options, with another value.")
+        self.buffer, self.val_buffer, self.collector = buffer, val_buffer, collector
+        loader_options = _given(
+            batches_per_epoch=batches_per_epoch,
+            num_workers=num_workers or None,
+            pin_memory=pin_memory,
+            device=device,
+            multiprocessing_context=multiprocessing_context,
+            shard=shard,
+        )
+        self._supply = Supply(self, loader_options)
+        has_own_setup = type(self).setup is not ReplayDataModule.setup
+        if buffer is not None or dataset is not None or not has_own_setup:
+            self._check_arguments()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # Lightning does this at the start of each run. A hook might be overridden.
+        if name == "trainer" and isinstance(value, Trainer):
+            attach(value, self._supply)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _supply=Supply(twin, self._supply.options))
+        return twin
+
+    @functools.cached_property
+    def _supply(self) -> Supply:
+        """The constructor replaces this."""
+        raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__().")
+
+    def _check_arguments(self) -> None:
+        buffer = self.buffer
+        if (buffer is None) == (self._dataset is None):
+            raise ValueError("Give ReplayDataModule either a buffer or a dataset.")
+        if buffer is not None and (self._dataset_keywords or self._val_fraction):
+            names = ", ".join(self._dataset_keywords or ["val_fraction"])
+            raise ValueError(f"{names} goes with dataset=. Set up a buffer when you create it.")
+        if self._val_fraction and self.val_buffer is not None:
+            raise ValueError("Give val_fraction or val_buffer, not both.")
+        if buffer is not None:
+            self._supply.check()  # fail now rather than once the trainer has started
+        elif "batch_size" not in self._dataset_keywords:
+            raise ValueError("With dataset=, give a batch_size too.")
+        elif self.collector is not None:
+            raise ValueError(
+                "A collector cannot write to a dataset. Pass "
+                "Mixture([load_dataset(...), live_buffer], ...) as the buffer."
+            )
+
+    def _open_dataset(self) -> None:
+        if self.buffer is not None or self._dataset is None:
+            return
+        if self._val_fraction:
+            both = split_dataset(self._dataset, self._val_fraction, **self._dataset_keywords)
+            self.buffer, self.val_buffer = both
+        else:
+            self.buffer = load_dataset(self._dataset, **self._dataset_keywords)
+
+    def setup(self, stage: str) -> None:
+        self._open_dataset()
+        self._supply.start_over()
+
+    def train_dataloader(self) -> Any:
+        self._open_dataset()
+        if self._dataset is None:
+            self._check_arguments()  # a subclass's setup may have made the buffer, or failed to
+        return self._supply.training_batches()
+
+    def _validates(self) -> bool:
+        return self.val_buffer is not None or (self.buffer is None and self._val_fraction > 0)
+
+    def _val_dataloader(self) -> Any:
+        self._open_dataset()
+        if self.val_buffer is None:
+            raise ValueError("There is nothing to validate on. Give val_buffer or val_fraction.")
+        return self._supply.validation_batches()
+
+    val_dataloader = _OnlyIf(_validates, _val_dataloader)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._supply.snapshot().state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # The state of a subclass is not for this method. Checkpoints hold rbpipe's apart too.
+        has_own_state = type(self).state_dict is not ReplayDataModule.state_dict
+        resuming = self.trainer is not None and self.trainer.ckpt_path is not None
+        if state_dict and (is_state(state_dict) or not (has_own_state and resuming)):
+            self._supply.load(state_dict)
+
+    def teardown(self, stage: str) -> None:
+        self._supply.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._supply.close()
+
+
+def _given(**keywords: Any) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if value is not None}

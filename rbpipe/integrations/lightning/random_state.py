@@ -1,0 +1,31 @@
+"""The global generators of torch, NumPy and Python."""
+
+import random
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+
+class RandomState(NamedTuple):
+    torch: Any
+    cuda: Any
+    numpy: Any
+    python: Any
+
+    @classmethod
+    def now(cls) -> Self:
+        cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        return cls(torch.get_rng_state(), cuda, np.random.get_state(), random.getstate())
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.torch.cpu())
+        if self.cuda is not None and torch.cuda.is_available():
+            torch.cuda.set_rng_state(self.cuda.cpu())
+        np.random.set_state(self.numpy)
+        random.setstate(self.python)
+
+    def saved(self) -> dict[str, Any]:
+        """The keywords that make it again, in types that ``weights_only`` accepts."""
+        name, words, *rest = self.numpy
+        return self._asdict() | {"numpy": (name, np.asarray(words).tolist(), *rest)}

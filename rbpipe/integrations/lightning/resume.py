@@ -1,0 +1,123 @@
+"""What a checkpoint holds of one fit, for a resumed run to be the run that was never stopped."""
+
+import os
+import shutil
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+
+from rbpipe.checkpoint import CheckpointError, folder
+from rbpipe.integrations.lightning import loops
+from rbpipe.integrations.lightning.journal import Journal, KeptBatch
+from rbpipe.integrations.lightning.loops import Phase, Position
+from rbpipe.integrations.lightning.random_state import RandomState
+from rbpipe.integrations.lightning.saved_rows import own_part
+from rbpipe.loader import from_all_ranks, rank_and_world
+
+VERSION = 2  # version 1 has no "position", and its ranks have no "unfinished"
+
+
+class Loaded(NamedTuple):
+    """A DataModule's state that no fit has taken on yet."""
+
+    state: Mapping[str, Any]
+    checkpoint: str | Path | None  # if the trainer resumes from it
+
+    @property
+    def same_ranks(self) -> bool:
+        return len(self.state["ranks"]) == rank_and_world()[1]
+
+    @property
+    def own(self) -> Mapping[str, Any]:
+        """This rank's part, or the last one's if there are more ranks now."""
+        ranks = self.state["ranks"]
+        return ranks[min(rank_and_world()[0], len(ranks) - 1)]
+
+    @property
+    def position(self) -> Position | None:
+        saved = self.state.get("position")
+        if saved is None or self.checkpoint is None:
+            return None
+        return Position(**saved | {"phase": Phase(saved["phase"])})
+
+
+def is_state(value: Any) -> bool:
+    return isinstance(value, Mapping) and {"version", "token", "ranks"} <= value.keys()
+
+
+def check_state(state: Mapping[str, Any]) -> None:
+    if state.get("version") not in (None, 1, VERSION):
+        raise CheckpointError("The checkpoint is from a newer rbpipe. Upgrade it.")
+    if not is_state(state):
+        raise CheckpointError(
+            f"A dict with the keys {list(state)} is not what ReplayDataModule.state_dict() "
+            "returns. Pass that dict itself, not one that holds it."
+        )
+
+
+def link_rows(rows: Path, to_part: Path) -> None:
+    """Give loaded rows to another checkpoint, as hard links if it is on their file system."""
+    to_part.parent.mkdir(parents=True, exist_ok=True)
+    near = rows.stat().st_dev == to_part.parent.stat().st_dev
+    shutil.copytree(own_part(rows), to_part, copy_function=os.link if near else shutil.copy)
+
+
+def save_unfinished(trainer: Trainer, journal: Journal) -> tuple[dict[str, Any] | None, Any]:
+    """The position for all ranks, and what this one needs to go on from it. All ranks call this."""
+    # An interrupt can find the ranks at different phases. The first one's weights are saved.
+    position = from_all_ranks(journal.position())[0]
+    if position is None:
+        return None, None
+    kept, refusal = journal.batches_after(position), None
+    try:
+        batches = folder.to_state([("the batches", [each.batch for each in kept])])
+    except TypeError as error:
+        refusal = str(error)
+    if refusals := [each for each in from_all_ranks(refusal) if each is not None]:
+        warnings.warn(
+            f"A resume from this checkpoint will skip {len(kept)} batch(es) that no optimizer "
+            f"step has used yet: {refusals[0]}",
+            stacklevel=2,
+        )
+        position, kept = _past(from_all_ranks(len(kept))[0], position, trainer), []
+    unfinished = {
+        "numbers": [each.number for each in kept],
+        "random": [each.random.saved() for each in kept],
+        "batches": batches if kept else None,
+        "module_buffers": journal.changed_module_buffers() if kept else {},
+        "metrics": loops.metrics(trainer),
+    }
+    return position._asdict() | {"phase": position.phase.value}, unfinished
+
+
+def _past(batches: int, position: Position, trainer: Trainer) -> Position:
+    return position._replace(
+        phase=Phase.BATCH_END if position.inside_epoch else position.phase,
+        batches=position.batches + batches,
+        total_batches=position.total_batches + batches,
+        is_last_batch=position.batches + batches == trainer.num_training_batches,
+    )
+
+
+def resume_unfinished(
+    trainer: Trainer, journal: Journal, loaded: Loaded, same_batches: bool
+) -> None:
+    """Call this in ``on_train_start``."""
+    position, unfinished = loaded.position, loaded.own["unfinished"]
+    assert position is not None
+    if trainer.max_steps == -1:  # where epochs are counted, one that was cut short stays over
+        position = position._replace(cut_short=False)
+    goes_on = position.inside_epoch or position.cut_short
+    to_repeat = []
+    if goes_on and unfinished["batches"] is not None:
+        trainer.lightning_module.load_state_dict(unfinished["module_buffers"], strict=False)
+        if same_batches and loaded.same_ranks:
+            batches = folder.from_state(unfinished["batches"])["the batches"]
+            randoms = [RandomState(**saved) for saved in unfinished["random"]]
+            to_repeat = list(map(KeptBatch, unfinished["numbers"], batches, randoms))
+    trainer.callback_metrics.update(unfinished["metrics"])
+    random = RandomState(**loaded.own["random"]) if loaded.same_ranks else None
+    journal.resume(position, random, to_repeat)
