@@ -32,7 +32,8 @@ class Environments:
         env_kwargs: dict[str, Any] | None,
         wrappers: Sequence[EnvWrapper],
     ) -> None:
-        self._envs = _build(env, optional_count("num_envs", num_envs), env_kwargs or {}, wrappers)
+        num_envs = optional_count("num_envs", num_envs)
+        self._envs = _build(env, num_envs, env_kwargs or {}, tuple(wrappers))
         self._owned = not isinstance(env, gymnasium.Env | VectorEnv)
         if "autoreset_mode" not in self._envs.metadata:
             raise ValueError(
@@ -103,6 +104,8 @@ def _build(
 
     if isinstance(env, str):
         if num_envs is not None:
+            if wrappers and "wrappers" in kwargs:
+                raise ValueError("env_kwargs has wrappers too. Give them all as wrappers=.")
             # An environment's own vector implementation cannot take per-environment wrappers.
             wrapping: dict[str, Any] = {"vectorization_mode": "sync", "wrappers": wrappers}
             return gymnasium.make_vec(env, num_envs, **(wrapping | kwargs if wrappers else kwargs))

@@ -11,13 +11,14 @@ import torch
 
 from rbpipe.arguments import amount, count, optional_count
 from rbpipe.integrations.environments import Environments, EnvSource, EnvWrapper, Step
+from rbpipe.integrations.fixed_arguments import FixedArguments
 from rbpipe.integrations.rollout import Policy, Rollout
 from rbpipe.integrations.spaces import map_leaves
 
 _RECENT_EPISODES = 20
 
 
-class GymCollector:
+class GymCollector(FixedArguments):
     """Steps Gymnasium environments with a policy and writes the transitions to a buffer.
 
     Give it to `ReplayDataModule(collector=...)`, or call `collect` from a loop of your own.
@@ -43,6 +44,11 @@ class GymCollector:
             global generator.
     """
 
+    _fixed_arguments = (
+        *("env", "num_envs", "env_kwargs", "wrappers", "policy", "warmup_steps"),
+        *("steps_per_batch", "frame_stack", "state_shape", "stream", "seed"),
+    )
+
     def __init__(
         self,
         env: EnvSource,
@@ -58,7 +64,8 @@ class GymCollector:
         stream: int | Sequence[int] | None = None,
         seed: int | None = None,
     ) -> None:
-        self._env_arguments = (env, optional_count("num_envs", num_envs), env_kwargs, wrappers)
+        num_envs = optional_count("num_envs", num_envs)
+        self._env_arguments = (env, num_envs, env_kwargs, tuple(wrappers))
         self._policy = policy
         self._warmup_steps = count("warmup_steps", warmup_steps, least=0)
         self._steps_per_batch = amount("steps_per_batch", steps_per_batch)

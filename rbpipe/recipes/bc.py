@@ -1,12 +1,13 @@
 """Behaviour cloning: supervised learning of a dataset's actions."""
 
 import torch
-from lightning.pytorch import LightningModule
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from rbpipe.recipes.agent import Agent
 
-class BehaviorCloning(LightningModule):
+
+class BehaviorCloning(Agent):
     """Imitates discrete actions by cross-entropy, and continuous ones by squared error.
 
     Args:

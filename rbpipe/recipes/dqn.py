@@ -1,17 +1,22 @@
 """Double DQN, for uniform or prioritized and one-step or n-step batches."""
 
 import copy
+from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rbpipe.arguments import amount, count, optional_count
+from rbpipe.mixture import Mixture
+from rbpipe.recipes.agent import Agent
+from rbpipe.sampling.samplers import PrioritizedSampler
 
 
-class DQN(LightningModule):
+class DQN(Agent):
     """Learns action values from transitions, and explores epsilon-greedily in train mode.
+
+    Under gradient accumulation, the batches of one optimizer step count as one.
 
     Args:
         network: Maps a batch of observations to one value per action.
@@ -38,7 +43,7 @@ class DQN(LightningModule):
         super().__init__()
         self.network = network
         self.target_network = copy.deepcopy(network).requires_grad_(False)
-        self.learning_rate = amount("learning_rate", learning_rate)
+        self.learning_rate = learning_rate
         self.gamma = None if gamma is None else amount("gamma", gamma, most=1)
         self.target_update_batches = count("target_update_batches", target_update_batches)
         self.final_epsilon = amount("final_epsilon", final_epsilon, most=1)
@@ -62,12 +67,24 @@ class DQN(LightningModule):
         losses = td_error.square()
         if "priority_weight" in batch:
             losses = losses * batch["priority_weight"]
-            self._update_priorities(batch, td_error)
+            self._buffer().update_priority(batch, td_error.abs())
         elif self.beta_batches is not None:
             raise ValueError("beta_batches needs a PrioritizedSampler. Add one, or leave it out.")
         loss = losses.mean()
         self.log("train/loss", loss, batch_size=len(losses))
         return loss
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        # Not in training_step, which a resume may repeat.
+        super().optimizer_step(*args, **kwargs)
+        if self.beta_batches is not None:
+            # An even share of what is left: a straight line that needs no state of its own.
+            batches_left = max(self.beta_batches - self.global_step, 1)
+            buffer = self._buffer()
+            members = buffer.buffers if isinstance(buffer, Mixture) else [buffer]
+            for sampler in (member.sampler for member in members):
+                if isinstance(sampler, PrioritizedSampler):
+                    sampler.beta += (1 - sampler.beta) / batches_left
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.network.parameters(), self.learning_rate)
@@ -86,10 +103,11 @@ class DQN(LightningModule):
         next_values = self.target_network(outcome["observation"]).gather(-1, best_action)
         return outcome["reward"] + discount * next_values
 
-    def _update_priorities(self, batch: TensorDict, td_error: Tensor) -> None:
-        buffer = self.trainer.datamodule.buffer  # type: ignore[attr-defined]
-        buffer.update_priority(batch, td_error.abs())
-        if self.beta_batches is not None:
-            # An even share of what is left: a straight line that needs no state of its own.
-            batches_left = max(self.beta_batches - self.global_step, 1)
-            buffer.sampler.beta += (1 - buffer.sampler.beta) / batches_left
+    def _buffer(self) -> Any:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if not hasattr(data, "buffer"):
+            raise TypeError(
+                "DQN updates priorities through the DataModule's buffer. Call "
+                "trainer.fit(model, datamodule=ReplayDataModule(buffer))."
+            )
+        return data.buffer

@@ -12,6 +12,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from rbpipe.arguments import count, optional_count
 from rbpipe.integrations.environments import Environments, EnvSource, EnvWrapper
+from rbpipe.integrations.fixed_arguments import FixedArguments
 from rbpipe.integrations.rollout import Policy, Rollout
 from rbpipe.recipes.learning_curve import save_learning_curve, spell_return
 
@@ -43,7 +44,7 @@ def evaluate(
     return np.array(returns)
 
 
-class Evaluation(Callback):
+class Evaluation(FixedArguments, Callback):
     """Scores the LightningModule's `act` method, with the module in eval mode.
 
     It logs `eval/return` as training goes. When `fit` or `validate` ends, it plays episodes with
@@ -63,6 +64,11 @@ class Evaluation(Callback):
         frame_stack: As for `GymCollector`.
         state_shape: As for `GymCollector`.
     """
+
+    _fixed_arguments = (
+        *("env", "every_n_batches", "episodes", "final_episodes", "stop_at_return", "seed"),
+        *("num_envs", "env_kwargs", "wrappers", "frame_stack", "state_shape"),
+    )
 
     def __init__(
         self,
@@ -88,11 +94,12 @@ class Evaluation(Callback):
         self._options: dict[str, Any] = {
             "num_envs": num_envs,
             "env_kwargs": env_kwargs,
-            "wrappers": wrappers,
+            "wrappers": tuple(wrappers),
             "frame_stack": optional_count("frame_stack", frame_stack),
             "state_shape": state_shape,
         }
         self._batches = 0
+        self._last_counted = -1  # by the trainer's count, since a resume may repeat some batches
         self._curve: list[tuple[int, list[float]]] = []
         self._final_returns: np.ndarray | None = None
         self.final_return: float | None = None
@@ -104,12 +111,16 @@ class Evaluation(Callback):
                 f"Evaluation needs {type(pl_module).__name__} to have an act(observation) method "
                 "that returns a batch of actions."
             )
+        self._last_counted = -1
         options = self._options
         Environments(
             self._env, options["num_envs"], options["env_kwargs"], options["wrappers"]
         ).close()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if trainer.fit_loop.total_batch_idx <= self._last_counted:
+            return
+        self._last_counted = trainer.fit_loop.total_batch_idx
         self._batches += 1
         if self._batches % self._every_n_batches:
             return
@@ -150,10 +161,15 @@ class Evaluation(Callback):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"batches": self._batches, "curve": list(self._curve)}
+        return {
+            "batches": self._batches,
+            "last_counted": self._last_counted,
+            "curve": list(self._curve),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._batches, self._curve = state_dict["batches"], list(state_dict["curve"])
+        self._last_counted = state_dict.get("last_counted", -1)
 
     def _play(self, trainer: Trainer, module: Any, episodes: int, series: int) -> np.ndarray:
         with _eval_mode(module), trainer.precision_plugin.forward_context():

@@ -2,19 +2,21 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rbpipe.arguments import amount, count
+from rbpipe.integrations.fixed_arguments import FixedArguments
+from rbpipe.recipes.agent import Agent
 from rbpipe.recipes.networks import MLP
 
 _LARGEST_WEIGHT = 100.0
 
 
-class IQL(LightningModule):
+class IQL(FixedArguments, Agent):
     """Values only the actions in the data, and imitates those that did better than usual.
 
     Args:
@@ -30,6 +32,8 @@ class IQL(LightningModule):
         reward_scale: Multiplies the rewards.
         target_rate: The share by which the target critics move towards the critics each batch.
     """
+
+    _fixed_arguments = ("observation_size", "action_size", "hidden")
 
     def __init__(
         self,
@@ -55,7 +59,7 @@ class IQL(LightningModule):
         )
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.max_action = amount("max_action", max_action)
-        self.learning_rate = amount("learning_rate", learning_rate)
+        self.learning_rate = learning_rate
         self.gamma = None if gamma is None else amount("gamma", gamma, most=1)
         self.expectile = amount("expectile", expectile, most=1)
         self.inverse_temperature = amount("inverse_temperature", inverse_temperature)
@@ -71,8 +75,14 @@ class IQL(LightningModule):
     def validation_step(self, batch: TensorDict) -> None:
         self._loss(batch, "val")
 
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        # Not in on_train_batch_end, which Lightning calls after it has saved a checkpoint.
+        super().optimizer_step(*args, **kwargs)
+        for _ in range(self.trainer.accumulate_grad_batches):
+            self._move_targets()
+
     @torch.no_grad()
-    def on_train_batch_end(self, *_: object) -> None:
+    def _move_targets(self) -> None:
         for target, critic in zip(
             self.target_critics.parameters(), self.critics.parameters(), strict=True
         ):

@@ -1,3 +1,4 @@
+import inspect
 import io
 import subprocess
 import sys
@@ -321,3 +322,28 @@ def test_neither_the_collector_nor_inspect_loads_lightning():
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "rbpipe inspect" in result.stdout
+
+
+@pytest.mark.parametrize("name", list(inspect.signature(GymCollector).parameters))
+def test_an_argument_cannot_be_assigned_afterwards(name):
+    with pytest.raises(AttributeError, match=f"{name} is fixed"):
+        setattr(GymCollector("CartPole-v1"), name, None)
+
+
+def test_wrappers_from_an_iterator_reach_every_environment_each_time_that_they_are_built():
+    wrappers = iter([lambda env: gymnasium.wrappers.TransformReward(env, lambda _: 7)])
+    collector = GymCollector("CartPole-v1", num_envs=2, wrappers=wrappers, warmup_steps=8)
+    buffer = ReplayBuffer(storage=LazyTensorStorage(8))
+    for _ in range(2):
+        with collector:
+            collector.collect(buffer, 4)
+    assert buffer[:]["next", "reward"].flatten().tolist() == [7] * 8
+
+
+def test_wrappers_given_in_two_places_are_refused():
+    wrappers = [gymnasium.wrappers.FlattenObservation]
+    keywords = {"wrappers": wrappers, "env_kwargs": {"wrappers": wrappers}, "warmup_steps": 2}
+    with pytest.raises(ValueError, match="wrappers too"):
+        GymCollector("CartPole-v1", num_envs=2, **keywords).collect(
+            ReplayBuffer(storage=LazyTensorStorage(8)), 2
+        )

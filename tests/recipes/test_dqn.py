@@ -2,7 +2,15 @@ import pytest
 import torch
 from lightning.pytorch import Trainer
 
-from rbpipe import LazyTensorStorage, NStep, PrioritizedSampler, ReplayBuffer, ReplayDataModule
+from rbpipe import (
+    LazyTensorStorage,
+    Mixture,
+    NStep,
+    PrioritizedSampler,
+    ReplayBuffer,
+    ReplayDataModule,
+    ReplayLoader,
+)
 from rbpipe.recipes.dqn import DQN
 from rbpipe.recipes.networks import MLP
 
@@ -63,3 +71,17 @@ def test_settings_that_would_be_ignored_are_refused():
         train(chain(views=[NStep(2, 0.5)]), gamma=0.9)
     with pytest.raises(ValueError, match="needs a PrioritizedSampler"):
         train(chain(), beta_batches=10)
+
+
+def test_beta_rises_once_an_optimizer_step_in_each_prioritized_buffer_of_a_mixture():
+    plain, prioritized = chain(), chain(sampler=PrioritizedSampler(beta=0.4))
+    data = ReplayDataModule(Mixture([plain, prioritized], [1, 1], 8), batches_per_epoch=10)
+    trainer = Trainer(max_epochs=1, accelerator="cpu", barebones=True, accumulate_grad_batches=2)
+    trainer.fit(DQN(MLP(3, 1, []), beta_batches=10), datamodule=data)
+    assert prioritized.sampler.beta == pytest.approx(0.7)
+
+
+def test_priorities_without_a_datamodule_name_the_mend():
+    loader = ReplayLoader(chain(sampler=PrioritizedSampler()))
+    with pytest.raises(TypeError, match="ReplayDataModule"):
+        Trainer(max_steps=1, accelerator="cpu", barebones=True).fit(DQN(MLP(3, 1, [])), loader)
