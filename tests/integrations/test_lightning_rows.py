@@ -10,7 +10,9 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
-from tests.integrations.training import fit, rows_needed, rows_on_disk
+from rbpipe import ListStorage, ReplayDataModule
+from tests.integrations.training import Learner, fit, rows_needed, rows_on_disk, trainer_for
+from tests.support import filled
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -163,11 +165,23 @@ def test_a_save_that_fails_leaves_no_rows(tmp_path, in_background):
 
 def test_a_resume_that_fails_as_it_starts_gives_its_rows_to_the_next_checkpoint(tmp_path):
     fit(tmp_path, "live", max_steps=3, callbacks=[each_step(tmp_path / "first")])
+    saved = tmp_path / "on_exception.ckpt"
     callbacks = [LambdaCallback(on_fit_start=lambda *_: 1 / 0), OnExceptionCheckpoint(tmp_path)]
-    with pytest.raises(ZeroDivisionError):
-        fit(tmp_path, "live", max_steps=8, resume=tmp_path / "first/last.ckpt", callbacks=callbacks)
+    for resume in (tmp_path / "first" / "last.ckpt", saved):  # the second overwrites itself
+        with pytest.raises(ZeroDivisionError):
+            fit(tmp_path, "live", max_steps=8, resume=resume, callbacks=callbacks)
     shutil.rmtree(tmp_path / "first")
-    resumed = fit(tmp_path, "live", max_steps=8, resume=tmp_path / "on_exception.ckpt")
-    assert [rows for _, rows in resumed[0]] == [
-        rows for _, rows in fit(tmp_path, "live", max_steps=8)[0][3:]
-    ]
+    assert_resumes(saved, 3)
+
+
+def test_rows_that_cannot_be_saved_leave_nothing_behind(tmp_path):
+    buffer = filled([{"x": torch.ones(1)}], storage=ListStorage(9), batch_size=1)
+
+    class Unsavable(Learner):
+        def training_step(self, batch):
+            buffer.add({"x": object()})
+
+    trainer = trainer_for(tmp_path, max_steps=1, callbacks=[each_step(tmp_path)])
+    with pytest.raises(TypeError, match="cannot be saved"):
+        trainer.fit(Unsavable(), datamodule=ReplayDataModule(buffer))
+    assert not list(tmp_path.iterdir())

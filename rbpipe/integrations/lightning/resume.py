@@ -1,7 +1,5 @@
 """What a checkpoint holds of one fit, for a resumed run to be the run that was never stopped."""
 
-import os
-import shutil
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +12,6 @@ from rbpipe.integrations.lightning import loops
 from rbpipe.integrations.lightning.journal import Journal, KeptBatch
 from rbpipe.integrations.lightning.loops import Phase, Position
 from rbpipe.integrations.lightning.random_state import RandomState
-from rbpipe.integrations.lightning.saved_rows import own_part
 from rbpipe.loader import from_all_ranks, rank_and_world
 
 VERSION = 2  # version 1 has no "position", and its ranks have no "unfinished"
@@ -56,13 +53,6 @@ def check_state(state: Mapping[str, Any]) -> None:
             f"A dict with the keys {list(state)} is not what ReplayDataModule.state_dict() "
             "returns. Pass that dict itself, not one that holds it."
         )
-
-
-def link_rows(rows: Path, to_part: Path) -> None:
-    """Give loaded rows to another checkpoint, as hard links if it is on their file system."""
-    to_part.parent.mkdir(parents=True, exist_ok=True)
-    near = rows.stat().st_dev == to_part.parent.stat().st_dev
-    shutil.copytree(own_part(rows), to_part, copy_function=os.link if near else shutil.copy)
 
 
 def save_unfinished(trainer: Trainer, journal: Journal) -> tuple[dict[str, Any] | None, Any]:

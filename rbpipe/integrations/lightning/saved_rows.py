@@ -5,6 +5,7 @@ rows. Rows are written before their checkpoint, under a lock that lasts until it
 They are deleted only if they are not locked and no checkpoint in their folder names them.
 """
 
+import contextlib
 import functools
 import re
 import shutil
@@ -57,6 +58,11 @@ def find_rows(checkpoint: str | Path, token: str) -> Path:
     )
 
 
+def copy_own_part(rows: Path, to: Path) -> None:
+    if own_part(rows) != to:
+        shutil.copytree(own_part(rows), to, dirs_exist_ok=True)
+
+
 class SavedRows:
     """One trainer's saves. Every rank calls ``write``, and only the first the other methods."""
 
@@ -76,7 +82,9 @@ class SavedRows:
         except Exception as error:
             failure = error
         if any(from_all_ranks(failure is not None)):
-            shutil.rmtree(rows, ignore_errors=True)
+            if failed := self._awaited.get(checkpoint, {}).pop(token, None):
+                failed.release()
+                self._clear(checkpoint)
             raise failure or RuntimeError("Another rank could not save its buffer.")
         folder.sync_folder(rows.parent)
         return rows
@@ -99,7 +107,8 @@ class SavedRows:
             if checkpoint.exists() and checkpoint.parent not in self._swept:
                 self._swept.add(checkpoint.parent)
                 for beside in list(checkpoint.parent.glob(f"?*{_SUFFIX}")):
-                    self._clear(beside.with_suffix(""))
+                    with contextlib.suppress(OSError):  # another user's, or another job's to clear
+                        self._clear(beside.with_suffix(""))
 
     def awaited(self) -> list[Path]:
         return list(self._awaited)
@@ -116,7 +125,7 @@ class SavedRows:
         if held is not None and (spare := unlocked - held):
             for other in checkpoint.parent.iterdir():
                 if other.suffix in (checkpoint.suffix, ".ckpt"):  # it may be a copy, or renamed
-                    spare -= _tokens_in(other)
+                    spare -= _remembered_tokens_in(other)
             for token in spare:
                 if (beside / token).exists():
                     shutil.rmtree(beside / token)
@@ -175,17 +184,28 @@ def _is_ours(entry: Path) -> bool:
 
 
 def _tokens_in(checkpoint: Path) -> frozenset[str]:
-    """All that look like tokens in a file of ``torch.save``; none for anything else."""
+    """All that look like tokens in a file of ``torch.save``; none for anything else.
+
+    It searches the pickle's bytes: loading it would run its code, and read every weight.
+    """
     try:
-        status = checkpoint.stat()
-        return _read_tokens(checkpoint, status.st_ino, status.st_size, status.st_mtime_ns)
+        with zipfile.ZipFile(checkpoint) as archive:
+            names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+            pickled = b"".join(map(archive.read, names))
     except (OSError, zipfile.BadZipFile):
         return frozenset()
+    return frozenset(_TOKEN.findall(pickled.decode("latin-1")))
+
+
+def _remembered_tokens_in(checkpoint: Path) -> frozenset[str]:
+    """For a folder's other checkpoints, which may be many and seldom change."""
+    try:
+        status = checkpoint.stat()
+    except OSError:  # a link to a checkpoint that is gone
+        return frozenset()
+    return _tokens_in_version(checkpoint, status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 @functools.lru_cache(maxsize=1024)
-def _read_tokens(checkpoint: Path, *version: int) -> frozenset[str]:
-    """Searches the pickle's bytes: loading it would run its code, and read every weight."""
-    with zipfile.ZipFile(checkpoint) as archive:
-        pickles = [archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl")]
-    return frozenset(_TOKEN.findall(b"".join(pickles).decode("latin-1")))
+def _tokens_in_version(checkpoint: Path, *version: int) -> frozenset[str]:
+    return _tokens_in(checkpoint)

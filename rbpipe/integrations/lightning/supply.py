@@ -14,7 +14,7 @@ from rbpipe.integrations.lightning import resume
 from rbpipe.integrations.lightning.batches import Batches
 from rbpipe.integrations.lightning.fit import Fit, Snapshot
 from rbpipe.integrations.lightning.resume import Loaded
-from rbpipe.integrations.lightning.saved_rows import find_rows
+from rbpipe.integrations.lightning.saved_rows import copy_own_part, find_rows
 from rbpipe.iteration.source import ReplaySource
 from rbpipe.loader import Epochs, ReplayLoader, Steering, steer
 
@@ -236,4 +236,4 @@ def _as_loaded(loaded: Loaded) -> Snapshot:
     if state["token"] is None or loaded.checkpoint is None:
         return Snapshot(state)
     rows = find_rows(loaded.checkpoint, state["token"])
-    return Snapshot(state, lambda path, earlier: resume.link_rows(rows, path))
+    return Snapshot(state, lambda path, earlier: copy_own_part(rows, path))
