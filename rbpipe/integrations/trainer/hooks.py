@@ -10,10 +10,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.hooks import RemovableHandle
 
 from rbpipe.integrations.gymnasium import GymCollector
-from rbpipe.integrations.lightning import containers, loops
-from rbpipe.integrations.lightning.checkpoints import Checkpoints
-from rbpipe.integrations.lightning.journal import Journal
-from rbpipe.integrations.lightning.supply import Supply
+from rbpipe.integrations.trainer import containers, loops
+from rbpipe.integrations.trainer.checkpoints import Checkpoints
+from rbpipe.integrations.trainer.journal import Journal
+from rbpipe.integrations.trainer.supply import Supply
 from rbpipe.iteration.source import ReplaySource
 from rbpipe.storage.kinds import ListStorage
 

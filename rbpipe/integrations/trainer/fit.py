@@ -11,14 +11,14 @@ from lightning.pytorch.callbacks import Timer
 
 from rbpipe.checkpoint import CheckpointError
 from rbpipe.integrations.gymnasium import GymCollector
-from rbpipe.integrations.lightning import loops, resume
-from rbpipe.integrations.lightning.batches import ENDLESS, Batches
-from rbpipe.integrations.lightning.interrupts import HeldInterrupt
-from rbpipe.integrations.lightning.journal import Journal
-from rbpipe.integrations.lightning.loops import Phase
-from rbpipe.integrations.lightning.random_state import RandomState
-from rbpipe.integrations.lightning.resume import Loaded
-from rbpipe.integrations.lightning.saved_rows import find_rows, new_token, own_part
+from rbpipe.integrations.trainer import loops, resume
+from rbpipe.integrations.trainer.batches import ENDLESS, Batches
+from rbpipe.integrations.trainer.interrupts import HeldInterrupt
+from rbpipe.integrations.trainer.journal import Journal
+from rbpipe.integrations.trainer.loops import Phase
+from rbpipe.integrations.trainer.random_state import RandomState
+from rbpipe.integrations.trainer.resume import Loaded
+from rbpipe.integrations.trainer.saved_rows import find_rows, new_token, own_part
 from rbpipe.loader import ReplayLoader, Steering, from_all_ranks, rank_and_world, steer
 from rbpipe.mixture import Mixture
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from lightning.pytorch import Trainer
 
-from rbpipe.integrations.lightning import loops
-from rbpipe.integrations.lightning.loops import Phase, Position
-from rbpipe.integrations.lightning.random_state import RandomState
+from rbpipe.integrations.trainer import loops
+from rbpipe.integrations.trainer.loops import Phase, Position
+from rbpipe.integrations.trainer.random_state import RandomState
 from rbpipe.pipeline.transfer import map_tensors
 
 

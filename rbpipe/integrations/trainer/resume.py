@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from lightning.pytorch import Trainer
 
 from rbpipe.checkpoint import CheckpointError, folder
-from rbpipe.integrations.lightning import loops
-from rbpipe.integrations.lightning.journal import Journal, KeptBatch
-from rbpipe.integrations.lightning.loops import Phase, Position
-from rbpipe.integrations.lightning.random_state import RandomState
+from rbpipe.integrations.trainer import loops
+from rbpipe.integrations.trainer.journal import Journal, KeptBatch
+from rbpipe.integrations.trainer.loops import Phase, Position
+from rbpipe.integrations.trainer.random_state import RandomState
 from rbpipe.loader import from_all_ranks, rank_and_world
 
 VERSION = 2  # version 1 has no "position", and its ranks have no "unfinished"

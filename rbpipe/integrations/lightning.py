@@ -13,9 +13,9 @@ from rbpipe.arguments import amount
 from rbpipe.datasets import load_dataset, split_dataset
 from rbpipe.integrations.fixed_arguments import FixedArguments
 from rbpipe.integrations.gymnasium import GymCollector
-from rbpipe.integrations.lightning.hooks import attach
-from rbpipe.integrations.lightning.resume import is_state
-from rbpipe.integrations.lightning.supply import Supply
+from rbpipe.integrations.trainer.hooks import attach
+from rbpipe.integrations.trainer.resume import is_state
+from rbpipe.integrations.trainer.supply import Supply
 from rbpipe.iteration.source import ReplaySource
 from rbpipe.loader import LoaderOptions
 from rbpipe.pipeline.stage import Stage

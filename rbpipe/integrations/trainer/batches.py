@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rbpipe.integrations.lightning.journal import Journal
+from rbpipe.integrations.trainer.journal import Journal
 from rbpipe.loader import Epochs, ReplayLoader, from_all_ranks
 
 ENDLESS = 10**9

@@ -10,11 +10,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from rbpipe.integrations.gymnasium import GymCollector
-from rbpipe.integrations.lightning import resume
-from rbpipe.integrations.lightning.batches import Batches
-from rbpipe.integrations.lightning.fit import Fit, Snapshot
-from rbpipe.integrations.lightning.resume import Loaded
-from rbpipe.integrations.lightning.saved_rows import copy_own_part, find_rows
+from rbpipe.integrations.trainer import resume
+from rbpipe.integrations.trainer.batches import Batches
+from rbpipe.integrations.trainer.fit import Fit, Snapshot
+from rbpipe.integrations.trainer.resume import Loaded
+from rbpipe.integrations.trainer.saved_rows import copy_own_part, find_rows
 from rbpipe.iteration.source import ReplaySource
 from rbpipe.loader import Epochs, ReplayLoader, Steering, steer
 

@@ -8,9 +8,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
-from rbpipe.integrations.lightning.fit import WriteRows
-from rbpipe.integrations.lightning.saved_rows import SavedRows, is_local, local_path, own_part
-from rbpipe.integrations.lightning.supply import Supply
+from rbpipe.integrations.trainer.fit import WriteRows
+from rbpipe.integrations.trainer.saved_rows import SavedRows, is_local, local_path, own_part
+from rbpipe.integrations.trainer.supply import Supply
 
 _KEY_PREFIX = "rbpipe/"
 

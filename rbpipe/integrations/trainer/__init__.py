@@ -1,0 +1,1 @@
+"""What ``ReplayDataModule`` does inside a Lightning trainer. ``hooks`` leads to the rest."""
