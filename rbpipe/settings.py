@@ -1,7 +1,6 @@
 """Public attributes. An assignment to one is checked, and then takes effect or raises."""
 
 import enum
-import inspect
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -46,7 +45,6 @@ class Settable:
     def __setattr__(self, name: str, value: Any) -> None:
         setting = self._SETTINGS.get(name)
         if setting is None:
-            refuse_spent_argument(self, name)
             object.__setattr__(self, name, value)
             return
         value = setting.check(name, value)
@@ -80,15 +78,20 @@ def _is_ours(kind: type) -> bool:
     return kind.__module__.startswith("rbpipe.")
 
 
-def refuse_spent_argument(target: Any, name: str) -> None:
-    """Refuse to set what only the constructor reads. A subclass may have its own use for a name."""
-    kind = type(target)
-    if name[0] != "_" and _is_ours(kind) and not isinstance(getattr(kind, name, None), property):
-        makers = [vars(base)["__init__"] for base in kind.__mro__[:-1] if "__init__" in vars(base)]
-        if any(name in inspect.signature(maker).parameters for maker in makers):
+class FixedArguments:
+    """Raises when one of ``_fixed_arguments``, which only the constructor reads, is assigned.
+
+    A user's subclass may keep values of its own under those names.
+    """
+
+    _fixed_arguments: tuple[str, ...] = ()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed_arguments and _is_ours(type(self)):
             raise AttributeError(
-                f"{name} is read only when a {kind.__name__} is created. Pass {name}= then."
+                f"{name} is fixed. Create another {type(self).__name__} with {name}=."
             )
+        super().__setattr__(name, value)
 
 
 class FixedList(list[Any]):

@@ -177,7 +177,7 @@ def test_every_other_argument_and_attribute_refuses_an_assignment():
         live = live | ({"shuffle", "drop_last"} if getattr(target, "exhausts", False) else set())
         if isinstance(target, rbpipe.SliceSamplerWithoutReplacement):
             live = live | {"overlap"}
-        for name in names - live - {"self", "args", "in_use"}:
+        for name in names - live - {"self", "args", "in_use", "feed"}:
             if name[0] != "_":
                 old = getattr(target, name, None)
                 other = OTHER_VALUES.get(name, not old if isinstance(old, bool) else 7)

@@ -24,7 +24,7 @@ from rbpipe.native import derive
 from rbpipe.pipeline.adapters import BatchPipe
 from rbpipe.pipeline.stage import Stage, Transform, as_stages
 from rbpipe.pipeline.transfer import can_pin
-from rbpipe.settings import Use, own, refuse_spent_argument
+from rbpipe.settings import FixedArguments, Use, own
 from rbpipe.state.limiter import BufferFinished
 from rbpipe.storage.kinds import available_device
 
@@ -57,8 +57,13 @@ class _StageListener:
             restart()
 
 
-class ReplaySource(IterableDataset[Any]):
+class ReplaySource(FixedArguments, IterableDataset[Any]):
     """The base of ``ReplayBuffer``, ``Mixture`` and ``RayReplayBuffer``."""
+
+    _fixed_arguments: tuple[str, ...] = (
+        *("prefetch", "transform", "pin_memory", "device", "seed", "generator", "priority_key"),
+        *("views", "dtypes", "text", "limiter", "alpha", "beta", "eps"),
+    )
 
     def __init__(
         self,
@@ -85,10 +90,6 @@ class ReplaySource(IterableDataset[Any]):
         self._worker_seed: int | None = None
         self._loaded_in_worker = self._sampling_in_worker = False
         self._forget_passes()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        refuse_spent_argument(self, name)
-        super().__setattr__(name, value)
 
     def _listen_to_stages(self) -> None:
         self._stage_listener = _StageListener(self)

@@ -65,6 +65,11 @@ class RayReplayBuffer(ReplaySource):
     The other arguments, and the methods, are those of ``ReplayBuffer``.
     """
 
+    _fixed_arguments = (
+        *ReplaySource._fixed_arguments,
+        *("num_shards", "address", "name", "recovery_dir", "recovery_seconds", "actor_options"),
+    )
+
     def __init__(
         self,
         num_shards: int,
