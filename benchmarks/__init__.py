@@ -8,6 +8,7 @@ from benchmarks.results import Result
 
 GROUPS = (
     "sampling",
+    "kinds",
     "writing",
     "pixels",
     "pipeline",

@@ -71,7 +71,7 @@ def _shard_costs() -> list[Result]:
     """Processor time in the shard's process, Ray's threads included, and in the caller's."""
     rows, priorities = transitions(ROWS_PER_WRITE), torch.rand(BATCH)
     with _ours(1, sampler=rbpipe.PrioritizedSampler()) as buffer:
-        actor = buffer._link._actors[0]
+        actor = buffer._link.actors[0]
         clocks = {
             "shard": lambda: ray.get(actor.__ray_call__.remote(lambda _: time.process_time())),
             "caller": time.process_time,

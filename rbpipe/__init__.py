@@ -9,11 +9,13 @@ from rbpipe.checkpoint import CheckpointError
 from rbpipe.loader import ReplayLoader
 from rbpipe.mixture import Mixture
 from rbpipe.pipeline.stage import Stage
-from rbpipe.sampling.planner import NothingToSample
+from rbpipe.sampling.plans import NothingToSample
+from rbpipe.sampling.rows import Rows
 from rbpipe.sampling.samplers import (
     PrioritizedSampler,
     PrioritizedSliceSampler,
     RandomSampler,
+    Sampler,
     SamplerWithoutReplacement,
     SliceSampler,
     SliceSamplerWithoutReplacement,
@@ -64,6 +66,8 @@ __all__ = [
     "ReplayBuffer",
     "ReplayDataModule",
     "ReplayLoader",
+    "Rows",
+    "Sampler",
     "SamplerWithoutReplacement",
     "SliceSampler",
     "SliceSamplerWithoutReplacement",

@@ -15,54 +15,50 @@ from typing import Any, TypeVar
 import numba
 
 Result = TypeVar("Result")
+_exhaust = deque[Any](maxlen=0).extend
 
 
-class Change:
-    """The steps of one change. None may run Python code, and only the first few may fail."""
+class Change(list[tuple[Any, ...]]):
+    """The steps of one change, each a function and its arguments.
 
-    __slots__ = ("_cleanups", "_closing", "_kept", "_steps")
+    None may run Python code, and only the first few may fail.
+    """
 
-    def __init__(self) -> None:
-        self._steps: list[tuple[Any, ...]] = []
-        self._closing: list[tuple[Any, ...]] = []
-        self._kept: list[Any] = []
-        self._cleanups: list[Callable[[], None]] = []
+    _closing: tuple[tuple[Any, ...], ...] = ()
+    cleanups: tuple[Callable[[], None], ...] = ()
 
     def call(self, *step: Any) -> None:
         """Call a built-in function, given first, with the other arguments."""
-        self._steps.append(step)
+        self.append(step)
 
-    def run(self, kernel: Any, *args: Any) -> None:
-        """Call a kernel that returns no array, and always gets arguments of the same types."""
-        if not kernel.overloads:
-            kernel.compile(tuple(map(numba.typeof, args)))
-        self._steps.append((kernel, *args))
+    def run(self, *step: Any) -> None:
+        """Call a kernel, given first, that always gets arguments of the same types."""
+        if not step[0].overloads:
+            step[0].compile(tuple(map(numba.typeof, step[1:])))
+        self.append(step)
 
     def put(self, container: Any, key: Any, value: Any) -> None:
-        self._steps.append((setitem, container, key, value))
+        self.append((setitem, container, key, value))
 
     def put_last(self, container: Any, key: Any, value: Any) -> None:
-        self._closing.append((setitem, container, key, value))
+        self._closing += ((setitem, container, key, value),)
 
     def assign(self, owner: Any, **values: Any) -> None:
         for name, value in values.items():
-            self._kept.append(getattr(owner, name, None))
-            self._steps.append((object.__setattr__, owner, name, value))
+            self += (id, getattr(owner, name, None)), (object.__setattr__, owner, name, value)
 
     def keep(self, value: Any) -> None:
         """Keep alive what a step reads by its address, or replaces: freeing can run Python."""
-        self._kept.append(value)
+        self.append((id, value))
 
     def afterwards(self, cleanup: Callable[[], None]) -> None:
         """Call this at the end, whether or not the change was made. An interrupt may skip it."""
-        self._cleanups.append(cleanup)
+        self.cleanups += (cleanup,)
 
     def commit(self) -> None:
-        deque(starmap(call, self._steps + self._closing), 0)
-
-    def clean_up(self) -> None:
-        for cleanup in self._cleanups:
-            cleanup()
+        if self._closing:
+            self += self._closing
+        _exhaust(starmap(call, self))
 
 
 def atomically(prepare: Callable[..., Result], *args: Any) -> Result:
@@ -72,7 +68,8 @@ def atomically(prepare: Callable[..., Result], *args: Any) -> Result:
         result = prepare(change, *args)
         change.commit()
     finally:
-        change.clean_up()
+        for cleanup in change.cleanups:
+            cleanup()
     return result
 
 
@@ -82,7 +79,7 @@ class Lock:
     def __init__(self) -> None:
         mutex: Any = threading.RLock()
         self.mutex = mutex
-        self.is_held_here: Callable[[], bool] = mutex._is_owned
+        self.is_held_here: Callable[[], bool] = mutex._is_owned  # noqa: SLF001
 
     def hold(self, action: Callable[..., Result], *args: Any) -> Result:
         # On one line, so that not even a debugger can raise between the action and the release.

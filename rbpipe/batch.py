@@ -22,7 +22,7 @@ class Batch(TensorDict):
     """
 
     # On what ``dataset[slots]`` returns: the rows that begin an episode, though no flag says so.
-    _cuts: Any = None
+    unmarked_starts: Any = None
 
     def __iter__(self) -> Iterator[Any]:
         # A stock DataLoader iterates any mapping for keys, but a TensorDict yields rows. Its
@@ -65,29 +65,18 @@ class RowList(list[Any]):
 
 
 def cuts_of(rows: Any) -> Any:
-    return rows._cuts if isinstance(rows, Batch) else None
+    return rows.unmarked_starts if isinstance(rows, Batch) else None
 
 
 def with_cuts(rows: Any, cuts: Any) -> Any:
     if isinstance(rows, Batch):
-        rows._cuts = cuts
+        rows.unmarked_starts = cuts
     return rows
 
 
 def new_batch(entries: dict[str, Any], size: torch.Size, device: torch.device | None = None) -> Any:
     """Wrap entries whose shapes are right by construction; checking them costs a whole gather."""
     return Batch._new_unsafe(entries, size, device, nested=False)
-
-
-def entries_beside(batch: Any, key: tuple[str, ...]) -> dict[str, Any]:
-    """The unchecked entries of a new batch's node for ``key``, which is made if need be."""
-    entries: dict[str, Any] = batch._tensordict
-    for name in key[:-1]:
-        if name not in entries:
-            entries[name] = new_batch({}, batch.batch_size, batch.device)
-        batch = entries[name]
-        entries = batch._tensordict
-    return entries
 
 
 class _UnbuiltStrings(NonTensorStack):

@@ -3,23 +3,28 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from rbpipe.arguments import KeyLike, as_key, optional_count, spell, spell_bytes
 from rbpipe.batch import with_cuts
-from rbpipe.checkpoint.snapshot import Snapshots
-from rbpipe.iteration.draws import BufferFeed
+from rbpipe.iteration.local import StoreFeed
+from rbpipe.iteration.runner import Runner
 from rbpipe.iteration.source import ReplaySource, choose_seed
 from rbpipe.pipeline.stage import Transform
-from rbpipe.sampling.planner import Plan
-from rbpipe.sampling.samplers import PrioritizedSampler, RandomSampler, Sampler
-from rbpipe.sampling.views import View
-from rbpipe.schema import declared_dtypes, lookup
-from rbpipe.state.addressing import ids_in_slots, integers
-from rbpipe.state.contents import Contents
+from rbpipe.sampling.planner import Planner
+from rbpipe.sampling.plans import Plan
+from rbpipe.sampling.rows import held_ids
+from rbpipe.sampling.samplers import PrioritizedSampler, Sampler
+from rbpipe.sampling.taps import View
+from rbpipe.schema import Leaves, Shape, lookup
+from rbpipe.state import writes
+from rbpipe.state.addressing import addressed_priorities, ids_in_slots, own_row_ids
 from rbpipe.state.limiter import RateLimiter
-from rbpipe.state.writer import Writer
+from rbpipe.state.setup import Setup
+from rbpipe.state.store import LaidOutMeanwhile, Store
 from rbpipe.storage.kinds import Storage
+from rbpipe.values import integers
 
 
 class ReplayBuffer(ReplaySource):
@@ -69,22 +74,12 @@ class ReplayBuffer(ReplaySource):
         priority_key: KeyLike = "td_error",
         limiter: RateLimiter | None = None,
     ) -> None:
-        if text not in ("str", "ids"):
-            raise ValueError(f"text is 'str' or 'ids', not {text!r}.")
-        if getattr(storage, "holds_objects", False) and (dtypes or text != "str"):
-            raise ValueError("dtypes and text set up columns, and ListStorage has none.")
-        views = [views] if isinstance(views, View) else list(views or ())
-        declared, size = declared_dtypes(dtypes), optional_count("batch_size", batch_size)
-        contents = Contents(
-            storage, sampler or RandomSampler(), views, limiter, text == "str", size
-        )
-        self._contents = contents
-        self._writer = Writer(contents, declared, as_key(priority_key))
+        self._setup = Setup(storage, sampler, views, limiter, dtypes, text, priority_key)
+        size = optional_count("batch_size", batch_size)
+        self._store, self._flat = Store(self._setup, size), storage.ndim == 1
         try:
-            if declared and contents.read_only:
-                raise ValueError("A dataset's types are fixed. Convert them in a transform.")
-            super().__init__(
-                BufferFeed(contents, Snapshots(contents, declared)),
+            runner = Runner(
+                StoreFeed(self._store),
                 batch_size=size,
                 prefetch=prefetch,
                 transform=transform,
@@ -93,21 +88,22 @@ class ReplayBuffer(ReplaySource):
                 seed=choose_seed(seed, generator),
             )
         except BaseException:
-            contents.change(contents.close)
+            self._store.close()
             raise
+        super().__init__(runner)
 
     @property
     def storage(self) -> Storage:
-        return self._contents.storage
+        return self._setup.storage
 
     @property
     def sampler(self) -> Sampler:
-        return self._contents.sampler
+        return self._setup.sampler
 
     @property
     def needs_episodes(self) -> bool:
         """Whether the order of rows matters, so that each environment needs its own stream."""
-        return self._contents.needs_episodes or bool(self.storage.share_next)
+        return self._setup.needs_episodes or bool(self.storage.share_next)
 
     def add(self, row: Any, *, stream: int | Sequence[int] | None = None, mask: Any = None) -> Any:
         """Write one row and return its slot; or, with ``ndim=2``, one for each stream.
@@ -117,7 +113,20 @@ class ReplayBuffer(ReplaySource):
             stream: Write to this stream only, or to these.
             mask: One boolean for each stream given; those that are false get nothing.
         """
-        return self._writer.add(row, stream, mask)
+        table, single = self._store.table, stream is None if self._flat else type(stream) is int
+        if single and mask is None and table is not None and table.pack is not None:
+            number: Any = stream or 0
+            prioritizes = self._setup.prioritized and writes.priority_field(
+                self._setup, table.schema
+            )
+            record = None if prioritizes else table.pack(row)
+            if record is not None and 0 <= number < table.timeline.streams:
+                try:
+                    return self._store.append_record(table, record, number)
+                except LaidOutMeanwhile:
+                    pass
+        slots = self._write(row, 0, stream, mask)
+        return torch.from_numpy(slots) if slots.ndim else int(slots)
 
     def extend(self, rows: Any, *, stream: int | Sequence[int] | None = None) -> torch.Tensor:
         """Write rows, oldest first, and return their slots.
@@ -127,18 +136,51 @@ class ReplayBuffer(ReplaySource):
                 ``[streams, time, ...]``.
             stream: With ``ndim=2``, write to this stream only, or to these.
         """
-        return self._writer.extend(rows, stream)
+        return torch.from_numpy(self._write(rows, 1, stream, None))
+
+    def _write(self, data: Any, time_dims: int, stream: Any, mask: Any) -> np.ndarray:
+        self._store.check_writable()
+        planner = self._store.current()
+        schema = planner.table.schema if planner else None
+        streams = planner.table.timeline.streams if planner else self.storage.streams
+        write = writes.checked_write(self._setup, schema, streams, data, time_dims, stream, mask)
+        if not isinstance(write, writes.Write):
+            return np.zeros(write, np.int64)
+        try:
+            return self._store.append(write).reshape(write.shape)
+        except LaidOutMeanwhile:
+            return self._write(data, time_dims, stream, mask)
+
+    def _written(self) -> Planner:
+        planner = self._store.current()
+        self._store.check_open()
+        if planner is None:
+            raise IndexError("The buffer has never held a row, so there is none to update.")
+        return planner
 
     def end_episodes(self, *, stream: int | Sequence[int] | None = None) -> None:
         """Never join the next row to the newest. Call it on a reset that set no end flag."""
-        self._writer.end_episodes(stream)
+        self._store.check_writable()
+        if self._flat and stream is not None:
+            raise ValueError("stream= needs a storage with ndim=2.")
+        self._store.end_episodes(stream)
 
     def update_rows(self, batch: Any, keys: KeyLike | Sequence[KeyLike]) -> int:
         """Write a batch's fields back to those of its rows that are still held; returns how many.
 
         ``keys`` is one key, or a *list* of keys: a tuple is one nested key.
         """
-        return self._writer.update_rows(batch, keys)
+        self._store.check_writable()
+        if self.storage.holds_objects:
+            raise TypeError("update_rows writes fields, and ListStorage knows no fields.")
+        planner = self._written()
+        schema = planner.table.schema
+        ids = own_row_ids(batch, schema.batch_dims(()))
+        fields = schema.fields_under(keys, "update_rows")
+        planner.table.check_updatable(fields)
+        self._store.hold(getattr, planner, "draw").check_writable_back(batch, fields)
+        columns = schema.conform(Leaves.pick(batch, fields), ids.shape, fields)
+        return self._store.update_rows(ids.ravel(), columns)
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of a batch's rows that are still held, or of the rows in some slots.
@@ -146,45 +188,61 @@ class ReplayBuffer(ReplaySource):
         ``priority`` has one value a row, or one for all. For ``[slices, time]`` it may have one a
         slice, which goes to the slice's first step.
         """
-        self._writer.update_priority(index, priority)
+        self._setup.check_prioritized()
+        schema = (self._store.table or self._written().table).schema
+        sliced = self._setup.slices is not None
+        self._store.set_priorities(*addressed_priorities(index, priority, schema, sliced))
 
     def update_tensordict_priority(self, batch: Any) -> None:
         """``update_priority`` with the batch's own ``priority_key`` field."""
-        self.update_priority(batch, priority_field(batch, self._writer.priority_key))
+        self.update_priority(batch, priority_field(batch, self._setup.priority_key))
 
     def empty(self) -> None:
         """Drop every row. The schema stays, and row ids are not reused."""
-        self._writer.empty()
+        self._store.empty()
 
     def finish(self) -> None:
         """Say that no more rows will come: writes fail, waiters wake, and endless passes end."""
-        self._contents.change(self._contents.finish)
+        self._store.finish()
 
     def close(self) -> None:
         """End every pass and release the storage. Other processes keep a shared one."""
         super().close()
-        self._contents.change(self._contents.close)
-        self._forget_passes()
+        self._store.close()
+        self.internals.forget_passes()
+
+    def _readable(self) -> Planner:
+        self._store.check_open()
+        if self._store.planner is None:
+            raise IndexError("The buffer is empty. Write rows with add() or extend() first.")
+        return self._store.planner
 
     def __getitem__(self, slots: Any) -> Any:
         """The rows in a slot, a slice of slots or a tensor of them, with no view or transform."""
-        contents = self._contents
 
-        def gather() -> tuple[Any, Any, Any]:
-            contents.check_open()
-            if contents.parts is None:
-                raise IndexError("The buffer is empty. Write rows with add() or extend() first.")
-            ids, shape = ids_in_slots(contents.parts.table.timeline, slots)
-            return contents.parts, contents.parts.plain_reader.gather(Plan(ids), reuse=False), shape
+        def gather() -> tuple[Planner, Any, Shape | None]:
+            planner = self._readable()
+            ids, shape = ids_in_slots(planner.table.timeline, slots)
+            return planner, planner.plain_draw.gather(Plan(ids), reuse=False), shape
 
-        (table, _, _, reader), gathered, shape = contents.hold(gather)
-        contents.check_disk_copy()
-        rows = reader.assemble(gathered)
-        if shape is None or len(shape) == 1:
-            if contents.read_only:
-                return with_cuts(rows, table.unmarked_starts(gathered.plan.ids))
-            return rows
-        return rows.unflatten(0, shape) if shape else rows[0]
+        planner, gathered, shape = self._store.hold(gather)
+        self._store.check_disk_copy()
+        rows = planner.plain_draw.assemble(gathered)
+        if self._store.read_only:
+            rows = with_cuts(rows, planner.table.unmarked_starts(gathered.plan.ids))
+        return _shaped(rows, shape)
+
+    def read(self, row_ids: Any) -> Any:
+        """The rows of these ids as a batch, with the views and without the stages."""
+        ids = integers(row_ids, "Row ids")
+
+        def gather() -> Any:
+            planner = self._readable()
+            return planner.read(held_ids(planner.table.timeline, ids, "The caller of read"))
+
+        draw, gathered = self._store.hold(gather)
+        self._store.check_disk_copy()
+        return _shaped(draw.assemble(gathered), ids.shape)
 
     def __setitem__(self, slots: Any, rows: Any) -> None:
         raise TypeError("Read the rows, change their fields, and pass them to update_rows().")
@@ -193,12 +251,12 @@ class ReplayBuffer(ReplaySource):
         """The slots of each run of consecutive steps: stream by stream, oldest first."""
         if self.storage.device is not None and not self.needs_episodes:
             raise ValueError("A storage on a device follows episodes only for slices or views.")
-        return self._contents.hold(self._episodes)
+        return self._store.hold(self._episodes)
 
     def _episodes(self) -> list[torch.Tensor]:
-        if self._contents.parts is None or not self._contents.held():
+        if self._store.table is None or not self._store.held():
             return []
-        timeline = self._contents.parts.table.timeline
+        timeline = self._store.table.timeline
         slots = torch.from_numpy(timeline.slots_of(timeline.ids_of(timeline.held())))
         return list(slots.split(timeline.episodes().lengths.tolist()))
 
@@ -206,16 +264,16 @@ class ReplayBuffer(ReplaySource):
         """The strings behind the ids of ``text="ids"``, in nested lists of the same shape."""
 
         def look_up() -> Any:
-            parts = self._contents.parts
-            if parts is None or parts.table.text is None:
+            table = self._store.table
+            if table is None or table.text is None:
                 raise ValueError("The buffer holds no strings.")
-            return parts.table.text.lookup(integers(ids, "Text ids"))
+            return table.text.lookup(integers(ids, "Text ids"))
 
-        return self._contents.hold(look_up)
+        return self._store.hold(look_up)
 
     def __repr__(self) -> str:
-        stats, parts = self._feed.stats(), self._contents.parts
-        fields = parts.table.schema.fields.items() if parts else ()
+        stats, table = self.internals.feed.stats(), self._store.table
+        fields = table.schema.fields.items() if table else ()
         head = (
             f"{type(self).__name__}({stats['rows']:,} of {stats['capacity']:,} rows, "
             f"{spell_bytes(stats['bytes'])}, {type(self.storage).__name__}, "
@@ -223,6 +281,12 @@ class ReplayBuffer(ReplaySource):
         )
         lines = "".join(f"\n  {spell(key)}: {field.describe()}" for key, field in fields)
         return f"{head}{lines}{lines and chr(10)})"
+
+
+def _shaped(rows: Any, shape: Shape | None) -> Any:
+    if shape is None or len(shape) == 1:
+        return rows
+    return rows.unflatten(0, shape) if shape else rows[0]
 
 
 def priority_field(batch: Any, key: tuple[str, ...]) -> torch.Tensor:

@@ -31,7 +31,7 @@ def _is_set(address: int, size: int) -> bool:
     return found
 
 
-@kernel
+@inlined
 def _ends_for_all(rule: np.ndarray, places: np.ndarray, row: int, elements: int) -> bool:
     """Whether each of a row's ``elements`` agents has one of its flags set."""
     for element in range(elements):
@@ -46,16 +46,24 @@ def _ends_for_all(rule: np.ndarray, places: np.ndarray, row: int, elements: int)
 
 
 @inlined
+def ends_episode(rule: np.ndarray, places: np.ndarray, flag: int, row: int) -> bool:
+    """Whether this flag ends a row's episode. Each field's rows begin at its place."""
+    if rule[flag, BYTES] == 1:
+        return byte_at(places[flag] + row) != 0
+    return _ends_for_all(rule, places, row, rule[flag, ELEMENTS])
+
+
+@inlined
 def mark_after_ends(edges: np.ndarray, rule: np.ndarray, places: np.ndarray) -> None:
-    """Mark ``edges[i]`` if row ``i`` ends an episode. Each field's rows begin at its place."""
+    """Mark ``edges[i]`` if row ``i`` ends an episode."""
     for flag in range(1, len(rule)):
         place = places[flag]
-        if rule[flag, BYTES] == 1:
+        if rule[flag, BYTES] == 1:  # spelled out, so that the compiler does many rows at once
             for i in range(len(edges)):
                 edges[i] |= FIRST * (byte_at(place + i) != 0)
         else:
             for i in range(len(edges)):
-                edges[i] |= FIRST * _ends_for_all(rule, places, i, rule[flag, ELEMENTS])
+                edges[i] |= FIRST * ends_episode(rule, places, flag, i)
 
 
 @inlined

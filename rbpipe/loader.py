@@ -114,8 +114,9 @@ class ReplayLoader(FixedArguments):
             raise AttributeError(f"A ReplayLoader uses no {name}. Give the buffer a sampler=.")
         super().__setattr__(name, value)
 
-    def _current_epochs(self) -> "Epochs":
-        """Follows assignments to ``buffer`` and ``batch_size``."""
+    @property
+    def internals(self) -> "Epochs":
+        """For rbpipe's integrations. It follows assignments to ``buffer`` and ``batch_size``."""
         if self.buffer is not self._epochs.buffer:
             if self._epochs.steering != Steering():
                 raise RuntimeError("This loader feeds a trainer. Assign the DataModule's buffer.")
@@ -124,27 +125,27 @@ class ReplayLoader(FixedArguments):
         return self._epochs
 
     def __len__(self) -> int:
-        return self._current_epochs().length()
+        return self.internals.length()
 
     def __iter__(self) -> Iterator[Any]:
         """A new epoch, which begins at its first ``next``."""
-        return self._current_epochs().batches()
+        return self.internals.batches()
 
     def __aiter__(self) -> AsyncBatchIterator:
-        return AsyncBatchIterator(self._current_epochs().batches(joins=False))
+        return AsyncBatchIterator(self.internals.batches(joins=False))
 
     def state_dict(self) -> dict[str, Any]:
         """The position and priorities, with a fingerprint in place of the rows."""
-        return self._current_epochs().state()
+        return self.internals.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next epoch continue the saved one. The buffer must hold the same rows."""
-        self._current_epochs().load_state(state)
+        self.internals.load_state(state)
 
 
 def steer(loader: ReplayLoader, steering: Steering) -> "Epochs":
     """The one way for a trainer's integration to control a loader, and to see behind it."""
-    epochs = loader._current_epochs()
+    epochs = loader.internals
     epochs.steering = steering
     return epochs
 
@@ -160,9 +161,10 @@ class Epochs:
                 f"ReplayLoader needs a buffer or a Mixture, not {type(buffer).__name__}."
             )
         self.buffer, self.options, self.steering = buffer, options, Steering()
-        self.batch_size = buffer._required_batch_size()
-        self.device = buffer._device if options.device is None else available_device(options.device)
-        if options.num_workers and buffer._feed.on_device:
+        self._runner = runner = buffer.internals
+        self.batch_size = runner.required_batch_size()
+        self.device = runner.device if options.device is None else available_device(options.device)
+        if options.num_workers and runner.feed.on_device:
             raise ValueError("Workers cannot read a storage on a device. Use num_workers=0.")
         if options.multiprocessing_context is not None and not options.num_workers:
             raise ValueError("multiprocessing_context needs num_workers above 0.")
@@ -173,20 +175,20 @@ class Epochs:
 
     @property
     def endless(self) -> bool:
-        return self.options.batches_per_epoch is None and not self.buffer._feed.exhausts
+        return self.options.batches_per_epoch is None and not self._runner.feed.schedule.exhausts
 
     @property
     def rate_limited(self) -> bool:
-        return self.buffer._feed.gated
+        return self._runner.feed.gate.limits
 
     @property
     def shared_with_workers(self) -> bool:
-        return self.buffer._feed.shared
+        return self._runner.feed.shared
 
     @property
     def live(self) -> bool:
         """Whether the buffer is written during training, so that a checkpoint needs its rows."""
-        return self.buffer._feed.live
+        return self._runner.feed.saver.live
 
     @property
     def ran_dry(self) -> bool:
@@ -196,17 +198,17 @@ class Epochs:
     @property
     def has_saved_epoch(self) -> bool:
         """Whether a checkpoint was loaded whose epoch can be continued."""
-        return self.buffer._resume is not None
+        return self._runner.resume is not None
 
     def expect_writes(self, expected: bool) -> None:
         """Training begins. Unless ``expected``, the rows count as fixed until they are written."""
-        self.buffer._feed.expect_writes(expected)
+        self._runner.feed.saver.expect_writes(expected)
 
     def length(self) -> int:
         if self.endless:
             raise TypeError("This sampler never runs out. For a length, set batches_per_epoch.")
-        feed, world = self.buffer._feed, self._place()[1]
-        return self.options.batches_per_epoch or feed.length(self.batch_size, world)
+        feed, world = self._runner.feed, self._place()[1]
+        return self.options.batches_per_epoch or feed.schedule.length(self.batch_size, world)
 
     def batches(self, joins: bool = True) -> BatchIterator:
         return BatchIterator(self._begin, self.steering.before_batch, joins=joins)
@@ -215,29 +217,29 @@ class Epochs:
         return rank_and_world() if self.options.shard else (0, 1)
 
     def _begin(self) -> Pass:
-        buffer, options, progress = self.buffer, self.options, self._continued()
+        runner, options, progress = self._runner, self.options, self._continued()
         if progress is None:
             if self.steering.before_epoch is not None:
                 self.steering.before_epoch()
             progress = self._fresh()
         self._progress, self._trainer_epoch = progress, self._listener.epoch
         if not self.steering.repeat_first_epoch:
-            buffer._latest = progress
-        settings = buffer._settings()._replace(
+            runner.latest = progress
+        settings = runner.settings()._replace(
             device=self.device,
             workers=options.num_workers,
             start_method=options.multiprocessing_context,
         )
         if options.pin_memory is not None:
             settings = settings._replace(pin_memory=options.pin_memory)
-        if buffer._prefetch is None and options.num_workers:
+        if runner.prefetch is None and options.num_workers:
             settings = settings._replace(prefetch=max(settings.prefetch, 2 * options.num_workers))
-        return buffer._run(progress, settings)
+        return runner.run(progress, settings)
 
     def _continued(self) -> Progress | None:
         """The pass that a checkpoint left unfinished, if this epoch is its continuation."""
-        buffer, resuming, self._resuming = self.buffer, self._resuming, False
-        if self.steering.repeat_first_epoch or (progress := buffer._take_resume()) is None:
+        runner, resuming, self._resuming = self._runner, self._resuming, False
+        if self.steering.repeat_first_epoch or (progress := runner.take_resume()) is None:
             return None
         if not self._fits(progress):
             self._abandon(progress, "loader, batch size or number of ranks")
@@ -252,25 +254,25 @@ class Epochs:
         epoch, saved_epoch = self._listener.epoch, self._trainer_epoch if resuming else None
         if epoch is not None and saved_epoch is not None:
             return progress if epoch == saved_epoch else None
-        return None if progress.finished(buffer._feed) else progress
+        return None if progress.finished(runner.feed) else progress
 
     def _fits(self, progress: Progress) -> bool:
         return (
             progress.world == self._place()[1]
             and progress.cycle == self._cycles
-            and progress.worker == (0, 1)
+            and progress.workers == 1
             and progress.batch_size == self.batch_size
         )
 
     @property
     def _cycles(self) -> bool:
-        return self.options.batches_per_epoch is not None and self.buffer._feed.exhausts
+        return self.options.batches_per_epoch is not None and self._runner.feed.schedule.exhausts
 
     def _fresh(self) -> Progress:
-        buffer, before, length = self.buffer, self._progress, self.options.batches_per_epoch
-        (rank, world), seed = self._place(), buffer._own_seed()
+        runner, before, length = self._runner, self._progress, self.options.batches_per_epoch
+        (rank, world), seed = self._place(), runner.own_seed()
         repeats = self.steering.repeat_first_epoch
-        epoch = 0 if repeats else buffer._claim_epoch(at_least=self._listener.epoch or 0)
+        epoch = 0 if repeats else runner.claim_epoch(at_least=self._listener.epoch or 0)
         if world > 1:
             seed, epoch = self._agree(seed, epoch)
         elif own_rank := rank_and_world()[0]:
@@ -278,22 +280,21 @@ class Epochs:
         if not self._cycles:
             return Progress(seed, epoch, self.batch_size, rank, world, limit=length)
         assert length is not None
-        if before is None or repeats or before.outdated(buffer._feed):
+        if before is None or repeats or before.outdated(runner.feed):
             return Progress(seed, epoch, self.batch_size, rank, world, True, length)
-        limit = before.done[0] + length
-        return Progress(
-            before.seed, before.epoch, self.batch_size, rank, world, True, limit, done=before.done
-        )
+        limit = before.handed_out + length
+        going_on = Progress(before.seed, before.epoch, self.batch_size, rank, world, True, limit)
+        return dataclasses.replace(going_on, handed_out=before.handed_out, cursor=before.cursor)
 
     def _agree(self, seed: int, epoch: int) -> tuple[int, int]:
         """Every rank takes the first one's order, and all fail together if their rows differ."""
-        feed = self.buffer._feed
+        feed = self._runner.feed
         facts = {
             "rows": len(feed),
             "batch size": self.batch_size,
             "batches_per_epoch": self.options.batches_per_epoch,
-            "sampler or views": feed.signature(),
-            "contents": feed.fingerprint(),
+            "sampler or views": feed.saver.signature(),
+            "contents": feed.saver.fingerprint(),
         }
         ranks = from_all_ranks((seed, epoch, facts))
         for name in facts:
@@ -312,14 +313,14 @@ class Epochs:
         return dataclasses.replace(self._progress, pending=deque(self._progress.pending))
 
     def state(self, bookmark: Progress | None = None) -> dict[str, Any]:
-        return self.buffer._state("none", self._to_save(bookmark), self._extra())
+        return self._runner.state("none", self._to_save(bookmark), self._extra())
 
     def dump(self, path: Path, earlier: Path | None, bookmark: Progress | None = None) -> None:
         """Save the state with any live rows. Parts that ``earlier`` holds are linked from there."""
-        self.buffer._dump(path, "live", self._to_save(bookmark), self._extra(), earlier)
+        self._runner.dump(path, "live", self._to_save(bookmark), self._extra(), earlier)
 
     def _to_save(self, bookmark: Progress | None) -> Progress | None:
-        return bookmark or self.buffer._resume or self._progress
+        return bookmark or self._runner.resume or self._progress
 
     def _extra(self) -> dict[str, Any]:
         return {
@@ -328,22 +329,22 @@ class Epochs:
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        self._take_on(self.buffer._restore(folder.from_state(state)))
+        self._take_on(self._runner.restore(folder.from_state(state)))
 
     def load_dump(self, path: Path) -> None:
-        self._take_on(self.buffer._restore_from(lambda take_on: folder.read(path, take_on)))
-        self.buffer._feed.end_episodes()  # no checkpoint holds the environments
+        self._take_on(self._runner.restore_from(lambda take_on: folder.read(path, take_on)))
+        self._runner.feed.saver.end_episodes()  # no checkpoint holds the environments
 
     def _take_on(self, extra: dict[str, Any] | None) -> None:
         extra = extra or {}
         self._progress, self._resuming = None, True
         self._trainer_epoch = extra.get("trainer_epoch")
-        progress, length = self.buffer._resume, self.options.batches_per_epoch
+        progress, length = self._runner.resume, self.options.batches_per_epoch
         if progress is not None and extra.get("batches_per_epoch") != length:
             self._abandon(progress, "batches_per_epoch")
 
     def _abandon(self, progress: Progress, changed: str) -> None:
-        self.buffer._resume = None
-        if not progress.finished(self.buffer._feed):
+        self._runner.resume = None
+        if not progress.finished(self._runner.feed):
             message = f"The saved epoch had another {changed}, so a new one begins in its place."
             warnings.warn(message, stacklevel=5)

@@ -42,6 +42,14 @@ def memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 
 @intrinsic
+def memzero(_: Any, target: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], _BYTES), args[1], 0)
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
 def memcmp(_: Any, left: Any, right: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.FunctionType(ir.IntType(32), [_BYTES, _BYTES, ir.IntType(64)])

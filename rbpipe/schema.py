@@ -18,6 +18,7 @@ from rbpipe.values import as_array, as_dtype, cast, dtype_name
 
 MAX_DEPTH = 32
 MAX_FIELDS = 4096
+_ARRAYS = (torch.Tensor, np.ndarray)
 
 Shape: TypeAlias = tuple[int, ...]
 Names: TypeAlias = tuple[str | None, ...]
@@ -71,14 +72,14 @@ def _named(value: Any) -> dict[str, Any]:
     return dict(zip(getattr(value, "_fields", map(str, range(len(value)))), value, strict=True))
 
 
-class Rows:
+class Leaves:
     """A write taken apart: its leaves, and the batch size of each TensorDict in it."""
 
     def __init__(self, data: Any) -> None:
         self.leaves: dict[Key, tuple[Any, torch.dtype | None]] = {}
         self.nodes: dict[Key, Shape | None] = {}
         self.names: dict[Key, Names] = {}
-        if is_record(data):
+        if isinstance(data, tuple) and is_record(data):
             data = _named(data)
         if isinstance(data, tuple):
             raise TypeError(
@@ -108,20 +109,21 @@ class Rows:
             raise ValueError(f"Rows may be nested {MAX_DEPTH} deep, and {key[0]!r} goes deeper.")
         if len(self.leaves) >= MAX_FIELDS or len(self.nodes) > MAX_FIELDS * MAX_DEPTH:
             raise ValueError(f"A row may have {MAX_FIELDS} fields. Stack some into one tensor.")
-        if isinstance(value, torch.Tensor | np.ndarray) or is_non_tensor(value):
+        if isinstance(value, _ARRAYS) or is_non_tensor(value):
             self.leaves[key] = as_array(key, value)
             return
-        if is_tensorclass(value):
-            value = value.to_tensordict(retain_none=False)
-        elif (isinstance(value, tuple) or is_record(value)) and not is_one_array(value):
-            value = _named(value)
         if not isinstance(value, Mapping):
-            self.leaves[key] = as_array(key, value)
-            return
+            if is_tensorclass(value):
+                value = value.to_tensordict(retain_none=False)
+            elif (isinstance(value, tuple) or is_record(value)) and not is_one_array(value):
+                value = _named(value)
+            else:
+                self.leaves[key] = as_array(key, value)
+                return
         self.nodes[key] = None
         if isinstance(value, TensorDictBase):
             self.nodes[key] = tuple(value.batch_size)
-            if value._has_names():
+            if value._has_names():  # noqa: SLF001
                 self.names[key] = tuple(value.names)
         sampled = not key and isinstance(value, Batch)
         for name, child in value.items():
@@ -135,14 +137,14 @@ class Rows:
         first_key, (first, _) = next(iter(self.leaves.items()))
         sizes = tuple(first.shape[:dims])
         for key, (leaf, _) in self.leaves.items():
-            if leaf.ndim < dims:
+            if len(shape := tuple(leaf.shape)) < dims:
                 axes = "[rows]" if dims == 1 else "[streams, time]"
                 raise ValueError(
                     f"{spell(key)} has shape {list(leaf.shape)}, but in this write every field "
                     f"must begin with {axes}. Write one row with add(), and to one stream with "
                     "stream=."
                 )
-            if tuple(leaf.shape[:dims]) != sizes:
+            if shape[:dims] != sizes:
                 raise ValueError(
                     f"{spell(key)} begins with {list(leaf.shape[:dims])} but {spell(first_key)} "
                     f"with {list(sizes)}. Every field needs the same number of rows."
@@ -165,7 +167,7 @@ class Schema:
         self.bare = () in self.fields
 
     @classmethod
-    def infer(cls, rows: Rows, dims: int, dtypes: Mapping[Key, torch.dtype]) -> Self:
+    def infer(cls, rows: Leaves, dims: int, dtypes: Mapping[Key, torch.dtype]) -> Self:
         for name in BOOKKEEPING:
             if (name,) in rows.leaves or (name,) in rows.nodes:
                 raise ValueError(
@@ -185,7 +187,7 @@ class Schema:
         names = {key: each[dims:] for key, each in rows.names.items() if any(each[dims:])}
         return cls(fields, nodes, names)
 
-    def conform(self, rows: Rows, lead: Shape, keys: Iterable[Key] | None = None) -> Columns:
+    def conform(self, rows: Leaves, lead: Shape, keys: Iterable[Key] | None = None) -> Columns:
         """The write's leaves in their columns' types, contiguous, with ``lead`` flattened."""
         if keys is None:
             keys = self.fields
@@ -194,7 +196,7 @@ class Schema:
         size, columns = math.prod(lead), {}
         for key in keys:
             field, (leaf, dtype) = self.fields[key], rows.leaves[key]
-            if tuple(leaf.shape) != lead + field.shape:
+            if leaf.shape != lead + field.shape:
                 raise ValueError(
                     f"{spell(key)} has shape {list(leaf.shape)}, but this write needs "
                     f"{list(lead + field.shape)}: a row of it is {field.describe()}. Reshape it, "
@@ -213,13 +215,13 @@ class Schema:
 
     def stack(self, rows: Iterable[Any]) -> Columns:
         """Like ``conform``, for rows that come one by one."""
-        each = [self.conform(Rows(row), ()) for row in rows]
+        each = [self.conform(Leaves(row), ()) for row in rows]
         return {
             key: (np.concatenate if field.text else torch.cat)([row[key] for row in each])
             for key, field in self.fields.items()
         }
 
-    def _mismatch(self, rows: Rows) -> ValueError:
+    def _mismatch(self, rows: Leaves) -> ValueError:
         missing = [spell(key) for key in self.fields if key not in rows.leaves]
         extra = [spell(key) for key in rows.leaves if key not in self.fields]
         faults = [f"lacks {listed(missing)}"] if missing else []
@@ -228,6 +230,12 @@ class Schema:
             f"This write {' and '.join(faults)}. The first write fixed the buffer's fields: "
             "give every row the same keys."
         )
+
+    def batch_dims(self, node: Key) -> Shape:
+        """Within a row. A level that is not stored has those of the one above it."""
+        while node and node not in self.nodes:
+            node = node[:-1]
+        return self.nodes.get(node, ())
 
     def field(self, key: KeyLike, wanted_by: str) -> Field:
         return self.fields[find(as_key(key), self.fields, wanted_by)]

@@ -1,6 +1,7 @@
 """Public attributes. An assignment to one is checked, and then takes effect or raises."""
 
 import enum
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -33,45 +34,67 @@ class Owner(Protocol):
     @property
     def use(self) -> Use: ...
 
-    def setting_changed(self) -> None: ...
+    def change_setting(self, target: "Settable", assign: Callable[[], None]) -> None:
+        """Call ``assign`` once, at a moment that suits."""
+
+
+_declared: weakref.WeakKeyDictionary[type, dict[str, Setting]] = weakref.WeakKeyDictionary()
+_owners: dict[int, list[weakref.ref[Owner]]] = {}  # by the id of what they own
 
 
 class Settable:
-    """An object whose ``_SETTINGS`` are checked, and whose owners hear when one changes."""
+    """An object whose ``_SETTINGS`` are checked, and whose owners take part when one changes."""
 
-    _SETTINGS: ClassVar[Mapping[str, Setting]] = {}
-    _owners: tuple[weakref.ref[Owner], ...] = ()
+    _SETTINGS: ClassVar[Mapping[str, Setting]] = {}  # a class's own, on top of its bases'
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        each = [vars(base).get("_SETTINGS", {}) for base in reversed(cls.__mro__)]
+        _declared[cls] = {name: setting for own in each for name, setting in own.items()}
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setting = self._SETTINGS.get(name)
+        setting = self._setting(name)
         if setting is None:
             object.__setattr__(self, name, value)
             return
         value = setting.check(name, value)
-        changes = hasattr(self, name) and getattr(self, name) != value
-        owners = _owners_of(self) if changes else []
-        use = max((owner.use for owner in owners), default=Use.NONE)
-        if changes and use >= setting.fixed_by and (use or _is_ours(type(self))):
-            reason = _REASONS[setting.fixed_by]
-            raise AttributeError(f"{type(self).__name__}.{name} cannot change: {reason}.")
-        self._set(name, value)
-        for owner in owners:
-            owner.setting_changed()
+        assign = functools.partial(self._set, name, value)
+        if hasattr(self, name) and (
+            name not in _declared[type(self)] or getattr(self, name) != value
+        ):
+            owners = _owners_of(self)
+            use = max((owner.use for owner in owners), default=Use.NONE)
+            if use >= setting.fixed_by and (use or _is_ours(type(self))):
+                reason = _REASONS[setting.fixed_by]
+                raise AttributeError(f"{type(self).__name__}.{name} cannot change: {reason}.")
+            for owner in owners:
+                assign = functools.partial(owner.change_setting, self, assign)
+        assign()
+
+    def _setting(self, name: str) -> Setting | None:
+        return _declared[type(self)].get(name)
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_owners"}
+    def __repr__(self) -> str:
+        settings = (f"{name}={value!r}" for name, value in settings_of(self).items())
+        return f"{type(self).__name__}({', '.join(settings)})"
+
+
+def settings_of(settable: Settable) -> dict[str, Any]:
+    return {name: getattr(settable, name) for name in _declared[type(settable)]}
 
 
 def _owners_of(settable: Settable) -> list[Owner]:
-    return [owner for ref in settable._owners if (owner := ref()) is not None]
+    return [owner for ref in _owners.get(id(settable), ()) if (owner := ref()) is not None]
 
 
-def own(owner: Owner, *settables: Settable | None) -> None:
-    for settable in filter(None, settables):
-        settable._owners = tuple(map(weakref.ref, [*_owners_of(settable), owner]))
+def own(owner: Owner, *settables: Settable) -> None:
+    for settable in settables:
+        if id(settable) not in _owners:
+            weakref.finalize(settable, _owners.pop, id(settable), None).atexit = False
+        _owners[id(settable)] = list(map(weakref.ref, [*_owners_of(settable), owner]))
 
 
 def _is_ours(kind: type) -> bool:

@@ -157,6 +157,7 @@ class Timeline:
 
     def __init__(self, geometry: Geometry, clock: np.ndarray, edges: np.ndarray) -> None:
         self.streams, self.length, self.cells = geometry
+        self.history = self.cells - self.length
         self.clock = clock
         self.edges = edges
 
@@ -222,6 +223,11 @@ class Timeline:
             (n, np.clip(n * steps, floors, heads), np.clip((n + 1) * steps, floors, heads))
             for n in ranges(firsts, lasts + 1 - firsts).tolist()
         ]
+
+    def ages(self, ids: np.ndarray) -> np.ndarray:
+        """How many rows each one's stream has had since."""
+        positions, streams = np.divmod(ids, self.streams)
+        return self.clock[streams, HEAD] - 1 - positions
 
     def lifetime(self, ids: np.ndarray) -> int:
         """How many rows can be written before one of ``ids`` may be overwritten."""

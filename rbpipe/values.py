@@ -40,18 +40,18 @@ def dense(key: Key, tensor: torch.Tensor) -> torch.Tensor:
         tensor = _unwrapped(key, tensor)
     if tensor.is_nested or tensor.layout is not torch.strided or tensor.is_quantized:
         raise _unsupported(key, "a nested, sparse or quantized tensor")
-    if tensor._is_zerotensor():  # what autograd gives for a gradient that is 0 everywhere
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     try:
-        held = tensor.untyped_storage().nbytes() // tensor.element_size()
+        has_memory = tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
     except RuntimeError:
         raise _unsupported(key, "a tensor inside a torch.func transform") from None
-    needed = tensor.numel()
-    if needed and not tensor.is_contiguous():
-        needed = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-    if needed and tensor.storage_offset() + needed > held:
-        raise _unsupported(key, "a tensor whose memory has been freed")
-    return tensor.detach().resolve_conj().resolve_neg()
+    if not has_memory and tensor.numel() and not tensor.is_meta:
+        # Autograd gives one of these for a gradient that is 0 everywhere.
+        if not tensor._is_zerotensor():  # noqa: SLF001
+            raise _unsupported(key, "a tensor whose memory has been freed")
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        return tensor.detach().resolve_conj().resolve_neg()
+    return tensor
 
 
 def _unwrapped(key: Key, tensor: Any) -> torch.Tensor:
@@ -70,9 +70,26 @@ def _unwrapped(key: Key, tensor: Any) -> torch.Tensor:
 def addresses(tensors: Sequence[torch.Tensor]) -> np.ndarray:
     """Where contiguous tensors begin, for a kernel. The caller keeps them alive."""
     found = list(map(_address, tensors))
-    if 0 in found and any(t.numel() and not at for t, at in zip(tensors, found, strict=True)):
+    if not all(found) and any(t.numel() and not at for t, at in zip(tensors, found, strict=True)):
         raise TypeError("A tensor has no memory. Use the buffer outside of tracing or fake modes.")
-    return np.array(found, np.int64)
+    return np.fromiter(found, np.int64, len(found))
+
+
+def on_host(values: Any) -> np.ndarray:
+    if not isinstance(values, torch.Tensor):
+        return np.asarray(values)
+    if type(values) is not torch.Tensor or not values.data_ptr():
+        values = dense(("The argument",), values)
+    if values.dtype is torch.bfloat16:
+        values = values.float()
+    return values.numpy(force=values.requires_grad or not values.is_cpu)
+
+
+def integers(values: Any, what: str) -> np.ndarray:
+    array = on_host(values)
+    if array.dtype.kind not in "iu" and array.size:
+        raise TypeError(f"{what} must be integers, not {array.dtype}.")
+    return array.astype(np.int64, copy=False)
 
 
 def as_array(key: Key, value: Any) -> tuple[Any, torch.dtype | None]:

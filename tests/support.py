@@ -10,13 +10,16 @@ from tensordict import TensorDict
 
 from rbpipe import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
 from rbpipe.storage.device import DeviceTable
+from rbpipe.storage.kinds import open_table
 
 
 class TorchStorage(LazyTensorStorage):
     """The accelerator's table, which is all torch calls, on the CPU."""
 
-    def _table(self, directory):
-        return DeviceTable(directory, torch.device("cpu"))
+
+@open_table.register
+def _on_the_cpu(storage: TorchStorage, directory):
+    return DeviceTable(directory, torch.device("cpu"))
 
 
 def numbered(count, start=0):

@@ -44,7 +44,7 @@ def test_each_combination_gives_the_same_batches_or_is_refused(sampler, views, t
         for batch in itertools.islice(rbpipe.ReplayLoader(buffer, num_workers=workers), count):
             yield [plain(row.exclude("index", "row_id", "priority_weight")) for row in batch]
 
-    sliced = sampler()._slices is not None
+    sliced = "Slice" in type(sampler()).__name__
     if sliced and NSTEP in views:
         with pytest.raises(ValueError, match="counted twice"):
             make("ram")

@@ -110,7 +110,7 @@ def test_a_draw_of_one_step_episodes_reads_a_bounded_number_of_rows(monkeypatch)
     rows = {"episode": np.arange(100_000), "done": np.ones(100_000, bool)}
     sampler = SliceSampler(slice_len=4, strict_length=False)
     buffer = filled(rows, 100_000, sampler=sampler, batch_size=16)
-    timeline, read = buffer._contents.parts.table.timeline, []
+    timeline, read = buffer._store.table.timeline, []
     cells_of = timeline.cells_of
     monkeypatch.setattr(timeline, "episodes", None)
     monkeypatch.setattr(timeline, "cells_of", lambda ids: read.append(len(ids)) or cells_of(ids))

@@ -70,7 +70,7 @@ def test_shared_memory_stays_level_under_ever_new_strings():
     buffer, used = ReplayBuffer(storage=LazyTensorStorage(100, shared=True)), []
     for step in range(600):
         buffer.extend({"word": [f"{step} {row}" for row in range(50)]})
-        used.append(os.fstat(buffer._contents.arena._file.fileno()).st_blocks)
+        used.append(os.fstat(buffer._store._arena._file.fileno()).st_blocks)
     assert max(used[300:]) <= max(used[:300]) * 1.25
 
 

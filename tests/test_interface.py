@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import rbpipe
+from rbpipe.sampling.taps import View
 
 RECIPES = [
     "babyai.MissionNetwork",
@@ -26,6 +27,11 @@ def signature(function):
     return inspect.Signature(bare)
 
 
+def is_public(kind, name):
+    """The manual promises neither ``internals`` nor how a view is written."""
+    return not (name.startswith("_") or name == "internals" or issubclass(kind, View))
+
+
 def members(kind, name):
     """Those that rbpipe defines, and that no public base class lists already."""
     public = [getattr(rbpipe, other) for other in rbpipe.__all__]
@@ -33,7 +39,7 @@ def members(kind, name):
     for owner in kind.__mro__:
         if owner.__module__.startswith("rbpipe") and not any(issubclass(b, owner) for b in bases):
             for member, value in vars(owner).items():
-                if not member.startswith("_") and value is inspect.getattr_static(kind, member):
+                if is_public(kind, member) and value is inspect.getattr_static(kind, member):
                     if inspect.isfunction(value):
                         yield f"{name}.{member}{signature(value)}"
                     elif isinstance(value, property):
@@ -46,7 +52,8 @@ def interface():
         if isinstance(value, type) and issubclass(value, Exception):
             yield f"{name} is a {value.__base__.__name__}"
             continue
-        yield f"{name}{signature(value.__init__ if isinstance(value, type) else value)}"
+        if value is not rbpipe.Rows:  # users are given it, and make none
+            yield f"{name}{signature(value.__init__ if isinstance(value, type) else value)}"
         if isinstance(value, type):
             yield from sorted(members(value, name))
     for path in RECIPES:

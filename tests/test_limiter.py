@@ -81,7 +81,7 @@ def test_finish_and_close_wake_every_waiter(rows, call, end):
 
     thread = threading.Thread(target=wait)
     thread.start()
-    eventually(lambda: buffer._contents.waiters.count)
+    eventually(lambda: buffer._store.waiters.count)
     end(buffer)
     thread.join()
     assert len(errors) == 1
@@ -94,7 +94,7 @@ def test_sample_with_a_timeout_waits_for_rows_that_it_can_use():
 
     def write():
         for row in transitions(3):
-            eventually(lambda: buffer._contents.waiters.count)
+            eventually(lambda: buffer._store.waiters.count)
             buffer.add(row)
 
     threading.Thread(target=write).start()

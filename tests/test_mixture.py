@@ -143,7 +143,7 @@ def test_a_wait_is_for_the_buffer_that_has_nothing_to_sample_even_if_it_is_the_l
     large = filled(transitions(20, episode=1), 40, sampler=SliceSampler(slice_len=2))
 
     def write():
-        eventually(lambda: large._contents.waiters.count)
+        eventually(lambda: large._store.waiters.count)
         large.extend(transitions(5))
 
     threading.Thread(target=write, daemon=True).start()

@@ -99,7 +99,7 @@ def test_a_lower_min_size_wakes_a_sampler_that_waits():
     buffer = filled(numbered(3), 9, limiter=limiter, batch_size=2)
     waiting = threading.Thread(target=lambda: batches.append(buffer.sample()))
     waiting.start()
-    eventually(lambda: buffer._contents.waiters.count)
+    eventually(lambda: buffer._store.waiters.count)
     limiter.min_size = 3
     waiting.join()
     assert len(batches) == 1
@@ -177,7 +177,7 @@ def test_every_other_argument_and_attribute_refuses_an_assignment():
         live = live | ({"shuffle", "drop_last"} if getattr(target, "exhausts", False) else set())
         if isinstance(target, rbpipe.SliceSamplerWithoutReplacement):
             live = live | {"overlap"}
-        for name in names - live - {"self", "args", "in_use", "feed"}:
+        for name in names - live - {"self", "args", "in_use", "runner", "internals", "exponents"}:
             if name[0] != "_":
                 old = getattr(target, name, None)
                 other = OTHER_VALUES.get(name, not old if isinstance(old, bool) else 7)

@@ -8,8 +8,8 @@ import numpy as np
 from rbpipe.arguments import Key
 from rbpipe.batch import BOOKKEEPING, Batch
 from rbpipe.episodes import EpisodeRule
-from rbpipe.sampling.planner import Plan
-from rbpipe.sampling.reader import Reader
+from rbpipe.sampling.draw import Draw
+from rbpipe.sampling.plans import Plan
 from rbpipe.schema import Columns, Schema
 from rbpipe.storage.arena import Arena, Directory
 from rbpipe.storage.objects import OBJECTS, ObjectTable
@@ -84,7 +84,7 @@ def columns_to_objects(columns: Columns, schema: Schema, count: int) -> Columns:
     meta = describe(Geometry(1, count, count), schema, [], EpisodeRule())
     table = Table(Directory(Arena(), meta))
     table.append_now(table.encode(columns), 0, count)
-    reader = Reader(table)
-    batch = reader.assemble(reader.gather(Plan(np.arange(count))))
+    draw = Draw(table)
+    batch = draw.assemble(draw.gather(Plan(np.arange(count))))
     batch = batch.exclude(*BOOKKEEPING) if isinstance(batch, Batch) else batch
     return {OBJECTS: [batch[row] for row in range(count)]}

@@ -13,6 +13,7 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from rbpipe.batch import Batch, RowList
+from rbpipe.records import KINDS, NAMES
 from rbpipe.values import as_dtype, dense, dtype_name
 
 _WORTH_SHARING = 1024
@@ -44,6 +45,8 @@ class _Packer:
         if kind in _SEQUENCES.values():
             items = list(value) if kind is tuple else sorted(value, key=repr)
             return {kind.__name__: self.encode(items, where)}
+        if kind in NAMES:
+            return {"record": [NAMES[kind], self._pairs(value._asdict(), where)]}
         if kind is dict:
             return {"dict": self._pairs(value, where)}
         if kind is bytes:
@@ -110,6 +113,8 @@ def unpack(blob: bytes) -> Any:
                 return float(body)
             case "dict":
                 return dict(body)
+            case "record":
+                return KINDS[body[0]](**dict(body[1]))
             case "bytes":
                 return blobs[body].tobytes()
             case "array" | "scalar":

@@ -20,7 +20,7 @@ from rbpipe.checkpoint.locking import Visit, locked
 from rbpipe.paths import local_path
 from rbpipe.threads import Promise, in_background
 
-FORMAT, VERSION = "rbpipe checkpoint", 1
+FORMAT, VERSION = "rbpipe checkpoint", 2
 MANIFEST = "rbpipe.json"
 _PARTS = "parts"
 _DIGEST = re.compile(r"[0-9a-f]{32}")
@@ -38,16 +38,17 @@ class CheckpointError(ValueError):
 def _check_header(header: Any, where: object) -> None:
     if not isinstance(header, Mapping) or header.get("format") != FORMAT:
         raise CheckpointError(f"{where} is not an rbpipe checkpoint, or is damaged.")
-    if header.get("version") != VERSION:
+    if header.get("version") not in range(1, VERSION + 1):
         raise CheckpointError(
-            f"{where} has format version {header.get('version')!r}, and this rbpipe reads "
+            f"{where} has format version {header.get('version')!r}, and this rbpipe reads up to "
             f"{VERSION}. Upgrade rbpipe, unless the file is damaged."
         )
 
 
-def _manifest_text(parts: dict[str, str]) -> bytes:
-    checksum = xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
-    manifest = {"format": FORMAT, "version": VERSION, "checksum": checksum, "parts": parts}
+def _manifest_text(parts: dict[str, str], version: int = VERSION) -> bytes:
+    # From version 2 on, the checksum covers the version: one flipped bit must not give another.
+    checksum = xxhash.xxh3_128_hexdigest(json.dumps(parts).encode(), seed=version - 1)
+    manifest = {"format": FORMAT, "version": version, "checksum": checksum, "parts": parts}
     return json.dumps(manifest, indent=1).encode()
 
 
@@ -131,7 +132,7 @@ def _our_files(folder: Path) -> set[Path]:
 
 def _listed_files(folder: Path) -> set[Path]:
     try:
-        return {_part_path(folder, digest) for digest in _read_manifest(folder).values()}
+        return {_part_path(folder, digest) for digest in _read_manifest(folder)[0].values()}
     except CheckpointError:
         return set()
 
@@ -187,11 +188,11 @@ def _write_parts(
     return digests
 
 
-class _SavedParts(Mapping[str, Any]):
+class SavedParts(Mapping[str, Any]):
     """Each part is read, checked and decoded when it is asked for."""
 
-    def __init__(self, sources: Mapping[str, Any], read: Any) -> None:
-        self._sources, self._read = sources, read
+    def __init__(self, sources: Mapping[str, Any], read: Any, version: int) -> None:
+        self._sources, self._read, self.version = sources, read, version
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._sources:
@@ -211,7 +212,8 @@ class _SavedParts(Mapping[str, Any]):
         return len(self._sources)
 
 
-def _read_manifest(folder: Path) -> dict[str, str]:
+def _read_manifest(folder: Path) -> tuple[dict[str, str], int]:
+    """The hashes of the parts, by name; and the format's version."""
     path = folder / MANIFEST
     if not path.is_file() or path.stat().st_size > _LARGEST_MANIFEST:
         raise CheckpointError(f"{path} is missing, so {folder} is not a whole rbpipe checkpoint.")
@@ -226,19 +228,19 @@ def _read_manifest(folder: Path) -> dict[str, str]:
         for digest in parts.values():
             if not (isinstance(digest, str) and _DIGEST.fullmatch(digest)):
                 raise CheckpointError(f"{path} names {digest!r}, which is no part of its folder.")
-        if text == _manifest_text(parts):
-            return parts
+        if text == _manifest_text(parts, version := int(manifest["version"])):
+            return parts, version
     raise CheckpointError(f"{path} is damaged: it does not match its checksum.")
 
 
-def read(path: str | Path, action: Callable[[Mapping[str, Any]], Result]) -> Result:
+def read(path: str | Path, action: Callable[[SavedParts], Result]) -> Result:
     """Call ``action`` with a checkpoint's parts, which no save deletes meanwhile."""
     folder = local_path("path", path)
     if not folder.is_dir():
         raise CheckpointError(f"There is no checkpoint folder at {folder}.")
 
     def read_all(visit: Visit, interrupting: bool) -> Result:
-        digests = _read_manifest(folder)
+        digests, version = _read_manifest(folder)
         files = [_part_path(folder, digest) for digest in digests.values()]
         for file in files:
             if not file.is_file():
@@ -254,7 +256,7 @@ def read(path: str | Path, action: Callable[[Mapping[str, Any]], Result]) -> Res
                 progress.update(len(content))
                 return content
 
-            return action(_SavedParts(digests, read_one))
+            return action(SavedParts(digests, read_one, version))
 
     return locked(folder, False, read_all)
 
@@ -271,7 +273,7 @@ def to_state(parts: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, "parts": packed}
 
 
-def from_state(state: Any) -> Mapping[str, Any]:
+def from_state(state: Any) -> SavedParts:
     _check_header(state, "The state")
 
     def read(part: dict[str, Any]) -> bytes:
@@ -281,4 +283,4 @@ def from_state(state: Any) -> Mapping[str, Any]:
             raise CheckpointError("The state is damaged: a part does not match its checksum.")
         return content
 
-    return _SavedParts(state["parts"], read)
+    return SavedParts(state["parts"], read, state["version"])

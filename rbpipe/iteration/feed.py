@@ -2,16 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from rbpipe.atomic import Change, Result
-from rbpipe.checkpoint.snapshot import Restored
-from rbpipe.sampling.planner import NothingToSample
-
-# Which rows a save includes. A "live" buffer is one that was written after its first batch.
-SavedRows: TypeAlias = Literal["all", "live", "none"]
+from rbpipe.checkpoint.snapshot import Restored, SavedRows
+from rbpipe.sampling.plans import NothingToSample
 
 
 class Patience(NamedTuple):
@@ -33,10 +30,11 @@ class Overwritten(Exception):
 class Ticket(ABC):
     """A planned batch. Fetching it, from any thread and however often, gives the same rows."""
 
+    __slots__ = ()
     rows: int
 
     @property
-    def settled(self) -> int:
+    def copies(self) -> int:
         """Goes up when it takes a copy of its rows because they are about to change."""
         return 0
 
@@ -48,40 +46,30 @@ class Ticket(ABC):
     def info(self) -> dict[str, Any]:
         """After a fetch, the batch's ``index`` and its kin."""
 
-    @abstractmethod
-    def save(self) -> Any:
+    def save(self) -> dict[str, Any]:
         """Plain data for ``Feed.revive``."""
+        raise NotImplementedError("A batch that is taken at once is never pending.")
 
 
-class Feed(ABC):
-    """Batches as a function of a *cursor*, which is immutable plain data.
+class Schedule(Protocol):
+    """The arithmetic of epochs and ranks, over a *cursor* that is immutable plain data."""
 
-    ``begin`` and ``advance`` do the arithmetic of epochs and ranks, and ``draw`` picks the rows.
-    All three run on the consumer's thread, in order; only ``Ticket.fetch`` runs elsewhere.
-    """
+    @property
+    def exhausts(self) -> bool:
+        """Whether a pass runs out."""
 
-    exhausts = False  # whether a pass runs out
-    gated = False  # whether `await_turn` can make a consumer wait
-    slow = False  # whether a fetch waits for a disk or network, so that it should never run inline
-    on_device: torch.device | None = None  # the accelerator that batches are gathered on
-    shared = False  # whether a copy in another process sees the same rows
+    @property
+    def can_fill_up(self) -> bool:
+        """Whether two smaller batches make one of their joint size."""
 
-    @abstractmethod
-    def __len__(self) -> int:
-        """Rows held."""
-
-    @abstractmethod
     def check_batch_size(self, batch_size: int) -> None: ...
 
     def length(self, batch_size: int, world: int) -> int:
-        """If the feed exhausts, the batches that each rank would get from a pass begun now."""
-        raise NotImplementedError
+        """If it exhausts, the batches that each rank would get from a pass begun now."""
 
-    @abstractmethod
     def begin(self, seed: int, epoch: int, batch_size: int) -> Any:
         """The cursor at the start of an epoch."""
 
-    @abstractmethod
     def advance(
         self, cursor: Any, batch_size: int, rank: int, world: int, cycle: bool
     ) -> tuple[Any, Any] | None:
@@ -90,103 +78,125 @@ class Feed(ABC):
         At the epoch's end, None; or with ``cycle``, the first batch of the next.
         """
 
-    @abstractmethod
-    def draw(self, request: Any, ahead: bool) -> Ticket:
-        """Plan a batch. ``ahead`` means that rows may change before it is fetched."""
 
-    @abstractmethod
-    def revive(self, saved: Any) -> Ticket: ...
+class Gate(Protocol):
+    """Waiting for rows and for the limiter, and counting what is handed out."""
 
-    @abstractmethod
-    def await_turn(self, ticket: Ticket | None, patience: Patience) -> bool:
+    @property
+    def limits(self) -> bool:
+        """Whether ``await_turn`` can make a consumer wait."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether ``finish()`` was called."""
+
+    @property
+    def ended(self) -> bool:
+        """Whether endless passes should stop: ``finish()`` was called, and nothing is owed."""
+
+    def check_batch_size(self, batch_size: int) -> None: ...
+
+    def totals(self) -> tuple[int, int]:
+        """Rows written and rows handed out, as far as is known without waiting."""
+
+    def await_turn(self, ticket: Any, patience: Patience) -> bool:
         """Wait until the ticket may be handed out; with None, until one may be drawn.
 
         False if that time will never come, after ``finish()`` or when the consumer has gone.
         """
 
-    @abstractmethod
-    def hand_over(self, ticket: Ticket, change: Change) -> bool:
+    def hand_over(self, ticket: Any, change: Change) -> bool:
         """Count the ticket and commit the change, as one. False if its turn has passed."""
 
     def await_rows(self, patience: Patience, written: int, error: NothingToSample) -> bool:
         """After a draw found nothing at ``written`` rows, wait for more. False if in vain."""
-        return False
 
     def wake(self) -> None:
         """Make waiting consumers look again."""
-        return
+
+
+class Saver(Protocol):
+    """The rows' side of a checkpoint."""
+
+    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
+        """Call ``action`` while nothing changes."""
+
+    def check_not_interrupting(self) -> None:
+        """Raise in a signal handler that has interrupted a call on these rows."""
+
+    def signature(self) -> dict[str, Any]:
+        """Plain data on which the meaning of cursors and tickets depends."""
+
+    def fingerprint(self) -> str:
+        """Equal on ranks that hold the same rows."""
+
+    @property
+    def live(self) -> bool:
+        """Whether a checkpoint of training must hold rows."""
+
+    def expect_writes(self, expected: bool) -> None:
+        """Training begins: take the rows for a fixed dataset until written, unless ``expected``."""
+
+    def end_episodes(self) -> None:
+        """Never join the next rows to those held."""
+
+    def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
+        """Named pieces of plain data, consumed inside ``hold``."""
+
+    def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
+        """Inside ``hold``, check a checkpoint and prepare to take it on."""
+
+
+class Feed(ABC):
+    """Turns a schedule's requests into tickets.
+
+    Planning runs on the consumer's thread, in order; only ``Ticket.fetch`` runs elsewhere.
+    """
+
+    schedule: Schedule
+    gate: Gate
+    saver: Saver
+    slow = False  # whether a fetch waits for a disk, so that it should never run inline
+    on_device: torch.device | None = None  # the accelerator that batches are gathered on
+    shared = False  # whether a copy in another process sees the same rows
 
     @abstractmethod
-    def totals(self) -> tuple[int, int]:
-        """Rows written and rows handed out, as far as is known without waiting."""
+    def __len__(self) -> int:
+        """Rows held."""
 
-    @property
-    def finished(self) -> bool:
-        """Whether ``finish()`` was called."""
-        return False
+    @abstractmethod
+    def draw(self, request: Any, ahead: bool) -> Ticket:
+        """Plan a batch. ``ahead`` means that rows may change before it is fetched."""
 
-    @property
-    def ended(self) -> bool:
-        """Whether endless passes should stop: ``finish()`` was called, and nothing is owed."""
-        return False
+    def take(self, request: Any, change: Change) -> Ticket:
+        """``draw`` and ``hand_over`` at once, where the gate sets no limits."""
+        ticket = self.draw(request, False)
+        self.gate.hand_over(ticket, change)
+        return ticket
 
+    @abstractmethod
+    def revive(self, saved: dict[str, Any]) -> Ticket: ...
+
+    @abstractmethod
     def era(self) -> tuple[int, int]:
         """How often all rows were dropped or replaced, and how often replaced."""
-        return 0, 0
+
+    @abstractmethod
+    def stats(self) -> dict[str, float]:
+        """At least ``rows``, ``capacity``, ``written``, ``sampled`` and ``bytes``."""
+
+    @abstractmethod
+    def lane(self) -> int:
+        """Differs between processes that sample one shared feed, and is 0 in its creator."""
+
+    def before_pass(self) -> None:
+        """A pass is about to begin."""
+        return
 
     def copy_version(self) -> int:
         """Changes when a copy made for a worker process goes out of date."""
         return 0
 
-    def check_copy(self, split: bool) -> None:
+    @abstractmethod
+    def check_copy(self, split: bool, new_pass: bool = False) -> None:
         """In a stock DataLoader's worker, raise if planning here would give wrong batches."""
-        return
-
-    def forget_copy_checks(self) -> None:
-        """A new pass begins in a stock DataLoader's worker."""
-        return
-
-    def lane(self) -> int:
-        """Differs between processes that sample one shared feed, and is 0 in its creator."""
-        return 0
-
-    @abstractmethod
-    def signature(self) -> Any:
-        """Plain data on which the meaning of cursors and tickets depends."""
-
-    @abstractmethod
-    def fingerprint(self) -> str:
-        """Equal on ranks that hold the same rows."""
-
-    @property
-    @abstractmethod
-    def live(self) -> bool:
-        """Whether a checkpoint of training must hold rows."""
-
-    @abstractmethod
-    def expect_writes(self, expected: bool) -> None:
-        """Training begins: take the rows for a fixed dataset until written, unless ``expected``."""
-
-    @abstractmethod
-    def end_episodes(self) -> None:
-        """Never join the next rows to those held."""
-
-    @abstractmethod
-    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
-        """Call ``action`` while nothing changes."""
-
-    def check_not_interrupting(self) -> None:
-        """Raise in a signal handler that has interrupted a call on this feed."""
-        return
-
-    @abstractmethod
-    def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
-        """Named pieces of plain data, consumed inside ``hold``."""
-
-    @abstractmethod
-    def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
-        """Inside ``hold``, check a checkpoint and prepare to take it on."""
-
-    @abstractmethod
-    def stats(self) -> dict[str, float]:
-        """At least ``rows``, ``capacity``, ``written``, ``sampled`` and ``bytes``."""

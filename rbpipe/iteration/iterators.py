@@ -42,20 +42,20 @@ class BatchIterator:
         self._pass: Pass | None = None
         self._close: Callable[[], Any] | None = None
         self._starting = threading.Lock()
-        self._over = False
+        self.is_over = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         running = self._pass or self._start()
-        if running is None or self._over:
+        if running is None or self.is_over:
             raise StopIteration
         if self._before is not None and not running.progress.finished(running.feed):
             self._before()
         taken = running.take(running.progress.batch_size)
         if taken is END:
-            running.progress.ended = not self._over
+            running.progress.ended = not self.is_over
             self.close()
             raise StopIteration
         if self._after is not None:
@@ -64,13 +64,13 @@ class BatchIterator:
 
     def _start(self) -> Pass | None:
         with self._starting:
-            if self._pass is None and not self._over:
+            if self._pass is None and not self.is_over:
                 running = self._begin()
                 self._close, self._pass = close_with(self, running, self._joins), running
             return self._pass
 
     def close(self) -> None:
-        self._over = True
+        self.is_over = True
         if self._close is not None:
             self._close()
 
@@ -87,7 +87,7 @@ class AsyncBatchIterator:
         return self
 
     async def __anext__(self) -> Any:
-        if self._batches._over:
+        if self._batches.is_over:
             raise StopAsyncIteration
         try:
             batch = await asyncio.wrap_future(self._thread.submit(next, self._batches, END))

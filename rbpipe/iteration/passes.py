@@ -12,13 +12,14 @@ import torch
 from rbpipe.atomic import Change, Turns, atomically
 from rbpipe.batch import loadable
 from rbpipe.iteration.feed import Feed, Overwritten, Patience, Ticket
+from rbpipe.iteration.outputs import copy_into
 from rbpipe.iteration.progress import Pending, Progress
 from rbpipe.native import derive
 from rbpipe.pipeline.engine import Pipeline
 from rbpipe.pipeline.stage import Stage
 from rbpipe.pipeline.transfer import Transfer
 from rbpipe.pipeline.workers import Workers
-from rbpipe.sampling.planner import NothingToSample
+from rbpipe.sampling.plans import NothingToSample
 from rbpipe.state.limiter import WaitTimeout
 
 # A consumer who returns sooner than this leaves no time for a gather to overlap with, and waking
@@ -55,16 +56,16 @@ def _via_worker(
     # If this process writes meanwhile, the worker may read the new rows, or find none left. The
     # ticket has then taken a copy, which is sent in their place.
     while True:
-        settled = ticket.settled
+        copies = ticket.copies
         try:
             batch, spent = workers.call(ticket.save(), key)
         except (Overwritten, NothingToSample):
-            if ticket.settled == settled:
+            if ticket.copies == copies:
                 raise
             continue
         for name, amount in spent.items():
             seconds[name] += amount
-        if ticket.settled == settled:
+        if ticket.copies == copies:
             return batch
 
 
@@ -89,13 +90,17 @@ class Pass:
         jobs = (settings.workers, "worker") if settings.workers else (1, "gather")
         self._pipeline = Pipeline(stages, settings.seconds, *jobs)
         self._bare = not stages and not settings.workers
-        self._direct = not (settings.prefetch or settings.workers or feed.gated or self._pinned)
+        self._direct = not (
+            settings.prefetch or settings.workers or feed.gate.limits or self._pinned
+        )
         if progress.era is None:
             progress.era = feed.era()
         for entry in progress.pending:
             entry.future = None  # of an earlier pass, whose end was interrupted
 
-    def take(self, batch_size: int, timeout: float | None = None, endless: bool = False) -> Any:
+    def take(
+        self, batch_size: int, timeout: float | None = None, endless: bool = False, out: Any = None
+    ) -> Any:
         """The next ``(batch, ticket)``, or ``END``. With ``endless``, it outlasts ``finish()``."""
         feed, progress, started = self.feed, self.progress, time.monotonic()
         if self._turns.is_held_here():
@@ -103,18 +108,18 @@ class Pass:
                 "A stage or a signal handler asked for a batch while this thread was waiting for "
                 "one from the same pass. Sample in the loop itself."
             )
-        if not endless and (progress.cycle or not feed.exhausts) and feed.ended:
+        if not endless and (progress.cycle or not feed.schedule.exhausts) and feed.gate.ended:
             progress.dry = True
             return END
         if self._direct and timeout is None and not progress.pending:
-            taken = self._turns.hold(self._take_now, batch_size)
+            taken = self._turns.hold(self._take_now, batch_size, out)
         else:
             patience = Patience(timeout, started, self._is_closed)
-            taken = self._turns.hold_within(timeout, self._take_in_turn, batch_size, patience)
+            taken = self._turns.hold_within(timeout, self._take_in_turn, batch_size, patience, out)
             if taken is None:
                 raise WaitTimeout("Timed out waiting for another thread's batch.")
             if taken is END:
-                progress.dry = feed.finished and not progress.finished(feed)
+                progress.dry = feed.gate.finished and not progress.finished(feed)
         self._left_at = now = time.monotonic()
         self._settings.seconds[""] += now - started
         return taken
@@ -127,42 +132,52 @@ class Pass:
         epoch_key = derive(derive(progress.seed, progress.epoch), _STAGE_BRANCH)
         return int(derive(epoch_key, number * progress.world + progress.rank))
 
-    def _plan(self, number: int, cursor: Any, batch_size: int, ahead: bool) -> Pending | None:
-        """The first batch from ``number`` on that is this consumer's and still has rows."""
+    def _plan(
+        self, number: int, cursor: Any, batch_size: int, ahead: bool, hand_over: bool = False
+    ) -> Any:
+        """The first batch from ``number`` on that is this consumer's and still has rows, or None.
+
+        It comes as ``Pending``, or with ``hand_over`` as a ticket that is counted already.
+        """
         feed, progress = self.feed, self.progress
-        worker, workers = progress.worker
         if cursor is None:
-            cursor = feed.begin(progress.seed, progress.epoch, batch_size)
-            progress.done = number, cursor
+            cursor = feed.schedule.begin(progress.seed, progress.epoch, batch_size)
+            progress.cursor = cursor
         while progress.limit is None or number < progress.limit:
-            step = feed.advance(cursor, batch_size, progress.rank, progress.world, progress.cycle)
+            step = feed.schedule.advance(
+                cursor, batch_size, progress.rank, progress.world, progress.cycle
+            )
             if step is None:
                 break
             request, cursor = step
-            if number % workers == worker:
+            if number % progress.workers == progress.worker:
                 try:
+                    if hand_over:
+                        return feed.take(request, self._moved_to(number + 1, cursor))
                     return Pending(number, cursor, feed.draw(request, ahead))
                 except Overwritten:
-                    if progress.cycle or not feed.exhausts:
+                    if progress.cycle or not feed.schedule.exhausts:
                         continue  # an epoch of a set length still gets all its batches
             number += 1
         if not progress.pending:
-            progress.done = number, cursor
+            self._moved_to(number, cursor).commit()
         return None
 
     def _follow_era(self) -> None:
         """All rows were dropped or replaced, and the planned batches go with them."""
         progress, era = self.progress, self.feed.era()
-        if progress.limit == progress.done[0]:
+        if progress.limit == progress.handed_out:
             return  # the next epoch is to find it outdated, whether or not its end was asked for
         replaced = progress.era is not None and era[1] != progress.era[1]
-        if replaced and self.feed.exhausts and not progress.cycle:
+        if replaced and self.feed.schedule.exhausts and not progress.cycle:
             raise RuntimeError("A checkpoint was loaded during this pass. Begin a new one.")
         self._drop_pending()
         news: dict[str, Any] = {"era": era}
-        if progress.cycle or not self.feed.exhausts:  # its cursor may list rows that are gone
-            taken = progress.done[0]
-            news |= {"seed": derive(progress.seed, taken), "done": (taken, None)}
+        if (
+            progress.cycle or not self.feed.schedule.exhausts
+        ):  # its cursor may list rows that are gone
+            taken = progress.handed_out
+            news |= {"seed": derive(progress.seed, taken), "cursor": None}
         atomically(lambda change: change.assign(progress, **news))
 
     def _drop_pending(self) -> None:
@@ -170,10 +185,13 @@ class Pass:
             if future := self.progress.pending.pop().future:
                 future.cancel()
 
+    def _moved_to(self, handed_out: int, cursor: Any) -> Change:
+        at = self.progress
+        return Change(((setattr, at, "handed_out", handed_out), (setattr, at, "cursor", cursor)))
+
     def _past(self, entry: Pending) -> Change:
         """The change that moves the pass beyond this batch."""
-        change, progress = Change(), self.progress
-        change.call(setattr, progress, "done", (entry.number + 1, entry.cursor))
+        change, progress = self._moved_to(entry.number + 1, entry.cursor), self.progress
         if progress.pending and progress.pending[0] is entry:
             change.call(progress.pending.popleft)
         elif progress.pending:  # it had a size of its own, and those planned no longer follow it
@@ -181,27 +199,27 @@ class Pass:
             change.call(progress.pending.clear)
         return change
 
-    def _take_now(self, batch_size: int) -> Any:
+    def _take_now(self, batch_size: int, out: Any) -> Any:
         feed, progress = self.feed, self.progress
         if progress.era != feed.era():
             self._follow_era()
-        entry = self._plan(*progress.done, batch_size, False)
+        if self._bare and out is None:
+            ticket = self._plan(progress.handed_out, progress.cursor, batch_size, False, True)
+            return END if ticket is None else (ticket.fetch(), ticket)
+        entry = self._plan(progress.handed_out, progress.cursor, batch_size, False)
         if entry is None:
             return END
-        if self._bare:
-            batch = entry.ticket.fetch()
-        else:
-            try:
-                batch = self._fetch(entry)
-            except BaseException:
-                self.stop()
-                raise
-        feed.hand_over(entry.ticket, self._past(entry))
+        try:
+            batch = self._fetch(entry, out)
+        except BaseException:
+            self.stop()
+            raise
+        feed.gate.hand_over(entry.ticket, self._past(entry))
         return batch, entry.ticket
 
-    def _take_in_turn(self, batch_size: int, patience: Patience) -> Any:
+    def _take_in_turn(self, batch_size: int, patience: Patience, out: Any) -> Any:
         try:
-            return self._take_queued(batch_size, patience)
+            return self._take_queued(batch_size, patience, out)
         except WaitTimeout:
             raise
         except BaseException:
@@ -213,32 +231,34 @@ class Pass:
             batch = self._transfer.receive(batch)
         return loadable(batch) if self._settings.stages else batch
 
-    def _take_queued(self, batch_size: int, patience: Patience) -> Any:
+    def _take_queued(self, batch_size: int, patience: Patience, out: Any) -> Any:
         feed, progress = self.feed, self.progress
         while True:
-            if self._closed or (feed.gated and not feed.await_turn(None, patience)):
+            if self._closed or (feed.gate.limits and not feed.gate.await_turn(None, patience)):
                 return END
             if progress.era != feed.era():
                 self._follow_era()
-            written = feed.totals()[0]
+            written = feed.gate.totals()[0]
             try:
                 planned = self._plan_ahead(batch_size)
             except NothingToSample as error:
-                if feed.await_rows(patience, written, error):
+                if feed.gate.await_rows(patience, written, error):
                     continue
-                if feed.gated and feed.finished:
+                if feed.gate.limits and feed.gate.finished:
                     return END
                 raise
             if not planned:
                 return END
             entry = planned[0]
             self._submit(planned, patience.started - self._left_at > _WORTH_A_HANDOVER)
-            if not feed.await_turn(entry.ticket, patience):
+            if not feed.gate.await_turn(entry.ticket, patience):
                 return END
             try:
-                batch = self._fetch(entry)
-                while not feed.hand_over(entry.ticket, self._past(entry)):
-                    if not feed.await_turn(entry.ticket, patience):  # another consumer was quicker
+                batch = self._fetch(entry, out)
+                while not feed.gate.hand_over(entry.ticket, self._past(entry)):
+                    if not feed.gate.await_turn(
+                        entry.ticket, patience
+                    ):  # another consumer was quicker
                         return END
                 return batch, entry.ticket
             except Overwritten:
@@ -252,10 +272,14 @@ class Pass:
         """The next batch, and as many after it as can be prefetched."""
         progress, pending = self.progress, self.progress.pending
         if batch_size != progress.batch_size:
-            entry = self._plan(*progress.done, batch_size, True)
+            entry = self._plan(progress.handed_out, progress.cursor, batch_size, True)
             return [] if entry is None else [entry]
         while len(pending) <= self._settings.prefetch:
-            after = (pending[-1].number + 1, pending[-1].cursor) if pending else progress.done
+            after = (
+                (pending[-1].number + 1, pending[-1].cursor)
+                if pending
+                else (progress.handed_out, progress.cursor)
+            )
             try:
                 entry = self._plan(*after, batch_size, True)
             except NothingToSample:
@@ -294,7 +318,7 @@ class Pass:
         if self._workers is None:
             self._copy_version = feed.copy_version()
             answer = functools.partial(_in_worker, feed, settings.stages, {})
-            key = self._stage_key(self.progress.done[0])
+            key = self._stage_key(self.progress.handed_out)
             seeds = [int(derive(key, -1 - worker)) for worker in range(settings.workers)]
             self._workers = Workers(answer, seeds, settings.start_method)
         elif feed.copy_version() != self._copy_version:
@@ -303,7 +327,7 @@ class Pass:
                 "stale copy of it. Create the storage with shared=True, or use num_workers=0."
             )
 
-    def _fetch(self, entry: Pending) -> Any:
+    def _fetch(self, entry: Pending, out: Any) -> Any:
         """Wait for the batch. Its own error uses up its place in the pass; Ctrl-C does not."""
         try:
             if entry.future is not None:
@@ -316,12 +340,13 @@ class Pass:
         except CancelledError:
             raise
         except Exception:
-            if not self.feed.hand_over(entry.ticket, self._past(entry)):
+            if not self.feed.gate.hand_over(entry.ticket, self._past(entry)):
                 self._past(entry).commit()
             raise
         if self._workers is not None:
             self._check_workers()
-        return batch if self._bare else self._receive(batch)
+        batch = batch if self._bare else self._receive(batch)
+        return batch if out is None else copy_into(out, batch)
 
     def stop(self, wait: bool = True) -> None:
         """End the threads and workers. The planned batches stay, to be fetched again."""
@@ -337,5 +362,5 @@ class Pass:
     def close(self, wait: bool = True) -> None:
         """Stop for good, from any thread. A consumer who is waiting gets ``END``."""
         self._closed = True
-        self.feed.wake()
+        self.feed.gate.wake()
         self.stop(wait)

@@ -7,6 +7,9 @@ from typing import Any
 from rbpipe.iteration.feed import Feed, Ticket
 from rbpipe.threads import Promise
 
+_SAVED = ("seed", "epoch", "batch_size", "rank", "world", "cycle", "limit", "worker", "workers")
+_SAVED += ("handed_out", "cursor", "ended")  # type: ignore[assignment]
+
 
 @dataclass(slots=True)
 class Pending:
@@ -27,20 +30,21 @@ class Progress:
     world: int = 1
     cycle: bool = False  # go on into the next epoch
     limit: int | None = None  # the count of batches at which to stop
-    worker: tuple[int, int] = (0, 1)  # in a stock DataLoader: this worker's number, and how many
-    done: tuple[int, Any] = (0, None)  # batches handed out and the cursor after them, set as one
+    worker: int = 0  # in a stock DataLoader: this worker's number, and how many there are
+    workers: int = 1
+    handed_out: int = 0
+    cursor: Any = None  # after those batches
     pending: deque[Pending] = field(default_factory=deque)
     era: tuple[int, int] | None = None
     ended: bool = False  # its consumer has been told so
     dry: bool = False  # it ended early, because the feed was finished
 
     def finished(self, feed: Feed) -> bool:
-        count, cursor = self.done
-        if self.limit is not None and count >= self.limit:
+        if self.limit is not None and self.handed_out >= self.limit:
             return True
-        if cursor is None or self.cycle:
+        if self.cursor is None or self.cycle:
             return False
-        return feed.advance(cursor, self.batch_size, self.rank, self.world, False) is None
+        return not feed.schedule.advance(self.cursor, self.batch_size, self.rank, self.world, False)
 
     def outdated(self, feed: Feed) -> bool:
         """Whether all rows were dropped or replaced since its last batch."""
@@ -48,21 +52,22 @@ class Progress:
 
     def save(self, feed: Feed) -> dict[str, Any]:
         outdated = self.outdated(feed)
-        pending, (count, cursor) = [] if outdated else list(self.pending), self.done
-        names = ("seed", "epoch", "batch_size", "rank", "world", "cycle", "limit", "worker")
-        return {name: getattr(self, name) for name in names} | {
-            "ended": self.ended,
-            "outdated": outdated,
-            "done": (count, cursor),
-            "pending": [(p.number, p.cursor, p.ticket.save()) for p in pending],
-        }
+        pending = [
+            {"number": each.number, "cursor": each.cursor, "ticket": each.ticket.save()}
+            for each in ([] if outdated else list(self.pending))
+        ]
+        saved = {name: getattr(self, name) for name in _SAVED}
+        return saved | {"outdated": outdated, "pending": pending}
 
     @classmethod
     def revive(
         cls, saved: dict[str, Any], feed: Feed, era: tuple[int, int] | None = None
     ) -> "Progress":
-        pending = deque(Pending(n, cursor, feed.revive(t)) for n, cursor, t in saved["pending"])
-        fields, (dropped, replaced) = dict(saved), era or feed.era()
+        pending = deque(
+            Pending(each["number"], each["cursor"], feed.revive(each["ticket"]))
+            for each in saved["pending"]
+        )
         # Eras are not saved, only whether the pass has yet to notice a new one.
-        era = dropped - fields.pop("outdated", False), replaced
-        return cls(**{**fields, "pending": pending, "era": era})
+        dropped, replaced = era or feed.era()
+        fields = {name: saved[name] for name in _SAVED}
+        return cls(**fields, pending=pending, era=(dropped - saved["outdated"], replaced))

@@ -2,29 +2,16 @@
 
 from typing import Any
 
-import numpy as np
-
 from rbpipe.batch import RowList
 from rbpipe.iteration.feed import Overwritten, Ticket
-from rbpipe.sampling.planner import Plan, Request, empty_error
-from rbpipe.sampling.reader import Gathered
-from rbpipe.state.contents import Contents, Parts
-from rbpipe.storage.counters import LOADS, WRITTEN
+from rbpipe.sampling.draw import Draw, Gathered
+from rbpipe.sampling.plans import Order, Plan, Request
+from rbpipe.state.store import Store
 from rbpipe.storage.objects import independent
 
 
-def parts_of(contents: Contents) -> Parts:
-    if contents.parts is None:
-        contents.check_open()
-        raise empty_error()
-    return contents.parts
-
-
-def plan_for(contents: Contents, request: Request) -> Plan:
-    planner = parts_of(contents).planner
-    if planner.tree is not None and not planner.is_tuned(request.window):
-        contents.retune(request.window)
-    plan = planner.plan(request)
+def planned(store: Store, request: Request) -> Plan:
+    plan = store.plan(request)
     if plan is None:
         raise Overwritten
     return plan
@@ -33,19 +20,19 @@ def plan_for(contents: Contents, request: Request) -> Plan:
 class Immediate(Ticket):
     """A batch that was gathered as it was planned, for a consumer who takes it at once."""
 
-    def __init__(self, reader: Any, gathered: Gathered) -> None:
-        self._reader, self._gathered = reader, gathered
-        self.plan = gathered.plan
-        self.rows = len(gathered.plan.ids)
+    __slots__ = ("draw", "gathered", "rows")
+
+    def __init__(self, draw: Draw, gathered: Gathered) -> None:
+        self.draw, self.gathered, self.rows = draw, gathered, len(gathered.plan.ids)
+
+    def now(self, pinned: bool = False) -> "Immediate":
+        return self
 
     def fetch(self, pinned: bool = False) -> Any:
-        return self._reader.assemble(self._gathered)
+        return self.draw.assemble(self.gathered)
 
     def info(self) -> dict[str, Any]:
-        return self._reader.info(self.plan)
-
-    def save(self) -> Any:
-        raise NotImplementedError("A batch that is taken at once is never pending.")
+        return self.draw.info(self.gathered.plan)
 
 
 class Planned(Ticket):
@@ -55,54 +42,70 @@ class Planned(Ticket):
     cannot, so after one that took its rows it is planned again.
     """
 
-    def __init__(self, contents: Contents, request: Request, plan: Plan, copy: Any = None) -> None:
-        self._contents, self._request, self.plan, self._copy = contents, request, plan, copy
+    def __init__(self, store: Store, request: Request, plan: Plan, copy: Any = None) -> None:
+        self._store, self._request, self._plan, self._copy = store, request, plan, copy
         self.rows = len(plan.ids)
         self._safe_until = -1, -1  # no write needs a look before this many loads and rows written
-        contents.tickets.add(self)
+        store.tickets.add(self)
 
     @property
-    def settled(self) -> int:
+    def copies(self) -> int:
         return int(self._copy is not None)
 
+    def _reads(self) -> Any:
+        return self._plan.ids if self._plan.picked is None else self._plan.picked
+
     def protect(self, appending: int | None) -> None:
-        contents = self._contents
-        if self._copy is not None or contents.parts is None:
+        """Take a copy if so many new rows could replace one of its own; with None, in any case."""
+        table = self._store.table
+        if self._copy is not None or table is None:
             return
-        table, _, reader, _ = contents.parts
         if appending is not None:
-            loads, written = contents.counters[LOADS], contents.counters[WRITTEN]
+            loads, written = self._store.era()[1], self._store.totals()[0]
             if loads != self._safe_until[0] or written + appending > self._safe_until[1]:
-                self._safe_until = loads, written + table.timeline.lifetime(self.plan.ids)
+                self._safe_until = loads, written + table.timeline.lifetime(self._reads())
             if written + appending <= self._safe_until[1]:
                 return
-        if table.timeline.holds_all(self.plan.ids):
-            self._copy = reader.assemble(reader.gather(self.plan))
+        if table.timeline.holds_all(self._reads()):
+            self._copy = self._gather_held(False).fetch()
 
-    def _gather(self, pinned: bool) -> Gathered | None:
-        table, _, self._reader, _ = parts_of(self._contents)
+    def _gather_held(self, pinned: bool) -> Immediate:
+        planner = self._store.laid_out()
+        if self._plan.trail is None and planner.draw.trails.is_needed:  # it is from format 1
+            self._plan = planner.follow(self._plan)
+        return Immediate(planner.draw, planner.draw.gather(self._plan, pinned))
+
+    def _gather(self, pinned: bool) -> Immediate | None:
         if self._copy is not None:
             return None
-        if not table.timeline.holds_all(self.plan.ids):
-            self.plan = plan_for(self._contents, self._request)
-        return self._reader.gather(self.plan, pinned)
+        if not self._store.laid_out().table.timeline.holds_all(self._reads()):
+            self._plan = planned(self._store, self._request)
+        return self._gather_held(pinned)
+
+    def now(self, pinned: bool = False) -> Immediate | None:
+        """The rows as they are gathered now; or None, if it has a copy of them."""
+        gathered = self._store.hold(self._gather, pinned)
+        if gathered is not None:
+            self._store.check_disk_copy()
+        return gathered
 
     def fetch(self, pinned: bool = False) -> Any:
-        gathered = self._contents.hold(self._gather, pinned)
-        if gathered is not None:
-            self._contents.check_disk_copy()
-            return self._reader.assemble(gathered)
+        gathered = self.now(pinned)
+        batch = gathered and gathered.fetch()
+        if self._copy is None:  # one taken meanwhile counts, for a view may have changed since
+            return batch
         if isinstance(self._copy, RowList):
             return RowList(map(independent, self._copy), self.info())
         return self._copy.clone()
 
     def info(self) -> dict[str, Any]:
-        return self._contents.hold(parts_of, self._contents).reader.info(self.plan)
+        return self._store.hold(self._store.laid_out).draw.info(self._plan)
 
-    def save(self) -> Any:
+    def save(self) -> dict[str, Any]:
+        if self._store.views_changed:  # whoever revives it may have other settings
+            self._store.hold(self.protect, None)
         request = self._request
-        if request.span is not None:  # its own anchors stand for the whole epoch's
-            anchors = self.plan.ids[:: request.window]
-            span = np.stack([anchors, np.arange(1, len(anchors) + 1)])
-            request = Request(0, 0, len(anchors), request.window, span, order=(False, True))
-        return tuple(request), tuple(self.plan), self._copy
+        if request.order is not None:  # its own anchors stand for the whole epoch's
+            order = Order.of(self._plan.ids[:: request.window])
+            request = request._replace(anchors=order.size, order=order, start=0, stride=1)
+        return {"request": request, "plan": self._plan, "copy": self._copy}

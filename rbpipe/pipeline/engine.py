@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rbpipe.native import derive
-from rbpipe.pipeline.stage import Stage
+from rbpipe.pipeline.stage import Stage, Step
 from rbpipe.threads import Crew, Promise, Thread
 
 Job = Callable[[], Any]
@@ -24,7 +23,7 @@ class _Group(NamedTuple):
 
     concurrency: int
     awaits: bool
-    stages: list[tuple[int, Stage]]
+    stages: list[tuple[int, Step]]
 
 
 def _start(job: Job) -> Any:
@@ -52,24 +51,23 @@ class Pipeline:
         jobs_at_once: int = 1,
         job_name: str = "gather",
     ) -> None:
-        source = Stage(_start, jobs_at_once)
-        source._name = job_name
-        self._stages, self._seconds = list(enumerate([source, *stages])), seconds
+        source = Step(Stage(_start, jobs_at_once), job_name)
+        self._stages, self._seconds = list(enumerate([source, *map(Step, stages)])), seconds
         self._groups: list[_Group] = []
         for number, stage in self._stages:
             last = self._groups[-1] if self._groups else None
-            if not last or last.awaits or stage._awaits or last.concurrency != stage.concurrency:
-                self._groups.append(_Group(stage.concurrency, stage._awaits, []))
+            if not last or last.awaits or stage.awaits or last.concurrency != stage.concurrency:
+                self._groups.append(_Group(stage.concurrency, stage.awaits, []))
             self._groups[-1].stages.append((number, stage))
         self.awaits = any(group.awaits for group in self._groups)
         self._crew: Crew | None = None
         self._loop: _Loop | None = None
 
-    def _run(self, stages: list[tuple[int, Stage]], value: Any, key: int) -> Any:
+    def _run(self, stages: list[tuple[int, Step]], value: Any, key: int) -> Any:
         for number, stage in stages:
             started = time.perf_counter()
-            value = stage._checked(stage._call(value, derive(key, number) if stage.rng else 0))
-            self._seconds[stage._name] += time.perf_counter() - started
+            value = stage.checked(stage.call(value, key, number))
+            self._seconds[stage.name] += time.perf_counter() - started
         return value
 
     def run(self, job: Job, key: int) -> Any:
@@ -121,14 +119,14 @@ class Pipeline:
         ((number, stage),) = group.stages
         started = time.perf_counter()
         try:
-            return stage._checked(await stage._call(value, derive(key, number))), None
+            return stage.checked(await stage.call(value, key, number)), None
         except BaseException as error:
             task = asyncio.current_task()
             if task is not None and task.cancelling():
                 raise asyncio.CancelledError from None
             return None, error
         finally:
-            self._seconds[stage._name] += time.perf_counter() - started
+            self._seconds[stage.name] += time.perf_counter() - started
 
     def stop(self, wait: bool = True) -> None:
         """Cancel what has not finished. A plain stage that is running cannot be, and ends first."""

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 
 from rbpipe.arguments import MOST_AT_ONCE, count, flag
+from rbpipe.native import derive
 from rbpipe.settings import Settable, Setting
 
 # TorchRL's transforms that have their own inverse half, and leave a write as it is unless they are
@@ -63,28 +64,32 @@ class Stage(Settable):
     def __init__(self, fn: Callable[..., Any], concurrency: int = 1, rng: bool = False) -> None:
         self.fn, self.concurrency, self.rng = fn, concurrency, rng
 
-    def _set(self, name: str, value: Any) -> None:
-        super()._set(name, value)
-        if name == "fn":
-            self._name: str = getattr(value, "__name__", type(value).__name__)
-            self._awaits = any(map(inspect.iscoroutinefunction, (value, type(value).__call__)))
 
-    def _call(self, batch: Any, seed: int) -> Any:
+class Step:
+    """A stage at work in one pipeline."""
+
+    def __init__(self, stage: Stage, name: str | None = None) -> None:
+        self._stage, fn = stage, stage.fn
+        self.name: str = name or getattr(fn, "__name__", type(fn).__name__)
+        self.awaits = any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))
+        self.concurrency = stage.concurrency
+
+    def call(self, batch: Any, key: int, number: int) -> Any:
         try:
-            if self.rng:
-                return self.fn(batch, torch.Generator().manual_seed(seed))
-            return self.fn(batch)
+            if self._stage.rng:
+                return self._stage.fn(batch, torch.Generator().manual_seed(derive(key, number)))
+            return self._stage.fn(batch)
         except (StopIteration, StopAsyncIteration) as error:
             # Passed on as it is, this would end the epoch early without a word.
-            raise RuntimeError(f"The stage {self._name} raised {type(error).__name__}.") from error
+            raise RuntimeError(f"The stage {self.name} raised {type(error).__name__}.") from error
 
-    def _checked(self, result: Any) -> Any:
+    def checked(self, result: Any) -> Any:
         if result is None:
-            raise TypeError(f"The stage {self._name} returned None. It must return the batch.")
+            raise TypeError(f"The stage {self.name} returned None. It must return the batch.")
         if inspect.iscoroutine(result):
             result.close()
             raise TypeError(
-                f"The stage {self._name} returned a coroutine. Declare it with `async def` and "
+                f"The stage {self.name} returned a coroutine. Declare it with `async def` and "
                 "await the result, or bind arguments with functools.partial."
             )
         return result

@@ -1,9 +1,10 @@
-"""The orders that need no state: uniform draws, and a keyed permutation for epochs."""
+"""The orders that need no state: uniform, by age, and a keyed permutation for epochs."""
 
 import numpy as np
 
 from rbpipe.native import derive, kernel, random_fraction, scramble
-from rbpipe.timeline import HEAD, TAIL, count_held
+from rbpipe.sampling.plans import Request
+from rbpipe.timeline import HEAD, TAIL, Timeline, count_held
 
 _ROUNDS = 6
 _LEAST_BITS = 8  # on fewer, a Feistel network reaches some orders far more often than others
@@ -55,19 +56,16 @@ def permute(key: int, size: int, values: np.ndarray) -> None:
 
 
 @kernel
-def draw_epoch(
+def _in_epoch(
     clock: np.ndarray,
-    span: np.ndarray,
+    firsts: np.ndarray,
+    ends: np.ndarray,
     id_step: int,
     key: int,
     shuffle: bool,
     picks: np.ndarray,
 ) -> int:
-    """Turn places in an epoch into anchors. Those still held come first; returns their count.
-
-    ``span`` lists the epoch's anchors as runs: each one's first row id, and their running count.
-    """
-    firsts, ends = span[0], span[1]
+    """Turn places in an epoch into anchors. Those still held come first; returns their count."""
     for i, pick in enumerate(picks):
         picks[i] = pick if pick < ends[-1] else pick % ends[-1]
     if shuffle:
@@ -80,3 +78,34 @@ def draw_epoch(
         picks[held] = row
         held += clock[stream, TAIL] * len(clock) <= row < clock[stream, HEAD] * len(clock)
     return held
+
+
+def in_epoch(timeline: Timeline, request: Request) -> np.ndarray:
+    """The anchors of a request's part of its epoch, less those that are overwritten by now."""
+    key, _, anchors, window, order, start, stride = request
+    assert order is not None
+    step = timeline.streams * (1 if order.overlap else window)
+    ids = np.arange(start, start + anchors * stride, stride)
+    return ids[: _in_epoch(timeline.clock, order.firsts, order.ends, step, key, order.shuffle, ids)]
+
+
+@kernel
+def by_age(clock: np.ndarray, ranks: np.ndarray, ids: np.ndarray) -> bool:
+    """Fill ``ids`` with the rows of these ranks. False if one is out of range."""
+    total, held = count_held(clock), clock[:, HEAD] - clock[:, TAIL]
+    # Counted from the newest, the rows come in bands of ages that the same streams reach.
+    streams = np.argsort(held, kind="mergesort")
+    depths = held[streams]
+    ends = np.cumsum(depths) + depths * np.arange(len(clock) - 1, -1, -1)
+    for i, rank in enumerate(ranks):
+        if not -total <= rank < total:
+            return False
+        age = -1 - rank if rank < 0 else total - 1 - rank
+        if len(clock) == 1:
+            ids[i] = clock[0, HEAD] - 1 - age
+            continue
+        band = np.searchsorted(ends, age, side="right")
+        age, turn = divmod(age - (ends[band - 1] if band else 0), len(clock) - band)
+        stream, age = streams[len(clock) - 1 - turn], age + (depths[band - 1] if band else 0)
+        ids[i] = (clock[stream, HEAD] - 1 - age) * len(clock) + stream
+    return True

@@ -1,21 +1,14 @@
-"""The samplers that users choose from. Each is a setting of an order and a window."""
+"""The samplers that users choose from, and the class that their own derive from."""
 
-import functools
-import struct
+import copy
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+
 from rbpipe.arguments import Key, KeyLike, amount, flag, optional_count, optional_key
-from rbpipe.atomic import Change, atomically
+from rbpipe.sampling.exponents import Exponents
+from rbpipe.sampling.rows import Rows
 from rbpipe.settings import Settable, Setting, Use
-from rbpipe.storage.arena import Arena
-from rbpipe.storage.counters import ALPHA, BETA
-
-_FLOAT, _BITS = struct.Struct("d"), struct.Struct("q")
-
-
-@functools.lru_cache(maxsize=16)
-def _as_float(bits: int) -> float:
-    return float(_FLOAT.unpack(_BITS.pack(bits))[0])
 
 
 def _layout(name: str, value: str) -> str:
@@ -24,10 +17,18 @@ def _layout(name: str, value: str) -> str:
     return value
 
 
-_OF_EPOCHS = dict.fromkeys(("drop_last", "shuffle"), Setting(flag))
+_OF_EPOCHS = {"drop_last": Setting(flag), "shuffle": Setting(flag, Use.SHARDS)}
 
 
 class Sampler(Settable):
+    """Chooses the rows of each batch. Subclass it, or a sampler without epochs, and write ``draw``.
+
+    Example:
+        >>> class Recent(Sampler):
+        ...     def draw(self, rows, count, rng):
+        ...         return rows.ids(-1 - rng.integers(min(len(rows), 1000), size=count))
+    """
+
     _SETTINGS: ClassVar[dict[str, Setting]] = dict.fromkeys(
         ("exhausts", "drop_last", "shuffle", "overlap"), Setting(flag, Use.NONE)
     )
@@ -36,24 +37,25 @@ class Sampler(Settable):
     shuffle = True
     overlap = True
 
-    @property
-    def _slices(self) -> "Slicing | None":
-        return None
+    def draw(self, rows: Rows, count: int, rng: np.random.Generator) -> Any:
+        """``count`` row ids, or ``(ids, weights)``. For slices, the ids of their first steps.
 
-    def _check(self) -> None:
-        """Raise if the settings do not go together."""
-        if callable(getattr(self, "sample", None)):
-            raise TypeError(
-                f"{type(self).__name__}.sample would never be called. To choose rows yourself, "
-                "subclass rbpipe.Sampler and override draw(rows, count, rng)."
-            )
+        ``rng`` is seeded for this batch. Take all random numbers from it, or from ``rows``.
+        """
+        raise NotImplementedError
 
-    def _signature(self) -> list[Any]:
-        """What a saved position depends on."""
-        slices = self._slices and [self._slices.num_slices, self._slices.slice_len]
-        strict = self._slices and self._slices.strict_length
-        order = [self.exhausts, self.drop_last, self.shuffle, self.overlap]
-        return [*order, isinstance(self, PrioritizedSampler), slices, strict]
+    def added(self, rows: Rows, ids: np.ndarray) -> None:
+        """These rows have been written since the sampler was last used."""
+
+    def removed(self, rows: Rows, ids: np.ndarray) -> None:
+        """These rows, of which ``added`` has told, have gone. This is called first."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint should keep: arrays, tensors, numbers, strings and containers."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -61,6 +63,9 @@ class Sampler(Settable):
 
 class RandomSampler(Sampler):
     """Uniform over the rows held, with replacement and without end."""
+
+    def draw(self, rows: Rows, count: int, rng: np.random.Generator) -> Any:
+        return rows.random_ids(count)
 
 
 class SamplerWithoutReplacement(Sampler):
@@ -71,7 +76,7 @@ class SamplerWithoutReplacement(Sampler):
         shuffle: Use a new random order for each epoch. Otherwise, oldest first.
     """
 
-    _SETTINGS: ClassVar = Sampler._SETTINGS | _OF_EPOCHS
+    _SETTINGS: ClassVar = _OF_EPOCHS
     exhausts = True
 
     def __init__(self, drop_last: bool = False, shuffle: bool = True) -> None:
@@ -89,7 +94,7 @@ class PrioritizedSampler(Sampler):
         eps: Keeps a row with priority 0 in play.
     """
 
-    _SETTINGS: ClassVar = Sampler._SETTINGS | {"max_capacity": Setting(optional_count, Use.ROWS)}
+    _SETTINGS: ClassVar = {"max_capacity": Setting(optional_count, Use.ROWS)}
 
     def __init__(
         self,
@@ -100,10 +105,14 @@ class PrioritizedSampler(Sampler):
     ) -> None:
         self.max_capacity = max_capacity
         self._eps = amount("eps", eps)
-        # The exponents live among the buffer's counters, so that all its processes agree on them.
-        self._arena: Arena | None = None
-        self._bits: Any = {}
+        self.exponents = Exponents()
         self.alpha, self.beta = alpha, beta
+
+    def draw(self, rows: Rows, count: int, rng: np.random.Generator) -> Any:
+        return rows.weighted_ids(count, self.beta)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "exponents": copy.copy(self.exponents)}  # a copy serves no buffer
 
     @property
     def eps(self) -> float:
@@ -111,45 +120,19 @@ class PrioritizedSampler(Sampler):
 
     @property
     def alpha(self) -> float:
-        return _as_float(self._bits[ALPHA])
+        return self.exponents.get("alpha")
 
     @alpha.setter
     def alpha(self, value: float) -> None:
-        self._set_exponents({ALPHA: amount("alpha", value, most=7)})
+        self.exponents.set(alpha=amount("alpha", value, most=7))
 
     @property
     def beta(self) -> float:
-        return _as_float(self._bits[BETA])
+        return self.exponents.get("beta")
 
     @beta.setter
     def beta(self, value: float) -> None:
-        self._set_exponents({BETA: amount("beta", value)})
-
-    def _set_exponents(self, values: dict[int, float]) -> None:
-        def prepare(change: Change) -> None:
-            if self._arena is not None:
-                self._arena.announce(change)
-            self._put_exponents(change, values)
-
-        if self._arena is None:
-            atomically(prepare)
-        else:
-            self._arena.lock.hold(atomically, prepare)
-
-    def _put_exponents(self, change: Change, values: dict[int, float]) -> None:
-        for counter, value in values.items():
-            change.put(self._bits, counter, _BITS.unpack(_FLOAT.pack(value))[0])
-
-    def _attach(self, arena: Arena, fresh: bool) -> None:
-        if fresh:
-            if self._arena is not None:
-                raise ValueError("This sampler serves another buffer. Create one for each.")
-            arena.counters[ALPHA], arena.counters[BETA] = self._bits[ALPHA], self._bits[BETA]
-        self._arena, self._bits = arena, arena.counters
-
-    def __getstate__(self) -> dict[str, Any]:
-        bits = {counter: self._bits[counter] for counter in (ALPHA, BETA)}
-        return {**super().__getstate__(), "_arena": None, "_bits": bits}
+        self.exponents.set(beta=amount("beta", value))
 
 
 _SIZES = ("num_slices", "slice_len")
@@ -159,7 +142,6 @@ class Slicing(Sampler):
     """The settings of every slice sampler, which ``SliceSampler`` describes."""
 
     _SETTINGS: ClassVar = {
-        **Sampler._SETTINGS,
         **dict.fromkeys(_SIZES, Setting(optional_count)),
         **dict.fromkeys(
             ("traj_key", "end_key", "truncated_key", "init_key"), Setting(optional_key, Use.ROWS)
@@ -201,22 +183,8 @@ class Slicing(Sampler):
         else:
             super()._set(name, value)
 
-    @property
-    def _slices(self) -> "Slicing":
-        return self
-
-    def _window(self, batch_size: int) -> int:
-        """The slice length for a batch of that many steps."""
-        given = self.slice_len or self.num_slices
-        if given is None:
-            raise ValueError("Set the sampler's num_slices or slice_len; both are None.")
-        if batch_size % given:
-            name = "slice_len" if self.slice_len else "num_slices"
-            raise ValueError(
-                f"The batch size counts steps, so {name}={given} must divide it, and it is "
-                f"{batch_size}. Use {batch_size + -batch_size % given}, for instance."
-            )
-        return self.slice_len or batch_size // given
+    def draw(self, rows: Rows, count: int, rng: np.random.Generator) -> Any:
+        return rows.weighted_ids(count)[0]
 
 
 class SliceSampler(Slicing):
@@ -252,7 +220,7 @@ class SliceSamplerWithoutReplacement(SliceSampler):
         **slices: The arguments of ``SliceSampler``.
     """
 
-    _SETTINGS: ClassVar = Slicing._SETTINGS | _OF_EPOCHS | {"overlap": Setting(flag, Use.SHARDS)}
+    _SETTINGS: ClassVar = _OF_EPOCHS | {"overlap": Setting(flag, Use.SHARDS)}
     exhausts = True
 
     def __init__(
@@ -260,15 +228,7 @@ class SliceSamplerWithoutReplacement(SliceSampler):
     ) -> None:
         super().__init__(**slices)
         self.drop_last, self.shuffle, self.overlap = drop_last, shuffle, overlap
-        self._check()
-
-    def _check(self) -> None:
-        super()._check()
-        if not self.overlap and self.strict_length:
-            raise ValueError(
-                "overlap=False needs strict_length=False: otherwise the last steps of most "
-                "episodes would never be sampled."
-            )
+        _check_overlap(self)
 
 
 class PrioritizedSliceSampler(PrioritizedSampler, Slicing):
@@ -277,8 +237,6 @@ class PrioritizedSliceSampler(PrioritizedSampler, Slicing):
     Args:
         **slices: The arguments of ``SliceSampler``. The others are ``PrioritizedSampler``'s.
     """
-
-    _SETTINGS: ClassVar = PrioritizedSampler._SETTINGS | Slicing._SETTINGS
 
     def __init__(
         self,
@@ -290,3 +248,71 @@ class PrioritizedSliceSampler(PrioritizedSampler, Slicing):
     ) -> None:
         PrioritizedSampler.__init__(self, max_capacity, alpha, beta, eps)
         Slicing.__init__(self, **slices)
+
+
+def slicing(sampler: Sampler) -> Slicing | None:
+    return sampler if isinstance(sampler, Slicing) else None
+
+
+def slice_length(slices: Slicing, batch_size: int) -> int:
+    given = slices.slice_len or slices.num_slices
+    if given is None:
+        raise ValueError("Set the sampler's num_slices or slice_len; both are None.")
+    if batch_size % given:
+        name = "slice_len" if slices.slice_len else "num_slices"
+        raise ValueError(
+            f"The batch size counts steps, so {name}={given} must divide it, and it is "
+            f"{batch_size}. Use {batch_size + -batch_size % given}, for instance."
+        )
+    return slices.slice_len or batch_size // given
+
+
+def is_own_code(sampler: Sampler, method: str) -> bool:
+    """Whether a user has written this method."""
+    return getattr(getattr(sampler, method), "__module__", None) != __name__
+
+
+def signature(sampler: Sampler) -> dict[str, Any]:
+    """What a saved position depends on."""
+    slices = slicing(sampler)
+    return {
+        **{
+            name: getattr(sampler, name) for name in ("exhausts", "drop_last", "shuffle", "overlap")
+        },
+        "prioritized": isinstance(sampler, PrioritizedSampler),
+        "slices": slices
+        and {
+            "count": slices.num_slices,
+            "length": slices.slice_len,
+            "strict": slices.strict_length,
+        },
+        "draw": type(sampler).__name__ if is_own_code(sampler, "draw") else None,
+    }
+
+
+def _check_overlap(sampler: Sampler) -> None:
+    if isinstance(sampler, Slicing) and not sampler.overlap and sampler.strict_length:
+        raise ValueError(
+            "overlap=False needs strict_length=False: otherwise the last steps of most episodes "
+            "would never be sampled."
+        )
+
+
+def check(sampler: Sampler) -> None:
+    """Raise if its settings do not go together, or if it has a method that would not be called."""
+    name = type(sampler).__name__
+    _check_overlap(sampler)
+    if callable(getattr(sampler, "sample", None)):
+        raise TypeError(
+            f"{name}.sample would never be called. To choose rows yourself, override "
+            "draw(rows, count, rng)."
+        )
+    if sampler.exhausts and is_own_code(sampler, "draw"):
+        raise TypeError(
+            f"{name}.draw would never be called, since an epoch's order is fixed when it begins. "
+            "Subclass Sampler or SliceSampler, and give the loader batches_per_epoch."
+        )
+    if not sampler.exhausts and getattr(sampler.draw, "__func__", None) is Sampler.draw:
+        raise TypeError(f"{name} needs a method draw(rows, count, rng).")
+    if is_own_code(sampler, "state_dict") != is_own_code(sampler, "load_state_dict"):
+        raise TypeError(f"{name} needs both state_dict and load_state_dict, or neither.")

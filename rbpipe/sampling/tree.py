@@ -262,8 +262,11 @@ def _draw(
 class Tree:
     """Reads the tree, and prepares changes to it. The caller holds the arena's lock."""
 
-    def __init__(self, directory: Directory, timeline: Timeline, eps: float, padded: bool) -> None:
-        self._timeline = timeline
+    def __init__(
+        self, directory: Directory, timeline: Timeline, eps: float | None, padded: bool
+    ) -> None:
+        """Without an ``eps`` there are no priorities, and all legal anchors weigh the same."""
+        self._timeline, self.has_priorities = timeline, eps is not None
         slots, starts = timeline.streams * timeline.length, [0]
         size = slots
         while size > 1 or len(starts) == 1:
@@ -277,9 +280,10 @@ class Tree:
         legal = directory.array("tree_legal", (slots,), np.bool_)
         self._state = (self._nodes, self._low, legal, self._levels, self._settings)
         self._rows = (timeline.edges, timeline.clock, timeline.length)
+        self._for_draws = (self._nodes, self._low, self._levels, *self._rows[1:])
         if fresh:
             self._low[:] = np.inf
-            self._settings[:] = 0, eps, 1, padded
+            self._settings[:] = 0, eps or 0.0, 1, padded
 
     @property
     def mass(self) -> float:
@@ -325,11 +329,6 @@ class Tree:
     def priorities(self, ids: np.ndarray) -> np.ndarray:
         return self._nodes[HIGH, self._timeline.slots_of(ids)]
 
-    def draw(
-        self, key: int, position: int, count: int, beta: float
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Row ids and their importance weights; no ids if no row has any mass."""
-        ids, weights = np.empty(count, np.int64), np.empty(count, np.float32)
-        tree = (self._nodes, self._low, self._levels)
-        found = _draw(*tree, *self._rows[1:], key, position, beta, ids, weights)
-        return ids if found else ids[:0], weights
+    def draw(self, key: int, position: int, beta: float, ids: Any, weights: Any) -> bool:
+        """Fill in row ids and their importance weights. False if no row has any mass."""
+        return _draw(*self._for_draws, key, position, beta, ids, weights)

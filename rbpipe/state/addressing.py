@@ -1,33 +1,16 @@
 """Reading which streams, slots or rows a call means, and the priorities that go with them."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
-from rbpipe.batch import BUFFER_ID, PADDING, ROW_ID, Batch
+from rbpipe.batch import BUFFER_ID, PADDING, ROW_ID, Batch, RowList
 from rbpipe.sampling.tree import LARGEST_PRIORITY, first_invalid
-from rbpipe.schema import Shape
+from rbpipe.schema import Schema, Shape
 from rbpipe.timeline import Timeline
-from rbpipe.values import dense
-
-
-def _on_host(values: Any) -> np.ndarray:
-    if not isinstance(values, torch.Tensor):
-        return np.asarray(values)
-    if type(values) is not torch.Tensor or not values.data_ptr():
-        values = dense(("The argument",), values)
-    if values.dtype is torch.bfloat16:
-        values = values.float()
-    return values.numpy(force=values.requires_grad or not values.is_cpu)
-
-
-def integers(values: Any, what: str) -> np.ndarray:
-    array = _on_host(values)
-    if array.dtype.kind not in "iu" and array.size:
-        raise TypeError(f"{what} must be integers, not {array.dtype}.")
-    return array.astype(np.int64, copy=False)
+from rbpipe.values import integers, on_host
 
 
 def row_ids(batch: Any, row_dims: Shape = ()) -> np.ndarray:
@@ -52,7 +35,7 @@ def own_row_ids(batch: Any, row_dims: Shape) -> np.ndarray:
 
 def priorities_for(priority: Any, shape: Shape, row_dims: Shape = ()) -> np.ndarray:
     """One checked priority for each row. Over a row's own batch dimensions, the largest counts."""
-    values, count = _on_host(priority), math.prod(shape)
+    values, count = on_host(priority), math.prod(shape)
     if values.dtype != np.float32:
         values = values.astype(np.float64, casting="same_kind")
     given, values = values.shape, values.ravel()
@@ -80,6 +63,17 @@ def first_steps_if_per_slice(rows: np.ndarray, priority: Any) -> np.ndarray:
     """For ``[slices, time]`` rows with one priority a slice, each slice's first step."""
     per_slice = rows.ndim == 2 and np.ndim(priority) == 1 and len(priority) == len(rows)
     return rows[:, 0] if per_slice else rows
+
+
+def addressed_priorities(
+    target: Any, priority: Any, schema: Schema, sliced: bool
+) -> tuple[np.ndarray, bool, np.ndarray]:
+    """The rows that ``update_priority`` means, whether by id or else by slot, and their values."""
+    row_dims, by_id = schema.nodes.get((), ()), isinstance(target, (Batch, RowList, Mapping))
+    rows = own_row_ids(target, row_dims) if by_id else integers(target, "Slots")
+    if sliced:
+        rows = first_steps_if_per_slice(rows, priority)
+    return rows.ravel(), by_id, priorities_for(priority, rows.shape, row_dims)
 
 
 def ids_in_slots(timeline: Timeline, slots: Any) -> tuple[np.ndarray, Shape | None]:
@@ -131,7 +125,7 @@ def choose_streams(
         )
     if mask is None:
         return total, streams, np.arange(len(streams))
-    flags = _on_host(mask)
+    flags = on_host(mask)
     if flags.dtype != bool or flags.size != len(streams):
         raise ValueError(
             f"mask needs {len(streams)} booleans, one a stream, and is {flags.dtype} of shape "

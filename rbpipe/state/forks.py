@@ -7,12 +7,12 @@ import weakref
 from typing import Any
 
 _watched: weakref.WeakSet[Any] = weakref.WeakSet()
-_locked: dict[int, list[tuple[Any, Any]]] = {}  # by the thread that is forking
+_locked: dict[int, list[Any]] = {}  # by the thread that is forking
 
 
-def watch(contents: Any) -> None:
+def watch(store: Any) -> None:
     _register()
-    _watched.add(contents)
+    _watched.add(store)
 
 
 @functools.cache
@@ -26,14 +26,10 @@ def _register() -> None:
 
 def _lock_all() -> None:
     locked = _locked[threading.get_ident()] = []
-    for contents in sorted(_watched, key=id):
-        arena = contents.arena
-        arena.before_fork()
-        locked.append((contents, arena))
+    for store in sorted(_watched, key=lambda store: store.identity):
+        locked.append(store.before_fork())
 
 
 def _unlock_all(in_child: bool) -> None:
-    for contents, arena in _locked.pop(threading.get_ident(), []):
-        arena.after_fork(in_child)
-        if in_child:
-            contents.after_fork()
+    for after_fork in _locked.pop(threading.get_ident(), []):
+        after_fork(in_child)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from rbpipe.arguments import count, optional_amount
 from rbpipe.atomic import Change
 from rbpipe.settings import Settable, Setting, Use
-from rbpipe.storage.counters import LARGEST_BATCH, LARGEST_WRITE, SAMPLED, WRITTEN
+from rbpipe.storage.counters import COUNTERS, LARGEST_BATCH, LARGEST_WRITE, SAMPLED, WRITTEN
 from rbpipe.threads import Bell
 
 _FIRST_POLL, _LONGEST_POLL = 1e-4, 5e-3
@@ -61,53 +61,66 @@ class RateLimiter(Settable):
         if (samples_per_insert is None) != (tolerance is None):
             raise ValueError("Give samples_per_insert and tolerance together, or neither.")
 
-    def __repr__(self) -> str:
-        settings = (f"{name}={getattr(self, name)}" for name in self._SETTINGS)
-        return f"RateLimiter({', '.join(settings)})"
 
-    def _check_capacity(self, capacity: int) -> None:
-        if self.min_size > capacity:
-            raise ValueError(
-                f"min_size={self.min_size} can never be reached, since the storage holds "
-                f"{capacity} rows. Lower it, or raise max_size."
-            )
+def check_capacity(limiter: RateLimiter | None, capacity: int) -> None:
+    if limiter is not None and limiter.min_size > capacity:
+        raise ValueError(
+            f"min_size={limiter.min_size} can never be reached, since the storage holds "
+            f"{capacity} rows. Lower it, or raise max_size."
+        )
 
-    def _check_sizes(self, counters: Any, write: int = 1, batch: int = 1) -> None:
+
+class Ledger:
+    """A limiter's verdicts on some counters."""
+
+    def __init__(self, limiter: RateLimiter, counters: Any = None) -> None:
+        self.limiter, self._counters = limiter, [0] * COUNTERS if counters is None else counters
+
+    def totals(self) -> dict[str, int]:
+        return {"written": self._counters[WRITTEN], "sampled": self._counters[SAMPLED]}
+
+    def count(self, written: int, sampled: int) -> None:
+        """For a ledger with counters of its own."""
+        self._counters[WRITTEN] += written
+        self._counters[SAMPLED] += sampled
+
+    def check_sizes(self, write: int = 1, batch: int = 1) -> None:
         """Both sides can be stuck at once only if one step of each spans the whole band."""
-        if self.samples_per_insert is None:
+        ratio, tolerance = self.limiter.samples_per_insert, self.limiter.tolerance
+        if ratio is None:
             return
-        if self.tolerance is None:
+        if tolerance is None:
             raise ValueError("The limiter has a samples_per_insert, so set its tolerance too.")
+        counters = self._counters
         write, batch = max(write, counters[LARGEST_WRITE]), max(batch, counters[LARGEST_BATCH])
-        needed = (write * self.samples_per_insert + batch) / 2
-        if needed > self.tolerance:
+        if (needed := (write * ratio + batch) / 2) > tolerance:
             raise ValueError(
-                f"With tolerance={self.tolerance:g}, a write of {write} rows and a batch of "
-                f"{batch} could wait for each other for ever. Raise it to {needed:g}, or make them "
-                "smaller."
+                f"With tolerance={tolerance:g}, a write of {write} rows and a batch of {batch} "
+                f"could wait for each other for ever. Raise it to {needed:g}, or make them smaller."
             )
         counters[LARGEST_WRITE], counters[LARGEST_BATCH] = write, batch
 
-    def _surplus(self, counters: Any, writing: int = 0, sampling: int = 0) -> float:
-        if self.samples_per_insert is None:
+    def _surplus(self, writing: int = 0, sampling: int = 0) -> float:
+        limiter, counters = self.limiter, self._counters
+        if limiter.samples_per_insert is None:
             return 0
-        owed = self.samples_per_insert * (counters[WRITTEN] + writing - self.min_size)
+        owed = limiter.samples_per_insert * (counters[WRITTEN] + writing - limiter.min_size)
         return float(owed - counters[SAMPLED] - sampling)
 
-    def _may_write(self, counters: Any, held: int, rows: int) -> bool:
-        if held < self.min_size:
+    def may_write(self, held: int, rows: int) -> bool:
+        if held < self.limiter.min_size:
             return True
-        self._check_sizes(counters, write=rows)
-        return self._surplus(counters, writing=rows) <= (self.tolerance or 0)
+        self.check_sizes(write=rows)
+        return self._surplus(writing=rows) <= (self.limiter.tolerance or 0)
 
-    def _holds_back_writers(self, counters: Any, held: int) -> bool:
-        return not self._may_write(counters, held, max(counters[LARGEST_WRITE], 1))
+    def holds_back_writers(self, held: int) -> bool:
+        return not self.may_write(held, max(self._counters[LARGEST_WRITE], 1))
 
-    def _may_sample(self, counters: Any, held: int, rows: int) -> bool:
-        if held < self.min_size or not rows:
-            return held >= self.min_size
-        self._check_sizes(counters, batch=rows)
-        return self._surplus(counters, sampling=rows) >= -(self.tolerance or 0)
+    def may_sample(self, held: int, rows: int) -> bool:
+        if held < self.limiter.min_size or not rows:
+            return held >= self.limiter.min_size
+        self.check_sizes(batch=rows)
+        return self._surplus(sampling=rows) >= -(self.limiter.tolerance or 0)
 
 
 class Waiters:
@@ -119,11 +132,11 @@ class Waiters:
 
     def __init__(self, polls: bool) -> None:
         self._polls = polls
-        self._bells: set[Bell] = set()
+        self.bells: set[Bell] = set()
 
     @property
     def count(self) -> int:
-        return len(self._bells)
+        return len(self.bells)
 
     def wait(self, attempt: Callable[[], Any], deadline: float | None, what: str) -> Any:
         """Call ``attempt`` after each change, until it returns something other than None."""
@@ -131,7 +144,7 @@ class Waiters:
             return result
         pause, bell = _FIRST_POLL, Bell()
         try:
-            self._bells.add(bell)
+            self.bells.add(bell)
             while True:
                 bell.reset()
                 if (result := attempt()) is not None:
@@ -142,14 +155,11 @@ class Waiters:
                 bell.wait(min(pause, left or pause) if self._polls else left)
                 pause = min(2 * pause, _LONGEST_POLL)
         finally:
-            self._bells.discard(bell)
+            self.bells.discard(bell)
 
     def wake(self, change: Change) -> None:
-        for bell in self._bells.copy():
+        for bell in self.bells.copy():
             change.call(bell.ring, None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Waiters, (self._polls,)
 
 
 def deadline_after(timeout: float | None) -> float | None:

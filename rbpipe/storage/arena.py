@@ -9,6 +9,7 @@ import tempfile
 import warnings
 import weakref
 from multiprocessing import context, reduction
+from operator import setitem
 from pathlib import Path
 from typing import IO, Any
 
@@ -206,16 +207,18 @@ class Arena:
 
     def announce(self, change: Change, to_rows: bool = False) -> None:
         """Begin each change with this, so that a copy never trusts what it read meanwhile."""
-        self.guard(change)
+        if self.shared:
+            self.guard(change)
         if self._original is not None:
             self._diverge()
         counters = self.counters
-        versions = counters[VERSION] + 1, counters[ROW_VERSION] + to_rows
-        change.put(counters, VERSION, versions[0])
-        if to_rows:
-            change.put(counters, ROW_VERSION, versions[1])
-        for beacon in self._beacons.values():
-            change.put(beacon, ..., versions)
+        version, row_version = counters[VERSION] + 1, counters[ROW_VERSION] + to_rows
+        change += (
+            (setitem, counters, VERSION, version),
+            (setitem, counters, ROW_VERSION, row_version),
+        )
+        for beacon in self._beacons.values() if self._beacons else ():
+            change.put(beacon, ..., (version, row_version))
 
     @property
     def is_copy(self) -> bool:

@@ -4,12 +4,28 @@ A record is one row's fields side by side, so that reading a row costs one run o
 rather than one for each field.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rbpipe.episodes import BYTES, COLUMN, OFFSET, mark_after_ends, mark_new_trajectories
-from rbpipe.native import address_of, inlined, kernel, long_kernel, memcpy, prefetch
+from rbpipe.episodes import (
+    BYTES,
+    COLUMN,
+    OFFSET,
+    ends_episode,
+    mark_after_ends,
+    mark_new_trajectories,
+)
+from rbpipe.native import (
+    address_of,
+    inlined,
+    kernel,
+    long_kernel,
+    memcmp,
+    memcpy,
+    memzero,
+    prefetch,
+)
 from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, evict, ring_places
 
 _TILE_BYTES = 1 << 16
@@ -18,10 +34,21 @@ _ROWS_AT_ONCE = 4
 _NEIGHBOURS = np.arange(_ROWS_AT_ONCE)
 _PREFETCH_BYTES = 512
 
-# Columns of a gather's moves: which row of `cells` to follow, where the bytes are in a record and
-# in a spill entry (or -1), how many they are, which target they go to, where in it, and how far
-# apart they land.
-SELECTOR, RECORD_AT, SPILL_AT, SIZE, TARGET, TARGET_AT, TARGET_STEP = range(7)
+
+class Move(NamedTuple):
+    """One copy that a gather makes for each row."""
+
+    line: int  # of the trail, which says what cell to copy from
+    record_at: int  # where the bytes are in a record
+    spill_at: int  # for a twin, where they are in a spill entry, if not in the next record; else -1
+    zeros: bool  # whether the line can say to read zeros
+    size: int
+    target: int  # which leaf they go to
+    target_at: int  # where in its row
+    target_step: int  # the size of its row
+
+
+LINE, RECORD_AT, SPILL_AT, ZEROS, SIZE, TARGET, TARGET_AT, TARGET_STEP = range(len(Move._fields))
 
 
 @inlined
@@ -54,15 +81,15 @@ def _copy_each(
 
 
 @inlined
-def _edge_from_records(
-    records: np.ndarray, rule: np.ndarray, before: int, cell: int, edge: np.ndarray, places: Any
-) -> None:
-    """Mark ``edge[0]`` if the row in ``cell`` opens an episode. ``places`` is scratch space."""
-    base, width = address_of(records), records.shape[1]
+def _opens(base: int, width: int, rule: np.ndarray, before: int, cell: int, places: Any) -> bool:
+    """Whether the record in ``cell`` opens an episode. ``places`` is scratch space."""
+    earlier, at, size = base + before * width, rule[0, OFFSET], rule[0, BYTES]
+    opens = size > 0 and memcmp(earlier + at, base + cell * width + at, size) != 0
     for line in range(len(rule)):
-        places[line] = base + before * width + rule[line, OFFSET]
-    mark_after_ends(edge, rule, places)
-    mark_new_trajectories(edge, places[0], base + cell * width + rule[0, OFFSET], rule[0, BYTES])
+        places[line] = earlier + rule[line, OFFSET]
+    for flag in range(1, len(rule)):
+        opens |= ends_episode(rule, places, flag, 0)
+    return opens
 
 
 @inlined
@@ -73,17 +100,14 @@ def _mark_opening_edge(
     rule: np.ndarray,
     stream: int,
     position: int,
+    cell: int,
+    cells: int,
     places: np.ndarray,
 ) -> None:
-    cells = len(records) // len(clock)
-    cell, before = stream * cells + position % cells, stream * cells + (position - 1) % cells
-    if position == clock[stream, HEAD] and clock[stream, CLOSED]:
-        edges[cell] = CUT
-    elif position <= clock[stream, FLOOR]:
-        edges[cell] = FIRST
-    else:
-        edges[cell] = 0
-        _edge_from_records(records, rule, before, cell, edges[cell : cell + 1], places)
+    before = cell - 1 if cell > stream * cells else cell + cells - 1
+    opens = _opens(address_of(records), records.shape[1], rule, before, cell, places)
+    is_cut = position == clock[stream, HEAD] and clock[stream, CLOSED] != 0
+    edges[cell] = CUT if is_cut else FIRST * (opens or position <= clock[stream, FLOOR])
 
 
 @long_kernel
@@ -92,15 +116,13 @@ def mark_edges(
 ) -> None:
     """Work out afresh, from their fields, which of these rows open an episode."""
     cells, places = len(records) // len(clock), np.empty(len(rule), np.int64)
-    edge = np.empty(1, np.uint8)
     for row in ids:
         position, stream = divmod(row, len(clock))
         if clock[stream, FLOOR] < position < clock[stream, HEAD]:
             cell = stream * cells + position % cells
             before = stream * cells + (position - 1) % cells
-            edge[0] = edges[cell] & CUT
-            _edge_from_records(records, rule, before, cell, edge, places)
-            edges[cell] = edge[0]
+            opens = _opens(address_of(records), records.shape[1], rule, before, cell, places)
+            edges[cell] = edges[cell] & CUT | FIRST * opens
 
 
 @kernel
@@ -119,7 +141,7 @@ def append_record(
     evict(clock, stream, 1, length, cells)
     cell = stream * cells + head % cells
     memcpy(address_of(records) + cell * width, address_of(np.frombuffer(record, np.uint8)), width)
-    _mark_opening_edge(records, edges, clock, rule, stream, head, places)
+    _mark_opening_edge(records, edges, clock, rule, stream, head, cell, cells, places)
     clock[stream, HEAD] = head + 1
     clock[stream, CLOSED] = 0
 
@@ -155,7 +177,9 @@ def append_columns(
                         _copy_each(to, width, source, _NEIGHBOURS, size, _ROWS_AT_ONCE, size)
                     else:
                         _copy_each(to, width, source, _NEIGHBOURS, size, few, size)
-            _mark_opening_edge(records, edges, clock, rule, stream, head + done, places)
+            _mark_opening_edge(
+                records, edges, clock, rule, stream, head + done, cell, cells, places
+            )
             if rows > 1:
                 later = edges[cell + 1 : cell + rows]
                 later[:] = 0
@@ -173,52 +197,58 @@ def append_columns(
 def gather(
     records: np.ndarray,
     spill: np.ndarray,
-    cells: np.ndarray,
+    links: np.ndarray,
+    ids: np.ndarray,
+    trail: np.ndarray,
     moves: np.ndarray,
     targets: np.ndarray,
+    streams: int,
+    length: int,
     start: int,
     stop: int,
 ) -> None:
-    """Carry out ``moves`` for rows ``start`` to ``stop``. A negative cell is ``~spill_entry``."""
-    base, width = address_of(records), records.shape[1]
-    tile, reach = max(1, _TILE_BYTES // max(width, 1)), min(width, _PREFETCH_BYTES)
-    offsets = np.empty((len(cells) + 1, min(tile, stop - start)), np.int64)
+    """Carry out ``moves`` for rows ``start`` to ``stop``. The last two targets get slots and ids.
+
+    With an empty ``trail``, there is one line: the rows themselves.
+    """
+    base, width, cells = address_of(records), records.shape[1], len(records) // streams
+    own = np.empty(stop - start, np.int64)
+    ring_places(ids[start:stop], streams, length, own)
+    memcpy(targets[-2] + 8 * start, address_of(own), 8 * len(own))
+    memcpy(targets[-1] + 8 * start, address_of(ids) + 8 * start, 8 * len(own))
+    if cells != length and not trail.size:
+        ring_places(ids[start:stop], streams, cells, own)
+    lines, tile = max(trail.shape[1], 1), max(1, _TILE_BYTES // max(width, 1))
+    reach = min(width * (1 + (len(links) > 0)), _PREFETCH_BYTES)
+    found = np.empty((2 * lines + 1, min(tile, stop - start)), np.int64)
+    offsets = found[lines:]
     for first in range(start, stop, tile):
         count = min(tile, stop - first)
-        for selector in range(len(cells)):
+        for line in range(lines):
             for i in range(count):
-                offsets[selector, i] = at = max(cells[selector, first + i], 0) * width
-                for line in range((base + at) & ~63, base + at + reach, 64):
-                    prefetch(line)
+                cell = trail[0, line, first + i] if trail.size else own[first - start + i]
+                found[line, i] = cell
+                offsets[line, i] = at = max(cell, 0) * width
+                for address in range((base + at) & ~63, base + at + reach, 64):
+                    prefetch(address)
+                if len(links):
+                    prefetch(address_of(links) + 8 * max(cell, 0))
         for m in range(len(moves)):
-            selector, size, step = moves[m, SELECTOR], moves[m, SIZE], moves[m, TARGET_STEP]
+            line, size, step = moves[m, LINE], moves[m, SIZE], moves[m, TARGET_STEP]
             to = targets[moves[m, TARGET]] + moves[m, TARGET_AT] + first * step
-            source, sources = base + moves[m, RECORD_AT], offsets[selector]
+            source, sources = base + moves[m, RECORD_AT], offsets[line]
             if moves[m, SPILL_AT] >= 0:
                 pool, sources = address_of(spill) + moves[m, SPILL_AT] - source, offsets[-1]
                 for i in range(count):
-                    cell = cells[selector, first + i]
-                    sources[i] = cell * width if cell >= 0 else pool + ~cell * spill.shape[1]
+                    cell = max(found[line, i], 0)
+                    is_last = cell + 1 == cells if streams == 1 else (cell + 1) % cells == 0
+                    sources[i] = (cell + 1 - cells * is_last) * width
+                    if links[cell]:
+                        sources[i] = pool + (links[cell] - 1) * spill.shape[1]
             _copy_each(to, step, source, sources, 1, count, size)
-
-
-@long_kernel
-def gather_rows(
-    records: np.ndarray,
-    ids: np.ndarray,
-    streams: int,
-    length: int,
-    moves: np.ndarray,
-    targets: np.ndarray,
-) -> None:
-    """``gather`` for moves that follow the rows themselves, and then slots and ids."""
-    places = np.empty(len(ids), np.int64)
-    ring_places(ids, streams, len(records) // streams, places)
-    gather(records, records, places.reshape(1, -1), moves, targets, 0, len(ids))
-    if len(records) != streams * length:
-        ring_places(ids, streams, length, places)
-    memcpy(targets[-2], address_of(places), 8 * len(ids))
-    memcpy(targets[-1], address_of(ids), 8 * len(ids))
+            for i in range(count if moves[m, ZEROS] else 0):
+                if found[line, i] < 0:
+                    memzero(to + i * step, size)
 
 
 @long_kernel

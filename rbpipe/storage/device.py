@@ -9,6 +9,7 @@ from rbpipe.arguments import Key, spell_bytes
 from rbpipe.atomic import Change
 from rbpipe.schema import Columns
 from rbpipe.storage.arena import Directory
+from rbpipe.storage.copying import Move
 from rbpipe.storage.table import Placement, Table, as_bytes
 from rbpipe.timeline import Runs, ranges
 
@@ -84,13 +85,23 @@ class DeviceTable(Table):
         where = self.upload(self.timeline.cells_of(ids))
         return self.records[:, span].index_select(0, where).cpu().numpy()
 
-    def gather(self, cells: np.ndarray, moves: np.ndarray, leaves: list[Any], nbytes: int) -> None:
+    def gather(
+        self, ids: np.ndarray, trail: Any, moves: np.ndarray, leaves: list[Any], nbytes: int
+    ) -> None:
         self._take_turn()
-        where = self.upload(cells)
-        for selector, offset, _, size, leaf, at, step in moves.tolist():
-            source = self.records[:, offset : offset + size]
-            target = leaves[leaf].view(-1).view(torch.uint8).view(cells.shape[1], step)
-            if size == step:
-                torch.index_select(source, 0, where[selector], out=target)
+        cells = self.timeline.cells_of(ids)[None] if trail is None else trail[0]
+        where = self.upload(
+            np.concatenate([np.maximum(cells, 0), [self.timeline.slots_of(ids), ids]])
+        )
+        leaves[-2].view(-1).copy_(where[-2])
+        leaves[-1].view(-1).copy_(where[-1])
+        for move in map(Move._make, moves.tolist()):
+            source = self.records[:, move.record_at : move.record_at + move.size]
+            rows = leaves[move.target].view(-1).view(torch.uint8).view(len(ids), move.target_step)
+            target = rows[:, move.target_at : move.target_at + move.size]
+            if move.size == move.target_step:
+                torch.index_select(source, 0, where[move.line], out=target)
             else:
-                target[:, at : at + size] = source.index_select(0, where[selector])
+                target[:] = source.index_select(0, where[move.line])
+            if move.zeros:
+                target.masked_fill_(self.upload(cells[move.line, :, None] < 0), 0)

@@ -15,10 +15,10 @@ import xxhash
 from rbpipe.arguments import Key
 from rbpipe.atomic import atomically
 from rbpipe.episodes import EpisodeRule
-from rbpipe.schema import Columns, Rows, Schema, declared_dtypes
+from rbpipe.schema import Columns, Leaves, Schema, declared_dtypes
 from rbpipe.settings import Setting, Use
 from rbpipe.storage.arena import Arena, Directory, map_file
-from rbpipe.storage.kinds import Storage
+from rbpipe.storage.kinds import Storage, given_rows
 from rbpipe.storage.table import Table, as_bytes, describe, record_layout, under_next
 from rbpipe.storage.twins import twin_keys
 from rbpipe.timeline import HEAD, Geometry
@@ -58,7 +58,7 @@ class FrozenWriter:
                 self._finish()
 
     def append(self, rows: Any, cuts: np.ndarray | None = None) -> None:
-        parsed = Rows(rows)
+        parsed = Leaves(rows)
         (count,) = parsed.leading(1)
         ring = self._ring = self._ring or self._lay_out(Schema.infer(parsed, 1, self._dtypes))
         columns, done = ring.encode(self._schema.conform(parsed, (count,))), 0
@@ -155,22 +155,24 @@ def _resolved(name: str, folder: str | Path) -> Path:
 class FrozenStorage(Storage):
     """The rows that a ``FrozenWriter`` left in ``folder``."""
 
-    _SETTINGS: ClassVar = Storage._SETTINGS | {"folder": Setting(_resolved, Use.BUFFER)}
+    _SETTINGS: ClassVar = {"folder": Setting(_resolved, Use.BUFFER)}
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
-        self._meta = json.loads((self.folder / "meta.json").read_bytes())
-        super().__init__(self._meta["geometry"][1])
+        self.meta = json.loads((self.folder / "meta.json").read_bytes())
+        super().__init__(self.meta["geometry"][1])
 
-    def _contents(self, arena: Arena) -> Directory:
-        directory = Directory(arena, dict(self._meta))
-        for name, shape in self._meta["files"].items():
-            path = self.folder / name
-            if path.stat().st_size != math.prod(shape):
-                raise ValueError(f"{path} has the wrong size. Delete {self.folder.parent}.")
-            # The kernels are compiled for writable arrays. Copy-on-write would be charged against
-            # the machine's memory, though, so the bulk stays read-only, with a gather of its own.
-            array = map_file(path, "r" if name in ("records", "spill") else "c", tuple(shape))
-            directory.arrays[name] = array.view(np.int64) if name == "spill_links" else array
-        directory.array("clock", (1, 4), np.int64)[0, HEAD] = self.max_size
-        return directory
+
+@given_rows.register
+def _mapped_rows(storage: FrozenStorage, arena: Arena) -> Directory:
+    directory = Directory(arena, dict(storage.meta))
+    for name, shape in storage.meta["files"].items():
+        path = storage.folder / name
+        if path.stat().st_size != math.prod(shape):
+            raise ValueError(f"{path} has the wrong size. Delete {storage.folder.parent}.")
+        # The kernels are compiled for writable arrays. Copy-on-write would be charged against
+        # the machine's memory, though, so the bulk stays read-only, with a gather of its own.
+        array = map_file(path, "r" if name in ("records", "spill") else "c", tuple(shape))
+        directory.arrays[name] = array.view(np.int64) if name == "spill_links" else array
+    directory.array("clock", (1, 4), np.int64)[0, HEAD] = storage.max_size
+    return directory

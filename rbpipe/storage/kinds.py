@@ -67,39 +67,7 @@ class Storage(Settable):
         self.max_size, self.ndim, self.streams, self.shared = max_size, ndim, streams, shared
         self.share_next = _twins("share_next", share_next)
         self.in_use = False
-        self._check()
-
-    def _check(self) -> None:
-        """Raise if the settings do not go together."""
-        if self.ndim > 2:
-            raise ValueError(f"ndim is 1 for [time] or 2 for [streams, time], not {self.ndim}.")
-        if self.streams is not None and self.ndim == 1:
-            raise ValueError("streams= needs ndim=2, where the data is [streams, time].")
-        if self.streams is not None and self.streams > self.max_size:
-            raise ValueError(
-                f"max_size={self.max_size} leaves no row for each of {self.streams} streams."
-            )
-        if self.device is not None and (self.shared or self.share_next):
-            raise ValueError(
-                "shared and share_next need the rows in RAM. Pass device= to the buffer instead, "
-                "which moves each batch."
-            )
-        for name in ("get", "set"):
-            if callable(getattr(self, name, None)):
-                raise TypeError(
-                    f"{type(self).__name__}.{name} would never be called. Change rows before you "
-                    "write them, or in the buffer's transform."
-                )
-
-    def _arena(self) -> Arena:
-        return Arena()
-
-    def _contents(self, arena: Arena) -> Directory | None:
-        """The rows that the storage comes with, which are then read-only."""
-        return None
-
-    def _table(self, directory: Directory) -> Table:
-        return Table(directory)
+        check(self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.max_size})"
@@ -117,7 +85,7 @@ class LazyTensorStorage(Storage):
         share_next: Store a field and its twin under ``"next"`` once: every such field, or a list.
     """
 
-    _SETTINGS: ClassVar = Storage._SETTINGS | {"device": Setting(_accelerator, Use.BUFFER)}
+    _SETTINGS: ClassVar = {"device": Setting(_accelerator, Use.BUFFER)}
 
     def __init__(
         self,
@@ -132,12 +100,6 @@ class LazyTensorStorage(Storage):
         self.device = _accelerator("device", device)
         super().__init__(max_size, ndim, streams, shared, share_next)
 
-    def _arena(self) -> Arena:
-        return SharedArena(SHARED_MEMORY, on_disk=False) if self.shared else Arena()
-
-    def _table(self, directory: Directory) -> Table:
-        return Table(directory) if self.device is None else DeviceTable(directory, self.device)
-
 
 class LazyMemmapStorage(Storage):
     """Rows in a memory-mapped file, for data larger than RAM.
@@ -150,7 +112,7 @@ class LazyMemmapStorage(Storage):
     The other arguments are those of ``LazyTensorStorage``.
     """
 
-    _SETTINGS: ClassVar = Storage._SETTINGS | {"scratch_dir": Setting(_folder, Use.BUFFER)}
+    _SETTINGS: ClassVar = {"scratch_dir": Setting(_folder, Use.BUFFER)}
 
     def __init__(
         self,
@@ -165,10 +127,6 @@ class LazyMemmapStorage(Storage):
         super().__init__(max_size, ndim, streams, shared, share_next)
         self.scratch_dir = _folder("scratch_dir", scratch_dir)
 
-    def _arena(self) -> Arena:
-        folder = self.scratch_dir
-        return SharedArena(folder, on_disk=True) if self.shared else DiskArena(folder)
-
 
 class ListStorage(Storage):
     """Rows of any shape or type, each kept as a copy. Batches are lists."""
@@ -178,10 +136,47 @@ class ListStorage(Storage):
     def __init__(self, max_size: int) -> None:
         super().__init__(max_size)
 
-    def _check(self) -> None:
-        super()._check()
-        if self.ndim != 1 or self.shared or self.share_next:
-            raise ValueError("ndim, shared and share_next need fields. Use LazyTensorStorage.")
 
-    def _table(self, directory: Directory) -> Table:
-        return ObjectTable(directory)
+def check(storage: Storage) -> None:
+    """Raise if the settings do not go together."""
+    if storage.ndim > 2:
+        raise ValueError(f"ndim is 1 for [time] or 2 for [streams, time], not {storage.ndim}.")
+    if storage.streams is not None and storage.ndim == 1:
+        raise ValueError("streams= needs ndim=2, where the data is [streams, time].")
+    if storage.streams is not None and storage.streams > storage.max_size:
+        raise ValueError(
+            f"max_size={storage.max_size} leaves no row for each of {storage.streams} streams."
+        )
+    if storage.device is not None and (storage.shared or storage.share_next):
+        raise ValueError(
+            "shared and share_next need the rows in RAM. Pass device= to the buffer instead, "
+            "which moves each batch."
+        )
+    for name in ("get", "set"):
+        if callable(getattr(storage, name, None)):
+            raise TypeError(
+                f"{type(storage).__name__}.{name} would never be called. Change rows before you "
+                "write them, or in the buffer's transform."
+            )
+    if storage.holds_objects and (storage.ndim != 1 or storage.shared or storage.share_next):
+        raise ValueError("ndim, shared and share_next need fields. Use LazyTensorStorage.")
+
+
+def new_arena(storage: Storage) -> Arena:
+    if isinstance(storage, LazyMemmapStorage):
+        folder = storage.scratch_dir
+        return SharedArena(folder, on_disk=True) if storage.shared else DiskArena(folder)
+    return SharedArena(SHARED_MEMORY, on_disk=False) if storage.shared else Arena()
+
+
+@functools.singledispatch
+def open_table(storage: Storage, directory: Directory) -> Table:
+    if storage.device is not None:
+        return DeviceTable(directory, storage.device)
+    return ObjectTable(directory) if storage.holds_objects else Table(directory)
+
+
+@functools.singledispatch
+def given_rows(storage: Storage, arena: Arena) -> Directory | None:
+    """The rows that a storage comes with, which are then read-only."""
+    return None

@@ -20,8 +20,8 @@ class _Block:
 
     def _state(self) -> tuple[int, ...]:
         storage = self.storage
-        users = torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
-        return *users, storage.data_ptr(), storage.nbytes()
+        tensors = torch._C._storage_Use_Count(storage._cdata)  # noqa: SLF001
+        return tensors, sys.getrefcount(storage), storage.data_ptr(), storage.nbytes()
 
     def is_idle(self) -> bool:
         """Whether nothing refers to it, and it was neither resized nor moved to shared memory."""

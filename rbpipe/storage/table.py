@@ -19,9 +19,9 @@ from rbpipe.threads import in_background
 from rbpipe.timeline import CUT, FLOOR, HEAD, Geometry, Runs, Timeline, ranges
 from rbpipe.values import addresses
 
-_NO_SPILL = np.zeros((0, 0), np.uint8)
+_NO_SPILL = np.zeros((0, 0), np.uint8), np.zeros(0, np.int64)
+_NO_TRAIL = np.zeros((0, 0, 0), np.int64)
 _BYTES_PER_THREAD = 2 << 20
-THREADED_BYTES = 2 * _BYTES_PER_THREAD
 _SCAN_ROWS = 1 << 16
 
 
@@ -91,6 +91,7 @@ class Table:
         self._spans = self._spans_of(self._host_offsets)
         rule = self.rule.for_kernels(schema, self._host_offsets)
         self._state = self._host, self.timeline.edges, clock, rule
+        self._ring, self.is_frozen = (geometry.streams, geometry.length), "digest" in meta
         self._scratch = np.empty(len(rule), np.int64)
 
     def _elsewhere(self) -> list[Key]:
@@ -120,10 +121,10 @@ class Table:
 
     def append_record(self, change: Change, record: bytes, stream: int) -> int:
         """Add one packed row, and return its slot."""
-        timeline = self.timeline
-        length = timeline.length
-        change.run(copying.append_record, *self._state, self._scratch, record, stream, length)
-        return stream * length + timeline.clock.item(stream, HEAD) % length
+        (records, edges, clock, rule), length = self._state, self.timeline.length
+        kernel, scratch = copying.append_record, self._scratch
+        change.run(kernel, records, edges, clock, rule, scratch, record, stream, length)
+        return stream * length + clock.item(stream, HEAD) % length
 
     def make_room(
         self, change: Change, streams: np.ndarray, sources: np.ndarray, count: int
@@ -140,12 +141,13 @@ class Table:
             afresh = (timeline.clock[streams, FLOOR] == heads) | (kept == timeline.cells)
             heads[afresh] += -(kept - timeline.length) % timeline.length
             timeline.restart(change, streams[afresh], heads[afresh])
-        return Placement(streams, sources, np.array([kept]).repeat(len(streams)), heads)
+        return Placement(streams, sources, np.array((kept,)).repeat(len(streams)), heads)
 
     def append(self, change: Change, columns: Columns, placement: Placement) -> None:
         """Add encoded rows."""
         streams, sources, counts, positions, cuts = placement
-        on_host = [columns[key].cpu() for key in self._host_offsets]
+        on_host = [columns[key] for key in self._host_offsets]
+        on_host = on_host if self.device is None else [column.cpu() for column in on_host]
         change.keep((columns, on_host))
         if self.twins is not None:
             self.twins.spill(change, columns, streams, sources, counts)
@@ -216,8 +218,14 @@ class Table:
         return starts
 
     def read_field(self, key: Key, ids: np.ndarray) -> torch.Tensor:
-        offset, field = self.offsets[key], self.schema.fields[key]
-        return field.from_bytes(self.read_records(ids, slice(offset, offset + field.nbytes)))
+        field, (offset, spill_at) = self.schema.fields[key], self.place_of(key)
+        if self.twins is None or spill_at < 0:
+            return field.from_bytes(self.read_records(ids, slice(offset, offset + field.nbytes)))
+        column = torch.empty((len(ids), *field.shape), dtype=field.dtype, device="cpu")
+        move = copying.Move(0, offset, spill_at, False, field.nbytes, 0, 0, field.nbytes)
+        unused = torch.empty(len(ids), dtype=torch.int64, device="cpu")
+        self.gather(ids, None, np.array([move], np.int64), [column, unused, unused], 0)
+        return column
 
     def read_records(self, ids: np.ndarray, span: slice = slice(None)) -> np.ndarray:
         cells = self.timeline.cells_of(ids)
@@ -225,25 +233,39 @@ class Table:
             return self.records[cells[0] : cells[-1] + 1, span]
         return self.records[cells, span]
 
-    def gather(self, cells: np.ndarray, moves: np.ndarray, leaves: list[Any], nbytes: int) -> None:
-        """Fill ``leaves`` with fields of the rows in ``cells``; see ``copying.gather``."""
-        spill = self.twins.pool if self.twins else _NO_SPILL
-        rows, targets = cells.shape[1], addresses(leaves)
-        shares = min(torch.get_num_threads(), nbytes // _BYTES_PER_THREAD) or 1
+    def place_of(self, key: Key) -> tuple[int, int]:
+        """A field's ``record_at`` and ``spill_at``; see ``copying.Move``."""
+        if key in self.offsets or self.twins is None:
+            return self.offsets[key], -1
+        return self.offsets[key[1:]], self.twins.offsets[key[1:]]
+
+    def gather(
+        self, ids: np.ndarray, trail: Any, moves: np.ndarray, leaves: list[Any], nbytes: int
+    ) -> None:
+        """Fill ``leaves``; see ``copying.gather``."""
+        spill = _NO_SPILL if self.twins is None else (self.twins.pool, self.twins.links)
+        job = (
+            self.records,
+            *spill,
+            ids,
+            _NO_TRAIL if trail is None else trail,
+            moves,
+            addresses(leaves),
+        )
+        if nbytes < 2 * _BYTES_PER_THREAD or torch.get_num_threads() == 1:
+            copying.gather(*job, *self._ring, 0, len(ids))
+            return
+        shares = min(torch.get_num_threads(), nbytes // _BYTES_PER_THREAD)
 
         def fill(share: int, alive: tuple[Any, ...] = tuple(leaves)) -> None:
             # `alive` outlasts this call, even on a thread that nobody waits for after a Ctrl-C.
-            start, stop = rows * share // shares, rows * (share + 1) // shares
-            copying.gather(self.records, spill, cells, moves, targets, start, stop)
+            bounds = len(ids) * share // shares, len(ids) * (share + 1) // shares
+            copying.gather(*job, *self._ring, *bounds)
 
         helpers = [in_background(fill, share) for share in range(1, shares)]
         fill(0)
         for helper in helpers:
             helper.result()
-
-    def gather_rows(self, ids: np.ndarray, moves: np.ndarray, leaves: list[Any]) -> None:
-        targets, timeline = addresses(leaves), self.timeline
-        copying.gather_rows(self.records, ids, timeline.streams, timeline.length, moves, targets)
 
     def kept_ids(self) -> Iterable[np.ndarray]:
         for _, starts, stops in self.timeline.chunks(max(_SCAN_ROWS // self.timeline.streams, 1)):

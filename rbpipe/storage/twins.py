@@ -159,7 +159,7 @@ class Twins:
         self.offsets = dict(zip(keys, (np.cumsum(self._sizes) - self._sizes).tolist(), strict=True))
         directory.array("spill", (0, int(self._sizes.sum())), np.uint8)
         directory.array("spill_free", (1,), np.int64)
-        self._links = directory.array("spill_links", timeline.edges.shape, np.int64)
+        self.links = directory.array("spill_links", timeline.edges.shape, np.int64)
         self._jumped = np.zeros(1, bool)
         self.warned = False
 
@@ -172,7 +172,7 @@ class Twins:
         return self._directory.arrays["spill_free"]
 
     def _state(self) -> tuple[np.ndarray, ...]:
-        return self.pool, self._links, self._free, self._sizes, self._timeline.clock
+        return self.pool, self.links, self._free, self._sizes, self._timeline.clock
 
     def _pointers(self, columns: Columns, *prefix: str) -> np.ndarray:
         return addresses([columns[(*prefix, *key)] for key in self.keys])
@@ -216,18 +216,18 @@ class Twins:
     def successors(self, cells: np.ndarray) -> np.ndarray:
         """Where each row's ``next`` values are: a cell, or ``~entry`` in the pool."""
         found = np.empty_like(cells)
-        _successors(self._links, cells, self._timeline.cells, found)
+        _successors(self.links, cells, self._timeline.cells, found)
         return found
 
     def clear(self, change: Change) -> None:
-        change.put(self._links, np.flatnonzero(self._links), 0)
+        change.put(self.links, np.flatnonzero(self.links), 0)
         change.put(self._free, slice(None), np.append(len(self.pool), np.arange(len(self.pool))))
 
     def repair(self) -> None:
         """Rebuild the free stack, reclaiming the entries of rows that are gone."""
-        timeline, kept = self._timeline, np.zeros(len(self._links), bool)
+        timeline, kept = self._timeline, np.zeros(len(self.links), bool)
         ids = timeline.ids_between(timeline.clock[:, FLOOR], timeline.clock[:, HEAD])
         kept[timeline.cells_of(ids)] = True
-        self._links[~kept] = 0
-        unused = np.setdiff1d(np.arange(len(self.pool)), self._links[self._links > 0] - 1)
+        self.links[~kept] = 0
+        unused = np.setdiff1d(np.arange(len(self.pool)), self.links[self.links > 0] - 1)
         self._free[0], self._free[1 : 1 + len(unused)] = len(unused), unused

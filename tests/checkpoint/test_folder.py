@@ -111,7 +111,7 @@ def edit_manifest(folder, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "Upgrade rbpipe"),
+        ({"version": 3}, "Upgrade rbpipe"),
         ({"format": "other"}, "not an rbpipe checkpoint"),
         ({"parts": {"position": "../../outside"}}, "no part of its folder"),
         ({"parts": None}, "damaged"),
@@ -131,7 +131,7 @@ def test_a_newer_checkpoint_and_other_files_are_not_overwritten(tmp_path):
     (folder / "parts" / "model.safetensors").write_text("mine")
     buffer.dumps(folder)
     assert (folder / "parts" / "model.safetensors").read_text() == "mine"
-    edit_manifest(folder, version=2)
+    edit_manifest(folder, version=3)
     with pytest.raises(CheckpointError, match="Upgrade rbpipe"):
         buffer.dumps(folder)
 

@@ -159,9 +159,10 @@ def write_fixture(folder):
     return buffer
 
 
-def test_format_version_1_opens_whole():
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_each_format_version_opens_whole(version):
     buffer = fixture_buffer()
-    buffer.loads(FIXTURES / "v1")
+    buffer.loads(FIXTURES / version)
     rows = buffer[:]
     steps = [8, 9, 10, 11, 4, 5, 6, 7, 100, 101, 102]
     assert plain(rows.exclude("index", "row_id")) == plain(fixture_rows(103, 0)[steps])

@@ -149,7 +149,7 @@ def copy_of(buffer):
 
 
 def kill_shard(buffer, shard):
-    actor = buffer._link._actors[shard]
+    actor = buffer._link.actors[shard]
     process = psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())))
     process.kill()
 
@@ -234,7 +234,7 @@ def test_masked_adds_return_the_slots_of_a_single_buffer(prioritized):
 def test_a_planned_batch_shows_the_rows_from_before_the_next_write(prioritized):
     def run():
         prioritized.empty()
-        prioritized._next_epoch = 0
+        prioritized.internals._next_epoch = 0
         fill_unequally(prioritized)
         seen = []
         for step, batch in zip(range(30), prioritized, strict=False):
@@ -560,3 +560,12 @@ def test_the_apex_example_runs_briefly(config, tmp_path, monkeypatch, capsys):
     assert 8 <= float(re.search(r"Evaluation return: ([^ ,]+)", printed)[1]) <= 500
     assert int(re.search(r"Trained on 20 batches, from (\d+) steps", printed)[1]) >= 1000
     assert not multiprocessing.active_children()
+
+
+def test_a_users_own_sampler_is_refused():
+    class Newest(PrioritizedSampler):
+        def draw(self, rows, count, rng):
+            return rows.ids([-1] * count)
+
+    with pytest.raises(TypeError, match="Newest would see one shard's rows"):
+        RayReplayBuffer(1, storage=LazyTensorStorage(9), sampler=Newest())

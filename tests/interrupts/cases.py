@@ -117,7 +117,10 @@ def holds_no_lock(buffer, folder):
 
     def use():
         len(buffer)
-        done.append(buffer._sampling is None or buffer._sampling._turns.hold_within(9, bool, 1))
+        done.append(
+            buffer.internals._sampling is None
+            or buffer.internals._sampling._turns.hold_within(9, bool, 1)
+        )
 
     other = threading.Thread(target=use, daemon=True)
     other.start()
@@ -130,6 +133,6 @@ def holds_no_lock(buffer, folder):
     if buffer.storage.shared:
         # This kind of query also reports the asking process's own lock.
         query = struct.pack("hhqqi", fcntl.F_WRLCK, 0, 0, 0, 0)
-        answer = fcntl.fcntl(buffer._contents.arena._lock.file, fcntl.F_OFD_GETLK, query)
+        answer = fcntl.fcntl(buffer._store._arena._lock.file, fcntl.F_OFD_GETLK, query)
         done.append(struct.unpack("hhqqi", answer)[0] == fcntl.F_UNLCK)
     return bool(done) and all(done)

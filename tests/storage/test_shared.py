@@ -176,7 +176,7 @@ def test_c4_a_killed_writer_blocks_no_one_and_leaves_no_half_row(kills):
         writer.kill()
         writer.join()
         kills -= 1
-        died_mid_change += buffer._contents.counters[DIRTY]
+        died_mid_change += buffer._store._counters[DIRTY]
         buffer.extend(rich_rows(0, 7), stream=0)
         slices = buffer.sample()
         assert slices["a"][1::2].equal(slices["a"][::2] + 1)

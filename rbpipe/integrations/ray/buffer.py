@@ -1,32 +1,31 @@
 """The client: a replay buffer's interface to rows that live in Ray actors."""
 
-import copy
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 import torch
 
-from rbpipe.arguments import KeyLike, amount, as_key, count
-from rbpipe.atomic import Change
+from rbpipe.arguments import KeyLike, amount, count, optional_count
 from rbpipe.batch import cuts_of
-from rbpipe.buffer import ReplayBuffer, priority_field
+from rbpipe.buffer import priority_field
 from rbpipe.integrations.ray.feed import ShardedFeed
 from rbpipe.integrations.ray.layout import Layout
 from rbpipe.integrations.ray.link import Link
-from rbpipe.integrations.ray.shard import Setup
+from rbpipe.integrations.ray.shard import ShardSetup
 from rbpipe.integrations.ray.writer import ShardedWriter
-from rbpipe.iteration.passes import Pass, Settings
-from rbpipe.iteration.progress import Progress
-from rbpipe.iteration.source import ReplaySource, choose_seed
+from rbpipe.iteration.runner import Runner
+from rbpipe.iteration.source import BUFFER_ARGUMENTS, ReplaySource, choose_seed
 from rbpipe.paths import local_path
 from rbpipe.pipeline.stage import Transform
-from rbpipe.sampling.samplers import Sampler
-from rbpipe.sampling.views import View
-from rbpipe.settings import own
-from rbpipe.state.limiter import RateLimiter
+from rbpipe.sampling.samplers import Sampler, is_own_code
+from rbpipe.sampling.taps import View
+from rbpipe.sampling.views import FrameStack, NStep
+from rbpipe.settings import Settable, Use, own
+from rbpipe.state.limiter import RateLimiter, check_capacity
+from rbpipe.state.setup import Setup
 from rbpipe.storage.kinds import LazyMemmapStorage, LazyTensorStorage, Storage
 
 _RECOVERY_SECONDS = 60.0
@@ -45,6 +44,35 @@ def _check_storage(storage: Storage) -> None:
         raise ValueError(
             "Batches leave a shard through RAM. Pass device= to the buffer, not to the storage."
         )
+
+
+def _check_own_code(setup: Setup) -> None:
+    hooks = ("draw", "added", "removed", "state_dict")
+    if any(is_own_code(setup.sampler, hook) for hook in hooks):
+        raise TypeError(
+            f"{type(setup.sampler).__name__} would see one shard's rows at a time, and not the "
+            "buffer. Use a built-in sampler, or a storage with shared=True in place of Ray."
+        )
+    if any(type(view).taps not in (NStep.taps, FrameStack.taps) for view in setup.views):
+        raise TypeError("Ray's shards run only NStep and FrameStack. Use a stage for the rest.")
+
+
+class _CopiesOnShards:
+    """Owns the settings that the shards have copies of, for as long as those exist."""
+
+    def __init__(self, setup: Setup, link: Link) -> None:
+        self._setup, self._link = setup, link
+        own(self, *setup.settables)
+
+    @property
+    def use(self) -> Use:
+        return Use.NONE if self._link.closed else Use.SHARDS
+
+    def change_setting(self, target: Settable, assign: Callable[[], None]) -> None:
+        assign()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CopiesOnShards, (self._setup, self._link)
 
 
 class RayReplayBuffer(ReplaySource):
@@ -66,7 +94,7 @@ class RayReplayBuffer(ReplaySource):
     """
 
     _fixed_arguments = (
-        *ReplaySource._fixed_arguments,
+        *BUFFER_ARGUMENTS,
         *("num_shards", "address", "name", "recovery_dir", "recovery_seconds", "actor_options"),
     )
 
@@ -103,7 +131,7 @@ class RayReplayBuffer(ReplaySource):
             raise ValueError(f"num_shards may be at most {_MOST_SHARDS}, not {num_shards}.")
         layout = Layout.of(storage, int(num_shards))
         if limiter is not None:
-            limiter._check_capacity(layout.capacity)
+            check_capacity(limiter, layout.capacity)
         seconds = _RECOVERY_SECONDS if recovery_seconds is None else recovery_seconds
         seconds = amount("recovery_seconds", seconds)
         folder = (
@@ -111,66 +139,53 @@ class RayReplayBuffer(ReplaySource):
         )
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
-        self._storage, self._priority_key = storage, as_key(priority_key)
-        shape = {key: getattr(storage, key) for key in ("ndim", "streams", "share_next")}
-        settings: dict[str, Any] = {
+        self._setup = setup = Setup(storage, sampler, views, limiter, dtypes, text, priority_key)
+        _check_own_code(setup)
+        size = optional_count("batch_size", batch_size)
+        setup.window(size)
+        description = f"{layout}, ndim={storage.ndim}, sampling {setup.signature()}, {limiter}"
+        buffer = {
+            "storage": storage,
             "sampler": sampler,
-            "batch_size": batch_size,
+            "batch_size": size,
             "views": views,
             "dtypes": dtypes,
             "priority_key": priority_key,
-            "seed": choose_seed(seed, generator),
+            "seed": 0,
         }
-        # It checks every setting and every write here, and never holds a row.
-        self._blueprint = blueprint = ReplayBuffer(
-            storage=LazyTensorStorage(storage.max_size, **shape),
-            limiter=limiter,
-            **settings,
-            prefetch=prefetch,
-            transform=transform,
-        )
-        description = (
-            f"{layout}, ndim={storage.ndim}, sampling {blueprint._feed.signature()}, "
-            f"limiter {limiter}"
-        )
-        blueprint._contents.is_blueprint = True
-        own(blueprint._contents, storage)
-        buffer = {**settings, "storage": storage, "sampler": copy.copy(sampler)}
-        setup = Setup(uuid.uuid4().hex, layout, buffer, limiter, folder, seconds, description)
+        each = ShardSetup(uuid.uuid4().hex, layout, buffer, limiter, folder, seconds, description)
+        self._link = Link.open(address, name or each.creator, each, actor_options or {})
+        feed = ShardedFeed(setup, layout, self._link)
+        self._writer = ShardedWriter(setup, feed)
         try:
-            link = Link.open(address, name or setup.creator, setup, actor_options or {})
-        except BaseException:
-            blueprint.close()
-            raise
-        self._link, feed = link, ShardedFeed(blueprint, layout, link)
-        self._writer = ShardedWriter(blueprint, feed)
-        try:
-            super().__init__(
+            runner = Runner(
                 feed,
-                batch_size=batch_size,
+                batch_size=size,
                 prefetch=prefetch,
                 transform=transform,
                 pin_memory=pin_memory,
                 device=device,
-                seed=settings["seed"],
+                seed=choose_seed(seed, generator),
             )
         except BaseException:
-            link.close()
-            blueprint.close()
+            self._link.close()
             raise
+        feed.saver.after_restore = self._writer.take_up_after
+        self._copies = _CopiesOnShards(setup, self._link)
+        super().__init__(runner)
 
     @property
     def storage(self) -> Storage:
-        return self._storage
+        return self._setup.storage
 
     @property
     def sampler(self) -> Sampler:
         """A new ``alpha`` reaches the shards with the next batch. ``beta`` is this client's own."""
-        return self._blueprint.sampler
+        return self._setup.sampler
 
     @property
     def needs_episodes(self) -> bool:
-        return self._blueprint.needs_episodes
+        return self._writer.in_order
 
     def add(self, row: Any, *, stream: int | Sequence[int] | None = None, mask: Any = None) -> Any:
         slots = self._writer.write(row, 0, stream, mask)
@@ -197,7 +212,7 @@ class RayReplayBuffer(ReplaySource):
         self._writer.update_priority(index, priority)
 
     def update_tensordict_priority(self, batch: Any) -> None:
-        self.update_priority(batch, priority_field(batch, self._priority_key))
+        self.update_priority(batch, priority_field(batch, self._setup.priority_key))
 
     def empty(self) -> None:
         self._writer.empty()
@@ -205,20 +220,11 @@ class RayReplayBuffer(ReplaySource):
     def finish(self) -> None:
         self._link.ask_all("finish")
 
-    def _run(self, progress: Progress, settings: Settings) -> Pass:
-        self._link.survey()  # what other clients emptied or loaded so far is before this pass
-        return super()._run(progress, settings)
-
-    def _prepare_restore(self, change: Change, saved: Mapping[str, Any]) -> Any:
-        extra = super()._prepare_restore(change, saved)
-        self._writer.take_up_after(self._feed.totals()[0])
-        return extra
-
     def close(self) -> None:
         """End every pass. In the process that created the shards, stop them too."""
         super().close()
         self._link.close()
-        self._forget_passes()
+        self.internals.forget_passes()
 
     def __getitem__(self, slots: Any) -> NoReturn:
         raise TypeError(

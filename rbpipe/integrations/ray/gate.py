@@ -3,20 +3,43 @@
 import time
 from collections.abc import Callable
 
+from rbpipe.atomic import Change
 from rbpipe.integrations.ray.link import Link
-from rbpipe.iteration.feed import Patience
-from rbpipe.state.limiter import BufferFinished, RateLimiter, WaitTimeout, deadline_after
+from rbpipe.iteration.feed import Patience, Ticket
+from rbpipe.sampling.plans import NothingToSample
+from rbpipe.state.limiter import BufferFinished, Ledger, RateLimiter, WaitTimeout, deadline_after
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2e-3, 5e-2
 
 
-class Gate:
+class ShardedGate:
     def __init__(self, link: Link, limiter: RateLimiter | None) -> None:
         self._link, self._limiter = link, limiter
+        self.limits = limiter is not None
 
     @property
     def finished(self) -> bool:
         return any(status.finished for status in self._link.known())
+
+    @property
+    def ended(self) -> bool:
+        return self.finished and not (self._limiter and self._limiter.samples_per_insert)
+
+    def check_batch_size(self, batch_size: int) -> None:
+        if self._limiter is not None:
+            Ledger(self._limiter).check_sizes(batch=batch_size)
+
+    def totals(self) -> tuple[int, int]:
+        known = self._link.known()
+        return sum(status.written for status in known), sum(status.sampled for status in known)
+
+    def hand_over(self, ticket: Ticket, change: Change) -> bool:
+        """The first shard has counted the batch as it allowed it."""
+        change.commit()
+        return True
+
+    def wake(self) -> None:
+        """Waiters poll."""
 
     def _held(self) -> int:
         return sum(status.rows for status in self._link.known())
@@ -59,18 +82,18 @@ class Gate:
         deadline = deadline_after(self._timeout)
         self._poll(attempt, deadline, "the rate limiter to allow a write; nothing was written")
 
-    def let_sample(self, rows: int, patience: Patience) -> bool:
+    def await_turn(self, ticket: Ticket | None, patience: Patience) -> bool:
         def attempt() -> bool | None:
             if patience.abandoned():
                 return False
             finished = self.finished  # read first, so that the last writes are counted below
-            return self._permits(0, rows) or (False if finished else None)
+            return self._permits(0, ticket.rows if ticket else 0) or (False if finished else None)
 
         return self._limiter is None or self._poll(
             attempt, patience.deadline(self._timeout), "the rate limiter to allow a batch"
         )
 
-    def await_rows(self, patience: Patience, written: int) -> bool:
+    def await_rows(self, patience: Patience, written: int, error: NothingToSample) -> bool:
         def attempt() -> bool | None:
             if patience.abandoned():
                 return False

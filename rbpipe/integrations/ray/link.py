@@ -13,7 +13,7 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 
 from rbpipe.integrations.ray.runtime import connect
-from rbpipe.integrations.ray.shard import GONE, Setup, Shard, Status
+from rbpipe.integrations.ray.shard import GONE, Shard, ShardSetup, Status
 
 Calls: TypeAlias = dict[int, Any]  # Ray's references to the answers, by shard
 
@@ -31,7 +31,7 @@ class Link:
         self.identity, self.closed = uuid.uuid4().hex, False
         self.lock = threading.RLock()  # guards the members below, and is never held for an answer
         self._process = os.getpid()
-        self._actors: list[Any] = []
+        self.actors: list[Any] = []
         self.created: list[int] = []
         self.heard: dict[int, Status] = {}
         self._heard_at = [0.0] * shards
@@ -43,12 +43,14 @@ class Link:
         return Link, (self._address, self._name, self.shards), {"era": self.era}
 
     @classmethod
-    def open(cls, address: str | None, name: str, setup: Setup, options: Mapping[str, Any]) -> Self:
+    def open(
+        cls, address: str | None, name: str, setup: ShardSetup, options: Mapping[str, Any]
+    ) -> Self:
         """Create the shards, or join those that have this name."""
         link = cls(connect(address), name, setup.layout.shards)
         defaults = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "enable_task_events": False}
         actor = ray.remote(max_restarts=-1, max_task_retries=_RETRIES)(Shard)
-        link._actors = [
+        link.actors = [
             actor.options(
                 name=f"{name}/{shard}",
                 namespace=_NAMESPACE,
@@ -79,11 +81,11 @@ class Link:
     def send(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> Calls:
         self.check_usable()
         with self.lock:
-            if not self._actors:
+            if not self.actors:
                 connect(self._address)
                 names = [f"{self._name}/{shard}" for shard in range(self.shards)]
                 try:
-                    self._actors = [ray.get_actor(name, _NAMESPACE) for name in names]
+                    self.actors = [ray.get_actor(name, _NAMESPACE) for name in names]
                 except ValueError:
                     raise RuntimeError(GONE) from None
             if not ray.is_initialized():  # a call would start a new Ray, with Ray's own defaults
@@ -92,7 +94,7 @@ class Link:
             if earlier is not None:
                 earlier()
             return {
-                shard: self._actors[shard].call.remote(method, *args)
+                shard: self.actors[shard].call.remote(method, *args)
                 for shard, args in arguments.items()
             }
 
@@ -162,5 +164,5 @@ class Link:
             with contextlib.suppress(RuntimeError):
                 self.ask("close", dict.fromkeys(self.created, ()))
             for shard in self.created:
-                ray.kill(self._actors[shard])
+                ray.kill(self.actors[shard])
         self.closed = True

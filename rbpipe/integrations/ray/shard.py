@@ -19,16 +19,15 @@ from rbpipe.arguments import Key
 from rbpipe.atomic import Change, atomically
 from rbpipe.batch import INDEX, ROW_ID, new_batch
 from rbpipe.buffer import ReplayBuffer
-from rbpipe.checkpoint import folder
+from rbpipe.checkpoint import folder, v1
 from rbpipe.checkpoint.codec import pack
 from rbpipe.integrations.ray import wire
 from rbpipe.integrations.ray.layout import Layout
-from rbpipe.iteration.draws import BufferFeed
-from rbpipe.sampling.planner import NothingToSample, Plan, Request
+from rbpipe.iteration.local import StoreFeed
+from rbpipe.sampling.planner import Planner
+from rbpipe.sampling.plans import NothingToSample, Order, Plan, Request
 from rbpipe.schema import Schema
-from rbpipe.state.contents import Parts
-from rbpipe.state.limiter import RateLimiter
-from rbpipe.storage import counters as names
+from rbpipe.state.limiter import Ledger, RateLimiter
 
 GONE = (
     "The buffer's shards are gone: the process that created it has closed it or ended, or the "
@@ -38,7 +37,7 @@ _WRITERS_REMEMBERED = 4096
 _log = logging.getLogger(__name__)  # Ray shows a worker's log in the driver
 
 
-class Setup(NamedTuple):
+class ShardSetup(NamedTuple):
     """What every shard of a buffer is created with."""
 
     creator: str
@@ -86,45 +85,39 @@ class Drawn(NamedTuple):
 
 
 class Shard:
-    def __init__(self, number: int, setup: Setup) -> None:
+    def __init__(self, number: int, setup: ShardSetup) -> None:
         self._number, self._setup, self._layout = number, setup, setup.layout
         storage = setup.layout.storage_of(number, setup.buffer["storage"])
         self._buffer = ReplayBuffer(**{**setup.buffer, "storage": storage})
-        self._contents, self._feed = self._buffer._contents, cast(BufferFeed, self._buffer._feed)
+        self._feed = cast(StoreFeed, self._buffer.internals.feed)
+        self._store, self._saver = self._feed.store, self._feed.saver
         actor = cluster_state.actors(ray.get_runtime_context().get_actor_id())
         self._life, self._version, self._era = int(actor["NumRestarts"]), 0, (0, 0)
-        self._window = self._contents.window
+        self._window = self._store.window
         self._receipts: dict[str, tuple[int, list[np.ndarray]]] = {}  # each writer's last write
         self._last_writers: dict[int, str] = {}  # by stream
-        self._ledger = [0] * names.COUNTERS  # the limiter's, for all shards, if this is the first
+        self._ledger = Ledger(setup.limiter or RateLimiter())  # for all, if this is the first
         self._folder = setup.recovery_dir and setup.recovery_dir / f"{setup.creator}-{number}"
         self._saved_at = time.monotonic()
         if self._life:
             self._recover()
-        self._recovered = self._contents.counters[names.WRITTEN]
+        self._recovered = self._store.tally().written
 
     def call(self, method: str, *args: Any) -> tuple[Any, tuple[Any, ...]]:
         """The one remote method. A plain tuple is quicker to send than a ``Status``."""
-        if self._contents.closed:  # Ray stops an actor a moment after it is told to
+        if self._store.closed:  # Ray stops an actor a moment after it is told to
             raise RuntimeError(GONE)
         result = getattr(self, method)(*args)
         self._version += 1
-        contents, counters = self._contents, self._contents.counters
-        rows, tree = len(contents), contents.parts and contents.parts.planner.tree
-        if contents.parts is not None and not contents.parts.planner.is_tuned(self._window):
-            contents.retune(self._window)
+        store = self._store
+        store.tune(self._window)
+        rows, tally, tree = store.held(), store.tally(), store.planner and store.planner.tree
         return result, (
-            *(self._life, self._version, self._recovered, rows),
-            *(counters[names.WRITTEN], counters[names.SAMPLED]),
-            *(bool(counters[names.FINISHED]), bool(counters[names.LIVE]), self._era),
-            *(getattr(contents.sampler, "alpha", None), self._window),
+            *(self._life, self._version, self._recovered, rows, tally.written, tally.sampled),
+            *(bool(tally.finished), bool(tally.live), self._era),
+            *(getattr(self._buffer.sampler, "alpha", None), self._window),
             *((tree.mass, tree.least_mass) if tree and rows else (rows, math.inf)),
         )
-
-    @property
-    def _parts(self) -> Parts:
-        assert self._contents.parts is not None
-        return self._contents.parts
 
     def introduce(self) -> tuple[str, str]:
         return self._setup.creator, self._setup.description
@@ -136,19 +129,17 @@ class Shard:
 
     def schema(self, proposal: str | None = None) -> str | None:
         """The schema as JSON. A shard that has none takes the proposal."""
-        contents = self._contents
-        if contents.parts is None and proposal is not None:
+        if self._store.table is None and proposal is not None:
             schema = Schema.from_json(json.loads(proposal))
-            streams = self._layout.streams_on(self._number)
-            contents.change(lambda new: contents.publish(new, contents.draft(new, schema, streams)))
-        return contents.parts and json.dumps(contents.parts.table.schema.to_json())
+            self._store.lay_out(schema, self._layout.streams_on(self._number))
+        return json.dumps(self._store.table.schema.to_json()) if self._store.table else None
 
     def write(self, writer: str, number: int, schema: str, pieces: list[Piece]) -> list[np.ndarray]:
         """Ray sends a call again if the answer is lost, so each writer numbers its writes."""
         last, slots = self._receipts.get(writer, (-1, []))
         if number <= last:
             return slots
-        if self._contents.parts is None:
+        if self._store.table is None:
             self.schema(schema)
         slots = [self._append(writer, piece) for piece in pieces]
         self._receipts.pop(writer, None)
@@ -164,26 +155,23 @@ class Shard:
             if not piece.continues or self._last_writers.get(stream) != writer:
                 self._buffer.end_episodes(stream=piece.streams and stream)
                 self._last_writers[stream] = writer
-        rows = wire.to_rows(self._parts.table.schema, piece.columns)
+        rows = wire.to_rows(self._store.laid_out().table.schema, piece.columns)
         slots = self._buffer.extend(rows, stream=piece.streams)
         return self._layout.global_slots(self._number, slots.numpy())
 
     def ids_in(self, slots: np.ndarray) -> np.ndarray:
-        parts = self._contents.parts
-        ids = parts.table.timeline.ids_in(slots.copy()) if parts else np.full_like(slots, -1)
+        table = self._store.table
+        ids = table.timeline.ids_in(slots.copy()) if table else np.full_like(slots, -1)
         return self._layout.global_ids(self._number, self._life, ids)
 
     def update_priority(self, ids: np.ndarray, priorities: np.ndarray) -> None:
-        if self._contents.parts is not None:
-            tree = self._parts.planner.tree
-            assert tree is not None
-            local = self._layout.local_ids(self._life, ids)
-            self._contents.change(tree.update, local, priorities.copy())
+        if self._store.table is not None:
+            self._store.set_priorities(self._layout.local_ids(self._life, ids), True, priorities)
 
     def update_rows(self, ids: np.ndarray, columns: dict[Key, np.ndarray]) -> int:
-        if self._contents.parts is None:
+        if self._store.table is None:
             return 0
-        schema, local = self._parts.table.schema, self._layout.local_ids(self._life, ids)
+        schema, local = self._store.laid_out().table.schema, self._layout.local_ids(self._life, ids)
         row_dims = schema.nodes.get((), ())
         spread = np.broadcast_to(local.reshape(-1, *[1] * len(row_dims)), (len(ids), *row_dims))
         rows = {**wire.to_rows(schema, columns), ROW_ID: spread.copy()}
@@ -201,11 +189,11 @@ class Shard:
         self._buffer.finish()
 
     def expect_writes(self, live: bool) -> None:
-        self._contents.counters[names.DRAWN], self._contents.counters[names.LIVE] = 1, int(live)
+        self._store.expect_writes(live)
 
-    def span(self, window: int) -> np.ndarray | NothingToSample:
+    def order(self, window: int) -> Order | NothingToSample:
         try:
-            return self._feed.span(window)
+            return self._feed.order_now(window)
         except NothingToSample as error:
             return error
 
@@ -214,48 +202,41 @@ class Shard:
         self._window = window
         self._feed.draw(Request(0, 0, 1, window), False)
 
-    def draw(self, window: int, orders: list[Any]) -> Drawn:
-        """Each order is a key and a count of anchors to draw, or an epoch's anchors by local id."""
-        contents, self._window = self._contents, window
-        contents.counters[names.DRAWN] = 1
-        if contents.parts is None:
-            return Drawn([0] * len(orders))
-        if not contents.parts.planner.is_tuned(window):
-            contents.retune(window)
-        plans = [self._plan(window, order) for order in orders]
+    def draw(self, window: int, asks: list[Any]) -> Drawn:
+        """Each ask is a key and a count of anchors to draw, or an epoch's anchors by local id."""
+        self._window, planner = window, self._store.planner
+        plans = [planner and self._plan(planner, window, ask) for ask in asks]
         anchors = [len(plan.ids) // window if plan else 0 for plan in plans]
         found = [plan for plan in plans if plan]
-        if not found:
+        if planner is None or not found:
             return Drawn(anchors)
         steps = [plan.steps for plan in found if plan.steps is not None]
         ids = np.concatenate([plan.ids for plan in found])
-        contents.counters[names.SAMPLED] += len(ids)
-        form, arrays = self._gather(Plan(ids, np.concatenate(steps) if steps else None))
-        sampler, tree = self._parts.planner.prioritized, self._parts.planner.tree
-        if sampler is None or tree is None:
+        atomically(self._store.count, len(ids))
+        form, arrays = self._gather(planner, Plan(ids, np.concatenate(steps) if steps else None))
+        if (sampler := self._store.setup.prioritized) is None:
             return Drawn(anchors, form, arrays)
-        masses = (tree.priorities(ids[::window].copy()) + sampler.eps) ** sampler.alpha
+        masses = (planner.rows.priorities(ids[::window]) + sampler.eps) ** sampler.alpha
         return Drawn(anchors, form, arrays, masses)
 
-    def _plan(self, window: int, order: Any) -> Plan | None:
-        table, planner, _, _ = self._parts
-        if isinstance(order, np.ndarray):
-            ids = order[table.timeline.holds(order.copy())]
-            runs_of_one = np.stack([ids, np.arange(1, len(ids) + 1)])
-            request = Request(0, 0, len(ids), window, runs_of_one)
+    def _plan(self, planner: Planner, window: int, ask: Any) -> Plan | None:
+        if isinstance(ask, np.ndarray):
+            ids = ask[planner.rows.holds(ask.copy())]
+            # Shuffled once more, since seeds must go on giving the same batches.
+            order = Order.of(ids)._replace(shuffle=self._buffer.sampler.shuffle)
+            request = Request(0, 0, len(ids), window, order)
         else:
-            request = Request(order[0], self._number, order[1], window)
+            request = Request(ask[0], self._number, ask[1], window)
         with contextlib.suppress(NothingToSample):  # emptied since the client last heard
-            return planner.plan(request) if request.anchors else None
+            return self._store.plan(request) if request.anchors else None
         return None
 
-    def _gather(self, plan: Plan) -> tuple[wire.Form, list[np.ndarray]]:
-        reader = self._parts.reader
-        batch = reader.assemble(reader.gather(plan, reuse=False))
-        if self._parts.table.schema.bare:
-            batch = new_batch(
-                {wire.BARE: batch, **reader.info(plan)}, torch.Size(reader.lead(plan))
-            )
+    def _gather(self, planner: Planner, plan: Plan) -> tuple[wire.Form, list[np.ndarray]]:
+        draw = planner.draw
+        plan = planner.follow(plan) if draw.trails.is_needed else plan
+        batch = draw.assemble(draw.gather(plan, reuse=False))
+        if planner.table.schema.bare:
+            batch = new_batch({wire.BARE: batch, **draw.info(plan)}, torch.Size(draw.lead(plan)))
         form, arrays = wire.take_apart(batch)
         for place, (parent, name, _) in enumerate(form.leaves):
             if (parent, name) == (0, INDEX):
@@ -266,49 +247,47 @@ class Shard:
 
     def permit(self, held: int, writing: int, sampling: int) -> bool:
         """Count a write or a batch against the limiter's ratio, if that allows it now."""
-        limiter, ledger = self._setup.limiter, self._ledger
-        assert limiter is not None
-        may = limiter._may_write if writing else limiter._may_sample
-        if allowed := may(ledger, held, writing or sampling):
-            ledger[names.WRITTEN] += writing
-            ledger[names.SAMPLED] += sampling
+        may = self._ledger.may_write if writing else self._ledger.may_sample
+        if allowed := may(held, writing or sampling):
+            self._ledger.count(writing, sampling)
         return allowed
 
     def is_stuck(self, held: int) -> bool:
         """Whether the limiter holds every writer back."""
-        limiter = self._setup.limiter
-        return limiter is not None and limiter._holds_back_writers(self._ledger, held)
+        return self._ledger.holds_back_writers(held)
 
     def stats(self) -> dict[str, float]:
         return self._feed.stats()
 
     def fingerprint(self) -> str:
-        return self._feed.fingerprint()
+        return self._saver.fingerprint()
 
     def snapshot(self, rows: bool, priorities: bool) -> dict[str, bytes]:
-        parts = self._feed.parts("", "all" if rows else "none", priorities)
+        parts = self._saver.parts("", "all" if rows else "none", priorities)
         packed = {name: pack(value, name) for name, value in parts}
         if rows:
             self.save_for_recovery()
-        return packed | {"ledger": pack(self._ledger)}
+        return packed | {"ledger": pack(self._ledger.totals())}
 
-    def restore(self, packed: Mapping[str, bytes], era: tuple[int, int] | None) -> bool:
+    def restore(
+        self, packed: Mapping[str, bytes], version: int, era: tuple[int, int] | None
+    ) -> bool:
         """Without an era, only check. Returns whether the rows keep their ids and slots."""
-        saved = folder._SavedParts(packed, bytes)
+        saved = folder.SavedParts(packed, bytes, version)
         change = Change()
-        same_places = self._feed.restore(change, saved, "").same_places
+        same_places = self._saver.restore(change, saved, "").same_places
         if era is not None:
             change.commit()
         if era is not None and saved["buffer"]["rows"] is not None:
             self._era, self._last_writers = era, {}
-            for counter in (names.WRITTEN, names.SAMPLED):
-                self._ledger[counter] = saved["ledger"][counter]
+            self._ledger = Ledger(self._ledger.limiter)
+            self._ledger.count(**(v1.ledger(saved["ledger"]) if version == 1 else saved["ledger"]))
             self.save_for_recovery()
         return same_places
 
     def save_for_recovery(self) -> None:
         if self._folder is not None:
-            parts = (self._feed.parts("", "all", True), [("receipts", self._receipts)])
+            parts = (self._saver.parts("", "all", True), [("receipts", self._receipts)])
             try:
                 folder.save(self._folder, (part for some in parts for part in some), 0)
             except OSError as error:  # the caller's change is made, and must not seem to fail
@@ -317,7 +296,7 @@ class Shard:
 
     def _recover(self) -> None:
         def take_on(change: Change, saved: Mapping[str, Any]) -> None:
-            self._feed.restore(change, saved, "")
+            self._saver.restore(change, saved, "")
             change.assign(self, _receipts=saved["receipts"])
 
         if self._folder is not None and (self._folder / folder.MANIFEST).exists():
@@ -326,7 +305,7 @@ class Shard:
             except folder.CheckpointError as error:
                 _log.warning("Shard %d restarts empty. %s", self._number, error)
         if self._setup.limiter is not None:  # what was owed is lost, so both sides begin level
-            self._ledger[names.WRITTEN] = self._setup.limiter.min_size
+            self._ledger.count(self._setup.limiter.min_size, 0)
 
     def close(self) -> None:
         if self._folder is not None:

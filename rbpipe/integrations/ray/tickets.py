@@ -14,7 +14,7 @@ from rbpipe.integrations.ray.shard import Drawn
 from rbpipe.iteration.feed import Overwritten, Ticket
 
 
-class Order(NamedTuple):
+class Ask(NamedTuple):
     """One batch: the shard of each anchor, and what to ask of each shard."""
 
     shards: np.ndarray
@@ -37,7 +37,7 @@ class Bundle:
 
     def __init__(self, link: Link, window: int) -> None:
         self._link, self.window = link, window
-        self.orders: list[Order] = []
+        self.orders: list[Ask] = []
         self.calls: Calls | None = None
         self._lock = threading.Lock()
         self._pool: _Pool | None = None
@@ -114,8 +114,9 @@ class Delivered(Ticket):
         batch, first = self._new_batch(), (..., *[0] * self._row_dims)
         return {name: batch[name][first] for name in (INDEX, ROW_ID, WEIGHT) if name in batch}
 
-    def save(self) -> Any:
-        return self.rows, self._new_batch(), self._bare, self._row_dims
+    def save(self) -> dict[str, Any]:
+        batch = self._new_batch()
+        return {"rows": self.rows, "batch": batch, "bare": self._bare, "row_dims": self._row_dims}
 
 
 class Ordered(Delivered):

@@ -1,6 +1,6 @@
 """Changes on their way to the shards. Each is checked in full before any shard sees a part."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,31 +8,24 @@ import torch
 
 from rbpipe.arguments import Key, KeyLike
 from rbpipe.batch import PADDING
-from rbpipe.buffer import ReplayBuffer
 from rbpipe.integrations.ray.feed import ShardedFeed
 from rbpipe.integrations.ray.shard import Piece
 from rbpipe.integrations.ray.wire import to_array
-from rbpipe.sampling.samplers import PrioritizedSampler
-from rbpipe.schema import Rows, Schema
-from rbpipe.state.addressing import (
-    check_occupied,
-    choose_streams,
-    first_steps_if_per_slice,
-    integers,
-    priorities_for,
-    row_ids,
-    stream_axes,
-)
+from rbpipe.schema import Leaves, Schema
+from rbpipe.state.addressing import addressed_priorities, check_occupied, choose_streams, row_ids
+from rbpipe.state.setup import Setup
+from rbpipe.state.writes import Write, checked_write
 
 # For each shard, its pieces, and for each of them which of the write's rows or streams it holds.
 _Routes = dict[int, list[tuple[Piece, np.ndarray]]]
 
 
 class ShardedWriter:
-    def __init__(self, blueprint: ReplayBuffer, feed: ShardedFeed) -> None:
-        self._checks, self._sampler = blueprint._writer, blueprint.sampler
-        self._flat, self._in_order = blueprint.storage.ndim == 1, blueprint.needs_episodes
+    def __init__(self, setup: Setup, feed: ShardedFeed) -> None:
+        self._setup, self._flat = setup, setup.storage.ndim == 1
+        self.in_order = setup.needs_episodes or bool(setup.storage.share_next)
         self._feed, self._link, self._layout = feed, feed.link, feed.layout
+        self._hold = feed.saver.hold
         self._writes, self._turn, self._last_shard = 0, 0, -1
 
     def take_up_after(self, rows: int) -> None:
@@ -40,59 +33,50 @@ class ShardedWriter:
         self._turn, self._last_shard = rows, -1
 
     def write(self, data: Any, time_dims: int, stream: Any, mask: Any) -> torch.Tensor:
-        feed, link = self._feed, self._link
-        link.check_usable()
-        stream_dims = stream_axes(self._flat, stream, mask)
+        feed, total = self._feed, self._layout.streams
+        self._link.check_usable()
         known = feed.schema()
-        schema, columns, lead = self._checks._columns(data, stream_dims, time_dims, known)
-        if schema is None:
-            return torch.zeros(lead, dtype=torch.int64)
-        count, given = lead[-1] if time_dims else 1, lead[0] if stream_dims else None
-        streams = picked = np.zeros(1, np.int64)
-        if not self._flat:
-            _, streams, picked = choose_streams(self._layout.streams, stream, mask, given)
-        if not len(streams):
-            return torch.zeros(0, dtype=torch.int64)
-        self._checks._written_priorities(schema, columns, picked, count)
+        write = checked_write(self._setup, known, total, data, time_dims, stream, mask)
+        if not isinstance(write, Write):
+            return torch.zeros(write, dtype=torch.int64)
         if known is None:
-            feed.schema(schema)
+            feed.schema(write.schema)
             return self.write(data, time_dims, stream, mask)  # another writer may have won
-        arrays = {key: to_array(column) for key, column in columns.items()}
-        feed.gate.let_write(len(streams) * count)
-        with feed.lock:
-            routes = (
-                self._deal(arrays, count)
-                if self._flat
-                else self._by_stream(arrays, streams, picked, count)
-            )
-            slots = self._send(routes, (count,) if self._flat else (len(streams), count))
-        return torch.from_numpy(slots.reshape((len(streams),) * stream_dims + (count,) * time_dims))
+        feed.gate.let_write(len(write.streams) * write.steps)
+        return torch.from_numpy(self._hold(self._route, write).reshape(write.shape))
+
+    def _route(self, write: Write) -> np.ndarray:
+        arrays = {key: to_array(column) for key, column in write.columns.items()}
+        if self._flat:
+            return self._send(self._deal(arrays, write.steps), (write.steps,))
+        routes = self._by_stream(arrays, write.streams, write.sources, write.steps)
+        return self._send(routes, (len(write.streams), write.steps))
 
     def _deal(self, arrays: dict[Key, np.ndarray], count: int) -> _Routes:
         layout, rows, routes = self._layout, np.arange(count), _Routes()
         first = self._feed.lane() % layout.shards * layout.length  # writers begin apart
-        shards = layout.deal(first + self._turn + rows, self._in_order)
+        shards = layout.deal(first + self._turn + rows, self.in_order)
         self._turn += count
-        if self._in_order:
+        if self.in_order:
             runs = np.split(rows, np.flatnonzero(np.diff(shards)) + 1)
         else:
             runs = [rows[shards == shard] for shard in np.unique(shards)]
         for run in runs:
             shard = int(shards[run[0]])
             columns = arrays if len(runs) == 1 else {key: a[run] for key, a in arrays.items()}
-            piece = Piece(columns, None, shard == self._last_shard or not self._in_order)
+            piece = Piece(columns, None, shard == self._last_shard or not self.in_order)
             routes.setdefault(shard, []).append((piece, run))
             self._last_shard = shard
         return routes
 
     def _by_stream(
-        self, arrays: dict[Key, np.ndarray], streams: np.ndarray, picked: np.ndarray, count: int
+        self, arrays: dict[Key, np.ndarray], streams: np.ndarray, sources: np.ndarray, count: int
     ) -> _Routes:
         local, shards = np.divmod(streams, self._layout.shards)
         routes = _Routes()
         for shard in np.unique(shards).tolist():
             own = np.flatnonzero(shards == shard)
-            rows = picked[own, None] * count + np.arange(count)
+            rows = sources[own, None] + np.arange(count)
             columns = {key: array[rows] for key, array in arrays.items()}
             routes[shard] = [(Piece(columns, local[own].tolist(), True), own)]
         return routes
@@ -117,17 +101,13 @@ class ShardedWriter:
         return {s: shards == s for s in np.unique(shards).tolist() if s != PADDING}
 
     def update_priority(self, target: Any, priority: Any) -> None:
-        if not isinstance(self._sampler, PrioritizedSampler):
-            self._checks.update_priority(target, priority)  # raises, and names the samplers
-        row_dims, by_id = self._written().nodes.get((), ()), isinstance(target, Mapping)
-        rows = row_ids(target, row_dims) if by_id else integers(target, "Slots")
-        if self._sampler._slices is not None:
-            rows = first_steps_if_per_slice(rows, priority)
-        priorities = priorities_for(priority, rows.shape, row_dims)
-        ids = rows.ravel() if by_id else self._ids_in(rows.ravel())
+        self._setup.check_prioritized()
+        sliced = self._setup.slices is not None
+        rows, by_id, priorities = addressed_priorities(target, priority, self._written(), sliced)
+        ids = rows if by_id else self._ids_in(rows)
         shares = self._split(self._layout.shards_of(ids)).items()
-        with self._feed.lock:
-            self._link.ask("update_priority", {s: (ids[own], priorities[own]) for s, own in shares})
+        calls = {s: (ids[own], priorities[own]) for s, own in shares}
+        self._hold(self._link.ask, "update_priority", calls)
 
     def _ids_in(self, slots: np.ndarray) -> np.ndarray:
         shards, local = self._layout.local_slots(slots)
@@ -145,18 +125,17 @@ class ShardedWriter:
         schema = self._written()
         ids = row_ids(batch, schema.nodes.get((), ()))
         fields = schema.fields_under(keys, "update_rows")
-        columns = schema.conform(Rows.pick(batch, fields), ids.shape, fields)
+        columns = schema.conform(Leaves.pick(batch, fields), ids.shape, fields)
         arrays, ids = {key: to_array(column) for key, column in columns.items()}, ids.ravel()
         calls = {
             shard: (ids[own], {key: array[own] for key, array in arrays.items()})
             for shard, own in self._split(self._layout.shards_of(ids)).items()
         }
-        with self._feed.lock:
-            return sum(self._link.ask("update_rows", calls).values())
+        return sum(self._hold(self._link.ask, "update_rows", calls).values())
 
     def end_episodes(self, stream: Any) -> None:
         if stream is None:
-            self._feed.end_episodes()
+            self._feed.saver.end_episodes()
             return
         if self._flat:
             raise ValueError("stream= needs a storage with ndim=2.")
@@ -166,7 +145,9 @@ class ShardedWriter:
         self._link.ask("end_episodes", calls)
 
     def empty(self) -> None:
-        with self._feed.lock:
+        def empty_all() -> None:
             dropped, replaced = max(status.era for status in self._link.survey())
             self._link.ask_all("empty", (max(dropped, self._link.era[0]) + 1, replaced))
             self.take_up_after(0)
+
+        self._hold(empty_all)

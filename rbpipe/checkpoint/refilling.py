@@ -1,0 +1,134 @@
+"""A checkpoint's rows into a new table, which may be of another kind and capacity."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rbpipe.arguments import spell
+from rbpipe.atomic import Change, atomically
+from rbpipe.checkpoint import chunks, folder
+from rbpipe.checkpoint.folder import CheckpointError
+from rbpipe.sampling.planner import Planner
+from rbpipe.schema import Leaves, Schema, lookup
+from rbpipe.state.store import Store
+from rbpipe.storage.kinds import LazyMemmapStorage, Storage
+from rbpipe.storage.objects import OBJECTS, ObjectTable
+from rbpipe.storage.table import Placement, Table
+from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, TAIL, Runs, ranges
+
+
+def draft_for(
+    store: Store, change: Change, saved: Mapping[str, Any], prefix: str, header: Any
+) -> Planner | None:
+    storage, current, dtypes = store.setup.storage, store.table, store.setup.dtypes
+    if header["table"] is None:
+        return (
+            None
+            if current is None
+            else store.draft(change, current.schema, current.timeline.streams)
+        )
+    schema, streams = Schema.from_json(header["table"]["schema"]), len(header["clock"])
+    own_streams = current.timeline.streams if current else storage.streams
+    if header["ndim"] != storage.ndim or own_streams not in (None, streams):
+        raise CheckpointError(
+            f"The checkpoint has ndim={header['ndim']} and {streams} stream(s), and this "
+            f"storage ndim={storage.ndim} and {own_streams or 'unset'}. Create it to match."
+        )
+    longest = int((header["clock"][:, HEAD] - header["clock"][:, TAIL]).max())
+    if longest > storage.max_size // streams:
+        raise CheckpointError(
+            f"The checkpoint's rows need max_size={longest * streams} or more, and this "
+            f"storage has {storage.max_size}."
+        )
+    if storage.holds_objects:
+        return store.draft(change, Schema([], {}), streams)
+    if not schema.fields:
+        if not header["rows"]:
+            return None if current is None else store.draft(change, current.schema, streams)
+        first = Leaves(saved[prefix + header["rows"][0]]["objects"][0])
+        schema = current.schema if current else Schema.infer(first, 0, dtypes)
+    faults = current.schema.differences(schema) if current else []
+    for key, dtype in dtypes.items():
+        found = lookup(key, schema.fields)
+        if found is None or schema.fields[found].dtype != dtype:
+            faults.append(f"dtypes= makes {spell(key)} {dtype}, which it is not there")
+    if faults:
+        raise CheckpointError(
+            f"The checkpoint's rows do not fit this buffer: {'; '.join(faults)}. Load it into "
+            "a new buffer."
+        )
+    return store.draft(change, schema, streams)
+
+
+def fill(storage: Storage, table: Table, saved: Mapping[str, Any], prefix: str, header: Any) -> Any:
+    """Write the rows anew. With another capacity they move; returns each stream's shift."""
+    if header["table"] is None:
+        return None
+    clock = header["clock"]
+    timeline, moved = table.timeline, header["table"]["geometry"][1] != table.timeline.length
+    shift = -clock[:, TAIL] % timeline.length * moved
+    if table.twins is not None:
+        table.twins.warned = True  # the saved cuts, which explain a mismatch, come too late
+    # A reader that knows no keys of its own trusts the saver's, unless flags are per agent.
+    single = all(table.schema.fields[key].shape in ((), (1,)) for key in table.rule.ends)
+    taken_over = CUT | FIRST * (isinstance(storage, _AsSaved) and single)
+    floors = np.maximum(clock[:, FLOOR], clock[:, HEAD] - timeline.cells)
+    timeline.clock[:, [HEAD, TAIL, FLOOR]] = (floors + shift)[:, None]
+    for name in header["rows"]:
+        chunk = saved[prefix + name]
+        columns = table.encode(_columns(chunk, header["table"], table))
+        _append_chunk(table, chunk, columns, floors, shift, taken_over)
+    if (timeline.clock[:, HEAD] != clock[:, HEAD] + shift).any():
+        raise CheckpointError("The checkpoint's parts do not add up to the rows it lists.")
+    timeline.clock[:, TAIL], timeline.clock[:, CLOSED] = (
+        clock[:, TAIL] + shift,
+        clock[:, CLOSED],
+    )
+    return shift if moved else None
+
+
+def _columns(chunk: Any, meta: Any, table: Table) -> Any:
+    holds_objects = isinstance(table, ObjectTable)
+    if "objects" in chunk:
+        objects = chunk["objects"]
+        return {OBJECTS: objects} if holds_objects else table.schema.stack(objects)
+    schema = Schema.from_json(meta["schema"])
+    columns = chunks.columns_of(chunk, schema, [tuple(key) for key in meta["twins"]])
+    count = len(chunk["edges"])
+    return chunks.columns_to_objects(columns, schema, count) if holds_objects else columns
+
+
+def _append_chunk(
+    table: Table, chunk: Any, columns: Any, floors: Any, shift: Any, taken_over: int
+) -> None:
+    """Episode ends follow from the rows by this table's rule, and from some saved edge bits."""
+    timeline, (streams, starts, stops) = table.timeline, chunk["runs"].T
+    ends = np.cumsum(stops - starts)
+    counts = stops - np.maximum(starts, floors[streams])
+    streams, sources, counts = (each[counts > 0] for each in (streams, ends - counts, counts))
+    heads = timeline.clock[streams, HEAD]
+    if (counts > timeline.cells).any() or ends[-1] != len(chunk["edges"]):
+        raise CheckpointError("The checkpoint's parts do not add up to the rows it lists.")
+    atomically(table.append, columns, Placement(streams, sources, counts, heads))
+    firsts = heads * timeline.streams + streams
+    cuts = chunk["edges"][ranges(sources, counts)] & np.uint8(taken_over)
+    if cuts.any():
+        timeline.edges[timeline.cells_of(timeline.ids_of(Runs(firsts, counts)))] |= cuts
+    oldest = heads == floors[streams] + shift[streams]
+    timeline.edges[timeline.cells_of(firsts[oldest])] = chunk["edges"][sources[oldest]]
+
+
+class _AsSaved(LazyMemmapStorage):
+    """Keeps the episodes of a checkpoint, whichever keys its sampler ended them by."""
+
+
+def storage_for(path: str | Path) -> LazyMemmapStorage:
+    """An empty storage that the checkpoint at ``path`` fits."""
+    header = folder.read(path, lambda saved: saved["0/buffer"])
+    if header["table"] is None:
+        raise CheckpointError(f"{path} holds no rows.")
+    streams, length, _ = header["table"]["geometry"]
+    twins = [tuple(key) for key in header["table"]["twins"]]
+    return _AsSaved(streams * length, ndim=header["ndim"], share_next=twins or False)

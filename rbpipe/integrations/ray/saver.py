@@ -1,0 +1,83 @@
+"""Saving the shards together, through the client."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rbpipe.atomic import Change, Lock, Result
+from rbpipe.checkpoint import CheckpointError
+from rbpipe.checkpoint.codec import pack, unpack
+from rbpipe.checkpoint.snapshot import Restored, SavedRows
+from rbpipe.integrations.ray.gate import ShardedGate
+from rbpipe.integrations.ray.link import Link
+from rbpipe.integrations.ray.tuning import Tuning
+from rbpipe.state.setup import Setup
+
+
+class ShardedSaver:
+    def __init__(self, setup: Setup, link: Link, gate: ShardedGate, tuning: Tuning) -> None:
+        self._setup, self._link, self._gate, self._tuning = setup, link, gate, tuning
+        self._lock = Lock()
+        self.after_restore: Callable[[int], None] | None = None  # gets the count of rows written
+
+    def check_not_interrupting(self) -> None:
+        """Each shard's calls come one at a time."""
+
+    def signature(self) -> dict[str, Any]:
+        return {**self._setup.signature(), "shards": self._link.shards}
+
+    def fingerprint(self) -> str:
+        return " ".join(self._link.ask_all("fingerprint"))
+
+    @property
+    def live(self) -> bool:
+        return any(status.live for status in self._link.survey())
+
+    def expect_writes(self, expected: bool) -> None:
+        self._link.ask_all(
+            "expect_writes",
+            expected or self._gate.limits or not any(each.rows for each in self._link.survey()),
+        )
+
+    def end_episodes(self) -> None:
+        self._link.ask_all("end_episodes", None)
+
+    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
+        """Only this client's writes stop. Each shard is saved at a moment of its own."""
+        return self._lock.hold(action, *args)
+
+    def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
+        with_rows, sampler = (
+            rows == "all" or (rows == "live" and self.live),
+            self._setup.prioritized,
+        )
+        self._tuning.statuses(None)
+        for shard in range(self._link.shards):
+            for name, blob in self._link.ask_one(shard, "snapshot", with_rows, priorities).items():
+                yield f"{prefix}{shard}/{name}", unpack(blob)
+        exponents = sampler and [sampler.alpha, sampler.beta]
+        header = {"count": self._link.shards, "rows": with_rows, "exponents": exponents}
+        yield f"{prefix}shards", header
+
+    def restore(self, change: Change, saved: Any, prefix: str) -> Restored:
+        """Every shard checks its part, and then each takes it on at a moment of its own."""
+        link, header = self._link, saved[f"{prefix}shards"]
+        if header["count"] != link.shards:
+            raise CheckpointError(
+                f"The checkpoint has {header['count']} shards, and this buffer {link.shards}. "
+                f"Create it with num_shards={header['count']}."
+            )
+
+        def restore(shard: int, era: tuple[int, int] | None) -> bool:
+            own = f"{prefix}{shard}/"
+            packed = {n.removeprefix(own): pack(saved[n]) for n in saved if n.startswith(own)}
+            return bool(link.ask_one(shard, "restore", packed, saved.version, era))
+
+        same_places = all([restore(shard, None) for shard in range(link.shards)])  # noqa: C419
+        era = link.era[0] + 1, link.era[1] + 1
+        for shard in range(link.shards):
+            restore(shard, era)
+        if self._setup.prioritized is not None and header["exponents"]:
+            self._setup.prioritized.alpha, self._setup.prioritized.beta = header["exponents"]
+        if self.after_restore is not None:
+            self.after_restore(self._gate.totals()[0])
+        return Restored(same_places, link.era, *self._gate.totals())

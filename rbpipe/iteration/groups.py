@@ -1,0 +1,56 @@
+"""``sample((groups, size))``: several full batches as one."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict import is_tensor_collection
+
+from rbpipe.arguments import MOST_AT_ONCE, count
+from rbpipe.batch import RowList, loadable
+from rbpipe.iteration.runner import Runner
+
+
+def sample_groups(
+    runner: Runner, shape: Sequence[int], timeout: float | None, with_info: bool
+) -> tuple[Any, dict[str, torch.Tensor]]:
+    if len(shape) != 2:
+        raise ValueError(f"batch_size is a number or (groups, size), not {shape!r}.")
+    groups, size = count("groups", shape[0], most=MOST_AT_ONCE), count("batch_size", shape[1])
+    started = time.monotonic()
+
+    def full_batch() -> tuple[Any, Any]:
+        """An epoch's short last batch is filled up from the next epoch, or else left out."""
+        batches, infos, lacking = [], [], size
+        while lacking:
+            left = timeout and max(started + timeout - time.monotonic(), 0)
+            batch, ticket = runner.sample(lacking, left)
+            if ticket.rows == lacking or runner.feed.schedule.can_fill_up:
+                batches.append(batch)
+                infos.append(ticket.info() if with_info else {})
+                lacking -= ticket.rows
+        if len(batches) == 1:
+            return batches[0], infos[0]
+        return _joined(torch.cat, batches), _joined(torch.cat, infos)
+
+    batches, infos = zip(*(full_batch() for _ in range(groups)), strict=True)
+    return _joined(torch.stack, batches), _joined(torch.stack, infos)
+
+
+def _joined(join: Callable[[Any], Any], parts: Sequence[Any]) -> Any:
+    first = parts[0]
+    if isinstance(first, torch.Tensor) or is_tensor_collection(first):
+        return loadable(join(parts))
+    if isinstance(first, RowList):
+        rows = parts if join is torch.stack else [row for part in parts for row in part]
+        return RowList(rows, _joined(join, [part.info for part in parts]))
+    if isinstance(first, dict):
+        return {name: _joined(join, [part[name] for part in parts]) for name in first}
+    if isinstance(first, tuple | list):
+        items = [_joined(join, each) for each in zip(*parts, strict=True)]
+        return getattr(first, "_make", type(first))(items)
+    raise TypeError(
+        f"A stage has made a {type(first).__name__} of the batch, and those cannot be stacked. "
+        "Return tensors, or call sample() for each batch."
+    )

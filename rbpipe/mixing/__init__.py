@@ -1,0 +1,1 @@
+"""Several buffers as one feed: each part of a feed, made of theirs."""

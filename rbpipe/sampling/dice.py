@@ -1,0 +1,43 @@
+"""The random numbers of one batch. They follow from its key and position, so none are saved."""
+
+from typing import Any
+
+import numpy as np
+
+from rbpipe.native import derive
+
+_SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # odd, so that no two keys give one state
+_SAMPLER, _VIEWS = 1, 2  # branches; those of `throw` are negative
+
+
+class Dice:
+    def __init__(self, views: Any = ()) -> None:
+        self._views = list(map(id, views))
+        self._generator = np.random.Generator(np.random.PCG64(0))
+        self._state: dict[str, Any] = dict(self._generator.bit_generator.state)
+        self.key = self.position = self.throws = 0
+
+    def begin(self, key: int, position: int) -> None:
+        self.key, self.position, self.throws = key, position, 0
+
+    def throw(self) -> tuple[int, int]:
+        """A key and a position for a kernel, new at each call."""
+        self.throws += 1
+        if self.throws == 1:
+            return self.key, self.position
+        return derive(self.key, self.position), -self.throws
+
+    def for_sampler(self) -> np.random.Generator:
+        return self._seeded(derive(derive(self.key, self.position), _SAMPLER))
+
+    def for_view(self, function: Any) -> np.random.Generator:
+        """The methods of one view all get the same numbers, so that they can agree."""
+        owner = id(getattr(function, "__self__", None))
+        number = self._views.index(owner) if owner in self._views else len(self._views)
+        return self._seeded(derive(derive(derive(self.key, self.position), _VIEWS), number))
+
+    def _seeded(self, key: int) -> np.random.Generator:
+        # Setting a generator's state takes a tenth of the time of making one.
+        self._state["state"]["state"] = (key + 1) * _SPREAD % 2**128
+        self._generator.bit_generator.state = self._state
+        return self._generator

@@ -1,0 +1,86 @@
+"""The plain data between a position in a pass and a batch. Checkpoints hold these records."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rbpipe.records import record
+
+
+@record("order")
+class Order(NamedTuple):
+    """An epoch's anchors, and the sampler's settings when it began."""
+
+    firsts: np.ndarray  # of each run of anchors, the first one's row id
+    ends: np.ndarray  # the count of anchors up to the end of each run
+    shuffle: bool
+    overlap: bool
+    shards: np.ndarray | None = None  # on Ray, which holds each run
+
+    @classmethod
+    def of(cls, anchors: np.ndarray) -> "Order":
+        """Just these anchors, as they come."""
+        return cls(anchors, np.arange(1, len(anchors) + 1), False, True)
+
+    @property
+    def size(self) -> int:
+        return int(self.ends.item(-1))
+
+
+@record("cursor")
+class Cursor(NamedTuple):
+    """How far one sampler's pass has come."""
+
+    seed: int
+    epoch: int
+    key: int  # for the epoch's random numbers
+    batches: int
+    anchors: int
+    window: int  # the length of a slice, or 1
+    order: Order | None
+
+
+@record("mixed cursor")
+class MixedCursor(NamedTuple):
+    key: int
+    batches: int
+    cursors: list[Cursor | None]  # by buffer
+
+
+@record("request")
+class Request(NamedTuple):
+    """Which batch to plan: number ``position`` under ``key``; in an epoch, its share of that."""
+
+    key: int
+    position: int
+    anchors: int
+    window: int
+    order: Order | None = None
+    start: int = 0
+    stride: int = 1
+
+
+@record("plan")
+class Plan(NamedTuple):
+    """Which rows make a batch."""
+
+    ids: np.ndarray  # every row of the batch, flat; padding repeats a slice's last row
+    steps: np.ndarray | None = None  # for each slice, its real steps
+    weights: np.ndarray | None = None  # for each anchor, its importance weight
+    trail: np.ndarray | None = None  # where views read; see `windows.follow`
+    picked: np.ndarray | None = None  # the rows that views have picked, with the batch's own
+    computed: list[np.ndarray] | None = None  # the values of computed taps
+    reach: np.ndarray | None = None  # in place of a trail: how many steps ahead each row had
+
+
+class NothingToSample(RuntimeError):
+    """The buffer holds no row, or none that its sampler can use."""
+
+    member = 0  # in a Mixture, which buffer that is
+
+
+def empty_error() -> NothingToSample:
+    return NothingToSample(
+        "The buffer is empty. Write rows with add() or extend() first; if another thread or "
+        "process writes them, wait with sample(timeout=...) or limiter=RateLimiter(min_size=...)."
+    )

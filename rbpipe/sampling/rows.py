@@ -1,0 +1,132 @@
+"""What a sampler or a view may know of a buffer."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from rbpipe.arguments import KeyLike
+from rbpipe.sampling import orders, windows
+from rbpipe.sampling.dice import Dice
+from rbpipe.sampling.tree import Tree
+from rbpipe.storage.table import Table
+from rbpipe.timeline import Timeline
+from rbpipe.values import NUMPY_DTYPES, integers
+
+STATE = "state/"  # begins the names of a sampler's own arrays
+
+
+def held_ids(timeline: Timeline, ids: Any, given_by: str) -> np.ndarray:
+    """The ids as a new flat array, or an error that names who gave one that is not held."""
+    ids = integers(ids, f"The row ids from {given_by}").flatten()
+    if len(ids) and not timeline.holds_all(ids):
+        raise IndexError(
+            f"{given_by} gave the row id {ids[~timeline.holds(ids)][0]}, which is not "
+            "held. Ids are not slots or ranks: take them from rows.ids() or a batch's row_id."
+        )
+    return ids
+
+
+class Rows:
+    """A read-only face of the buffer, good for the call that it is passed to.
+
+    Rows are named by their ids, in NumPy arrays of any shape. The step after a row has its id plus
+    ``streams``.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        tree: Tree | None,
+        dice: Dice,
+        explain_nothing: Callable[[int], NoReturn],
+    ) -> None:
+        self._table, self._timeline, self._tree = table, table.timeline, tree
+        self._dice, self._explain_nothing = dice, explain_nothing
+        self.slice_len = 1  # in the batch that is being drawn
+
+    def __len__(self) -> int:
+        return len(self._timeline)
+
+    @property
+    def streams(self) -> int:
+        return self._timeline.streams
+
+    @property
+    def capacity(self) -> int:
+        return self._timeline.streams * self._timeline.length
+
+    def ids(self, ranks: Any) -> np.ndarray:
+        """The held rows by age: 0 is the oldest and -1 the newest.
+
+        With several streams, a row's age is the number of rows after it in its own.
+        """
+        ranks = integers(ranks, "Ranks")
+        ids = np.empty(ranks.shape, np.int64)
+        if not orders.by_age(self._timeline.clock, ranks.ravel(), ids.ravel()):
+            raise IndexError(
+                f"With {len(self)} rows, ranks go from {-len(self)} to {len(self) - 1}."
+            )
+        return ids
+
+    def holds(self, ids: Any) -> np.ndarray:
+        ids = integers(ids, "Row ids")
+        return self._timeline.holds(ids.ravel()).reshape(ids.shape)
+
+    def slots(self, ids: Any) -> np.ndarray:
+        """Where the rows are or were, from 0 to ``capacity``."""
+        ids = integers(ids, "Row ids")
+        return self._timeline.slots_of(ids.ravel()).reshape(ids.shape)
+
+    def read(self, key: KeyLike, ids: Any) -> np.ndarray:
+        """A stored field of these rows. Floats that NumPy lacks come as float32."""
+        table, flat = self._table, held_ids(self._timeline, ids, "The caller of rows.read")
+        field = table.schema.field(key, "rows.read")
+        column = table.read_field(field.key, flat)
+        values = (column if field.dtype in NUMPY_DTYPES else column.to(torch.float32)).numpy()
+        if field.text and table.text is not None:
+            values = np.array(table.text.lookup(values), object)
+        return values.reshape((*np.shape(ids), *field.shape))
+
+    def episode(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The first and the last held row of each row's episode."""
+        timeline, flat = self._timeline, held_ids(self._timeline, ids, "The caller of rows.episode")
+        first, last = windows.episode_bounds(timeline, flat)
+        return first.reshape(np.shape(ids)), last.reshape(np.shape(ids))
+
+    def priorities(self, ids: Any) -> np.ndarray:
+        """As ``update_priority`` set them. Only a ``PrioritizedSampler``'s buffer has any."""
+        if self._tree is None or not self._tree.has_priorities:
+            raise TypeError("Only a subclass of PrioritizedSampler has priorities to read.")
+        flat = held_ids(self._timeline, ids, "The caller of rows.priorities")
+        return self._tree.priorities(flat).reshape(np.shape(ids))
+
+    def random_ids(self, count: int) -> np.ndarray:
+        """Held rows, all equally likely, with replacement."""
+        ids = np.empty(count, np.int64)
+        if not orders.draw_uniform(self._timeline.clock, *self._dice.throw(), ids):
+            self._explain_nothing(self.slice_len)
+        return ids
+
+    def weighted_ids(self, count: int, beta: float = 0.0) -> tuple[np.ndarray, np.ndarray]:
+        """Rows that can begin a slice, by their priorities if they have any; and their weights."""
+        if self._tree is None:
+            return self.random_ids(count), np.ones(count, np.float32)
+        ids, weights = np.empty(count, np.int64), np.empty(count, np.float32)
+        if not self._tree.draw(*self._dice.throw(), float(beta), ids, weights):
+            self._explain_nothing(self.slice_len)
+        return ids, weights
+
+    def state(self, name: str, shape: Any = (), dtype: Any = np.int64) -> np.ndarray:
+        """An array for the sampler to change in place, at first zeros.
+
+        It is saved with the buffer, and all processes of a shared one have the same.
+        """
+        shape = tuple(np.atleast_1d(shape).astype(int).tolist())
+        array = self._table.directory.array(STATE + name, shape, dtype)
+        if array.shape != shape or array.dtype != dtype:
+            raise ValueError(
+                f"The state {name!r} is {array.dtype}{list(array.shape)}. Always ask for that."
+            )
+        return array

@@ -1,0 +1,40 @@
+"""The steps that put a checked write into a table and its tree."""
+
+import numpy as np
+
+from rbpipe.atomic import Change
+from rbpipe.sampling.tree import Tree
+from rbpipe.state.writes import Write
+from rbpipe.storage.table import Table
+from rbpipe.timeline import Runs
+
+
+def prepare_append(
+    change: Change, table: Table, tree: Tree | None, write: Write, may_be_a_ring: bool
+) -> np.ndarray:
+    """Returns the slots, by stream."""
+    timeline, streams, sources, steps = table.timeline, write.streams, write.sources, write.steps
+    columns, priorities, cuts = table.encode(write.columns), write.priorities, write.cuts
+    placement = table.make_room(change, streams, sources, steps)
+    turns = None
+    fills_it = steps == timeline.length and len(streams) == timeline.streams and not len(timeline)
+    if may_be_a_ring and fills_it:
+        turns = table.rule.wrap_points(columns, timeline.streams, steps)
+        turns = turns if turns.any() else None
+    if turns is not None:  # the image of a wrapped ring: each row keeps its slot
+        order = (sources[:, None] + (np.arange(steps) + turns[:, None]) % steps).ravel()
+        columns = {key: column[order] for key, column in columns.items()}
+        priorities, cuts = (None if each is None else each[order] for each in (priorities, cuts))
+        placement = placement._replace(positions=placement.positions + turns)
+        timeline.restart(change, streams, placement.positions)
+    table.append(change, columns, placement if cuts is None else placement._replace(cuts=cuts))
+    ends = placement.positions + placement.counts
+    if tree is not None:
+        tree.admit(change, streams)
+        if priorities is not None:
+            firsts = (ends - steps) * timeline.streams + streams
+            tree.update(
+                change, timeline.ids_of(Runs(firsts, np.full(len(ends), steps))), priorities
+            )
+    slots = timeline.slots_before(streams, ends, steps)
+    return slots if turns is None else np.sort(slots)

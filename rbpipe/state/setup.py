@@ -1,0 +1,127 @@
+"""What a buffer is created with, and all that follows from it without any rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from rbpipe.arguments import Key, KeyLike, as_key
+from rbpipe.episodes import EpisodeRule
+from rbpipe.sampling import samplers
+from rbpipe.sampling.samplers import PrioritizedSampler, RandomSampler, Sampler, slicing
+from rbpipe.sampling.taps import View, tapped
+from rbpipe.sampling.views import NStep
+from rbpipe.schema import Schema, declared_dtypes
+from rbpipe.settings import Settable, settings_of
+from rbpipe.state.limiter import RateLimiter, check_capacity
+from rbpipe.storage import kinds
+from rbpipe.storage.kinds import Storage
+from rbpipe.storage.table import describe
+from rbpipe.storage.twins import twin_keys
+from rbpipe.timeline import Geometry
+
+
+class Setup:
+    def __init__(
+        self,
+        storage: Storage,
+        sampler: Sampler | None,
+        views: Sequence[View] | View | None,
+        limiter: RateLimiter | None,
+        dtypes: Mapping[Any, Any] | None,
+        text: str,
+        priority_key: KeyLike,
+    ) -> None:
+        given = [views] if isinstance(views, View) else list(views or ())
+        self.storage, self.sampler, self.limiter = storage, sampler or RandomSampler(), limiter
+        expected = ("storage", storage, Storage), ("sampler", self.sampler, Sampler)
+        for name, value, kind in (*expected, *(("view", view, View) for view in given)):
+            if not isinstance(value, kind):
+                raise TypeError(
+                    f"The {name} must be an instance of one of rbpipe's, not {value!r}."
+                )
+        if text not in ("str", "ids"):
+            raise ValueError(f"text is 'str' or 'ids', not {text!r}.")
+        if storage.holds_objects and (dtypes or text != "str"):
+            raise ValueError("dtypes and text set up columns, and ListStorage has none.")
+        self._given_views, self.views = given, sorted(given, key=lambda view: view.precedence)
+        self.dtypes: dict[Key, torch.dtype] = declared_dtypes(dtypes)
+        self.decodes, self.priority_key = text == "str", as_key(priority_key)
+        self.slices = slicing(self.sampler)
+        self.prioritized = self.sampler if isinstance(self.sampler, PrioritizedSampler) else None
+        self.needs_episodes = bool(self.slices) or any(view.needs_episodes for view in given)
+        self.note_views()
+        self.check()
+
+    @property
+    def settables(self) -> list[Settable]:
+        return [self.storage, self.sampler, *self.views, *filter(None, [self.limiter])]
+
+    def note_views(self) -> None:
+        """Their settings before any rows are what a position depends on: later they may anneal."""
+        self._first_views = [
+            {"kind": type(view).__name__, **settings_of(view)} for view in self._given_views
+        ]
+
+    def signature(self) -> dict[str, Any]:
+        return {"sampler": samplers.signature(self.sampler), "views": self._first_views}
+
+    def window(self, batch_size: int | None) -> int:
+        """The length of a slice, or 1."""
+        return samplers.slice_length(self.slices, batch_size) if self.slices and batch_size else 1
+
+    def check(self) -> None:
+        storage = self.storage
+        kinds.check(storage)
+        samplers.check(self.sampler)
+        check_capacity(self.limiter, storage.max_size)
+        if storage.holds_objects and (self.slices or self.views):
+            raise ValueError(
+                "Slices and views read fields of neighbouring rows, and ListStorage knows no "
+                "fields. Use LazyTensorStorage, or store each whole episode as one row."
+            )
+        nsteps = sum(isinstance(view, NStep) for view in self.views)
+        if nsteps > 1:
+            raise ValueError("A buffer takes one NStep, since each would replace the reward.")
+        if nsteps and self.slices:
+            raise ValueError(
+                "NStep does not go with slices: a slice already holds the following rewards, which "
+                "would be counted twice. Drop one of the two."
+            )
+        capacity = self.prioritized.max_capacity if self.prioritized else None
+        if capacity is not None and capacity < storage.max_size:
+            raise ValueError(
+                f"max_capacity={capacity} is less than max_size={storage.max_size}. Leave it out: "
+                "the sampler takes its size from the storage."
+            )
+
+    def check_prioritized(self) -> None:
+        if self.prioritized is None:
+            raise TypeError(
+                f"{type(self.sampler).__name__} has no priorities. Use PrioritizedSampler or "
+                "PrioritizedSliceSampler."
+            )
+
+    def rule_for(self, schema: Schema) -> EpisodeRule:
+        if self.storage.device is not None and not self.needs_episodes:
+            return EpisodeRule()  # reading the flags back would make every write wait for the GPU
+        keys = (self.slices.traj_key, self.slices.end_key) if self.slices else (None, None)
+        rule = EpisodeRule.resolve(schema, *keys)
+        if self.needs_episodes and not rule.keys:
+            raise ValueError(
+                "Slices and views need to know where episodes end, and the rows have no "
+                "trajectory key or end flag. Write ('next', 'done') or 'episode' with each row, or "
+                "name your own field with the slice sampler's traj_key= or end_key=."
+            )
+        return rule
+
+    def lay_out(self, schema: Schema, streams: int) -> Any:
+        """The description of a table for such rows."""
+        self.check()
+        length = self.storage.max_size // streams
+        if not length:
+            raise ValueError(f"max_size={self.storage.max_size} is less than {streams} streams.")
+        check_capacity(self.limiter, length * streams)
+        twins, rule = twin_keys(schema, self.storage.share_next), self.rule_for(schema)
+        history = max((tap.history for tap in tapped(schema, self.views).values()), default=0)
+        return describe(Geometry(streams, length, length + history), schema, twins, rule)
