@@ -36,12 +36,6 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def text(name: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be a string, not {value!r}.")
-    return value
-
-
 def amount(name: str, value: object, most: float = math.inf) -> float:
     """A finite number from 0 to ``most``."""
     if isinstance(value, bool | str) or not hasattr(value, "__float__"):

@@ -30,6 +30,10 @@ class Setting(NamedTuple):
     fixed_by: Use = Use.NEVER
 
 
+def as_is(name: str, value: Any) -> Any:
+    return value
+
+
 class Owner(Protocol):
     @property
     def use(self) -> Use: ...
@@ -62,7 +66,7 @@ class Settable:
         if hasattr(self, name) and (
             name not in _declared[type(self)] or getattr(self, name) != value
         ):
-            owners = _owners_of(self)
+            owners = owners_of(self)
             use = max((owner.use for owner in owners), default=Use.NONE)
             if use >= setting.fixed_by and (use or _is_ours(type(self))):
                 reason = _REASONS[setting.fixed_by]
@@ -86,7 +90,7 @@ def settings_of(settable: Settable) -> dict[str, Any]:
     return {name: getattr(settable, name) for name in _declared[type(settable)]}
 
 
-def _owners_of(settable: Settable) -> list[Owner]:
+def owners_of(settable: Settable) -> list[Owner]:
     return [owner for ref in _owners.get(id(settable), ()) if (owner := ref()) is not None]
 
 
@@ -94,7 +98,7 @@ def own(owner: Owner, *settables: Settable) -> None:
     for settable in settables:
         if id(settable) not in _owners:
             weakref.finalize(settable, _owners.pop, id(settable), None).atexit = False
-        _owners[id(settable)] = list(map(weakref.ref, [*_owners_of(settable), owner]))
+        _owners[id(settable)] = list(map(weakref.ref, [*owners_of(settable), owner]))
 
 
 def _is_ours(kind: type) -> bool:

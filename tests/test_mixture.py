@@ -148,3 +148,9 @@ def test_a_wait_is_for_the_buffer_that_has_nothing_to_sample_even_if_it_is_the_l
 
     threading.Thread(target=write, daemon=True).start()
     assert len(Mixture([small, large], [1, 1], 4).sample(timeout=60)) == 4
+
+
+def test_the_info_follows_rows_that_a_buffers_stage_has_moved_or_dropped():
+    sorting = filled(numbered(99), transform=lambda batch: batch[batch["x"].argsort()[1:]])
+    batch, info = Mixture([sorting, filled(numbered(9))], [1, 1], 8).sample(return_info=True)
+    assert plain(info) == plain(batch.select("index", "row_id", "buffer_id"))

@@ -93,3 +93,9 @@ def test_out_takes_bare_tensors():
 def test_a_bad_shape_is_refused(size):
     with pytest.raises(ValueError, match=r"groups|batch_size"):
         filled(numbered(9)).sample(size)
+
+
+def test_epochs_with_no_full_batch_for_a_group_are_an_error():
+    sampler = rbpipe.SliceSamplerWithoutReplacement(num_slices=4)
+    with pytest.raises(rbpipe.NothingToSample, match="no full batch"):
+        filled(transitions(6, episode=6), sampler=sampler).sample((2, 16))

@@ -294,3 +294,30 @@ def test_a_url_is_not_taken_for_a_local_folder(use, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="is a URL"):
         use("memory://bucket/run")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_load_that_anneals_a_view_reaches_planned_batches_and_other_buffers():
+    saved_view, view = NStep(2, 0.9), NStep(2, 0.9)
+    saved = ReplayLoader(summing(saved_view))
+    saved_view.n = 8
+    buffer, other = summing(view, prefetch=2), summing(view)
+    batches = iter(buffer)
+    next(batches), other.sample()
+    ReplayLoader(buffer).load_state_dict(saved.state_dict())
+    assert other.sample()["steps_to_next_obs"].max() == 8
+    for batch in (next(batches) for _ in range(4)):
+        steps = batch["steps_to_next_obs"]
+        rewards = (batch["x"][:, None] + 1 + torch.arange(8)) * 0.9 ** torch.arange(8)
+        expected = (rewards * (torch.arange(8) < steps)).sum(1, keepdim=True)
+        torch.testing.assert_close(batch["next", "reward"], expected)
+    assert steps.max() == 8
+
+
+def test_a_mixtures_subclass_may_note_its_buffers_and_weights():
+    class Mine(Mixture):
+        def __init__(self, buffers, weights):
+            self.weights = weights
+            super().__init__(buffers, self.weights, 4)
+            self.buffers = buffers
+
+    assert Mine([epochs_of(9, 1), epochs_of(9, 1)], [1, 3]).sample()["buffer_id"].sum() == 3

@@ -10,7 +10,7 @@ from rbpipe.checkpoint import chunks, fingerprints, refilling
 from rbpipe.checkpoint.folder import CheckpointError
 from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.tree import first_invalid
-from rbpipe.settings import settings_of
+from rbpipe.settings import owners_of, settings_of
 from rbpipe.state.store import Store, Tally
 from rbpipe.timeline import HEAD, TAIL
 
@@ -154,6 +154,9 @@ class Snapshots:
         if same_views and header["views"] != list(map(settings_of, setup.views)):
             for view, settings in zip(setup.views, header["views"], strict=True):
                 change.assign(view, **settings)
+                for owner in owners_of(view):  # other buffers may have the same view
+                    if isinstance(owner, Store):
+                        owner.note_changed_views(change, owner.planner)
             self._store.note_changed_views(change, planner)
 
     def _restore_priorities(

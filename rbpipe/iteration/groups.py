@@ -10,6 +10,9 @@ from tensordict import is_tensor_collection
 from rbpipe.arguments import MOST_AT_ONCE, count
 from rbpipe.batch import RowList, loadable
 from rbpipe.iteration.runner import Runner
+from rbpipe.sampling.plans import NothingToSample
+
+_MOST_LEFT_OUT = 1000
 
 
 def sample_groups(
@@ -22,7 +25,7 @@ def sample_groups(
 
     def full_batch() -> tuple[Any, Any]:
         """An epoch's short last batch is filled up from the next epoch, or else left out."""
-        batches, infos, lacking = [], [], size
+        batches, infos, lacking, left_out = [], [], size, 0
         while lacking:
             left = timeout and max(started + timeout - time.monotonic(), 0)
             batch, ticket = runner.sample(lacking, left)
@@ -30,6 +33,11 @@ def sample_groups(
                 batches.append(batch)
                 infos.append(ticket.info() if with_info else {})
                 lacking -= ticket.rows
+            elif (left_out := left_out + 1) > _MOST_LEFT_OUT:
+                raise NothingToSample(
+                    f"The epochs give no full batch of {size} steps for a group. Write more, or "
+                    "give the sampler slice_len in place of num_slices."
+                )
         if len(batches) == 1:
             return batches[0], infos[0]
         return _joined(torch.cat, batches), _joined(torch.cat, infos)

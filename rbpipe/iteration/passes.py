@@ -111,8 +111,8 @@ class Pass:
         if not endless and (progress.cycle or not feed.schedule.exhausts) and feed.gate.ended:
             progress.dry = True
             return END
-        if self._direct and timeout is None and not progress.pending:
-            taken = self._turns.hold(self._take_now, batch_size, out)
+        if self._direct and timeout is None and out is None and not progress.pending:
+            taken = self._turns.hold(self._take_now, batch_size)
         else:
             patience = Patience(timeout, started, self._is_closed)
             taken = self._turns.hold_within(timeout, self._take_in_turn, batch_size, patience, out)
@@ -199,18 +199,18 @@ class Pass:
             change.call(progress.pending.clear)
         return change
 
-    def _take_now(self, batch_size: int, out: Any) -> Any:
+    def _take_now(self, batch_size: int) -> Any:
         feed, progress = self.feed, self.progress
         if progress.era != feed.era():
             self._follow_era()
-        if self._bare and out is None:
+        if self._bare:
             ticket = self._plan(progress.handed_out, progress.cursor, batch_size, False, True)
             return END if ticket is None else (ticket.fetch(), ticket)
         entry = self._plan(progress.handed_out, progress.cursor, batch_size, False)
         if entry is None:
             return END
         try:
-            batch = self._fetch(entry, out)
+            batch = self._fetch(entry, None)
         except BaseException:
             self.stop()
             raise

@@ -71,7 +71,8 @@ class Planned(Ticket):
 
     def _gather_held(self, pinned: bool) -> Immediate:
         planner = self._store.laid_out()
-        if self._plan.trail is None and planner.draw.trails.is_needed:  # it is from format 1
+        # It may be from format 1, or from before a load or a fork that changed a view.
+        if self._plan.paths != planner.draw.trails.paths and planner.draw.trails.is_needed:
             self._plan = planner.follow(self._plan)
         return Immediate(planner.draw, planner.draw.gather(self._plan, pinned))
 

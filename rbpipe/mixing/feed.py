@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 
 from rbpipe.atomic import Change, Result
-from rbpipe.batch import BUFFER_ID, ROW_ID
+from rbpipe.batch import BOOKKEEPING, BUFFER_ID, ROW_ID
 from rbpipe.checkpoint import CheckpointError
 from rbpipe.checkpoint.snapshot import Restored, SavedRows
 from rbpipe.iteration.feed import Feed, Overwritten, Patience, Ticket
@@ -36,6 +36,7 @@ class MixedTicket(Ticket):
         for member, ticket in pieces:
             self.shares[member] += ticket.rows
         self.rows = sum(self.shares)
+        self._staged_info: dict[str, Any] | None = None  # stages may have moved or dropped rows
 
     @property
     def copies(self) -> int:
@@ -69,9 +70,13 @@ class MixedTicket(Ticket):
                 batches.append(batch)
         if not batches:
             raise Overwritten
-        return join(batches)
+        batch = join(batches)
+        self._staged_info = batch.select(*BOOKKEEPING, strict=False).clone().to_dict()
+        return batch
 
     def info(self) -> dict[str, Any]:
+        if self._staged_info is not None:
+            return self._staged_info
         each = [(member, ticket.info()) for member, ticket in self._pieces]
         for member, info in each:
             info[BUFFER_ID] = torch.full_like(info[ROW_ID], member)

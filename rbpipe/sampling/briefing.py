@@ -7,6 +7,7 @@ import numpy as np
 from rbpipe.atomic import Change
 from rbpipe.sampling.rows import STATE, Rows
 from rbpipe.sampling.samplers import Sampler, is_own_code
+from rbpipe.storage.arena import Directory
 from rbpipe.storage.table import Table
 from rbpipe.timeline import HEAD, TAIL
 
@@ -21,16 +22,23 @@ class Briefing:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._listens = is_own_code(sampler, "added") or is_own_code(sampler, "removed")
-        self._saves = is_own_code(sampler, "state_dict")
+        self._saves = is_own_code(sampler, "state_dict") and is_own_code(sampler, "load_state_dict")
         self.is_needed = self._listens or self._saves
         self._heard: np.ndarray | None = None  # the clock
         self._loads = 0  # how often the rows had been replaced by then
+        self._telling = False
         self._unloaded: dict[str, Any] | None = None
 
     def catch_up(self, table: Table, rows: Rows, loads: int) -> None:
         self._load_state()
-        if not self._listens:
-            return
+        if self._listens and not self._telling:  # a signal handler may save in the middle of it
+            try:
+                self._telling = True
+                self._tell(table, rows, loads)
+            finally:
+                self._telling = False
+
+    def _tell(self, table: Table, rows: Rows, loads: int) -> None:
         timeline, now = table.timeline, table.timeline.clock.copy()
         heard = np.zeros_like(now) if self._heard is None else self._heard
         kept_from, kept_to = np.clip(now[:, TAIL], heard[:, TAIL], heard[:, HEAD]), heard[:, HEAD]
@@ -53,15 +61,30 @@ class Briefing:
         self._load_state()
         arrays = table.directory.arrays if table else {}
         own = {name: array.copy() for name, array in arrays.items() if name.startswith(STATE)}
-        return {"arrays": own, "state": self._sampler.state_dict(), "heard": self._heard}
+        state = self._sampler.state_dict() if self._saves else None
+        kind = type(self._sampler).__name__
+        return {"kind": kind, "arrays": own, "state": state, "heard": self._heard}
 
     def restore(self, change: Change, saved: Any, table: Table | None, loads: int) -> None:
+        """A sampler that has saved nothing hears of the load as of any other change."""
+        if saved["kind"] != type(self._sampler).__name__:
+            return
         if table is not None:
-            own = {n: 0 for n in table.directory.arrays if n.startswith(STATE)} | saved["arrays"]
-            for name, values in own.items():
-                array = table.directory.array(name, np.shape(values), np.result_type(values))
-                change.put(array, ..., values)
-        if self._saves:  # else it hears of the load as of any other change
-            heard = saved["heard"]
-            change.assign(self, _heard=heard, _loads=loads, _unloaded=saved["state"])
+            self._restore_arrays(change, saved["arrays"], table.directory)
+        state = saved["state"] if self._saves else None
+        if state is not None or saved["arrays"]:
+            change.assign(self, _heard=saved["heard"], _loads=loads, _unloaded=state)
             change.afterwards(self._load_state)
+
+    def _restore_arrays(self, change: Change, saved: dict[str, Any], directory: Directory) -> None:
+        for name, array in directory.arrays.items():
+            if name.startswith(STATE):
+                change.put(array, ..., 0)
+        for name, values in saved.items():
+            array = directory.array(name, values.shape, values.dtype)
+            if array.shape != values.shape:
+                raise ValueError(
+                    f"The sampler's {name} has shape {list(array.shape)}, and the checkpoint's "
+                    f"{list(values.shape)}. Load it into a new buffer."
+                )
+            change.put(array, ..., values)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rbpipe.arguments import Key, spell
+from rbpipe.arguments import Key
 from rbpipe.batch import INDEX, PADDING, ROW_ID, WEIGHT, RowList, new_strings
 from rbpipe.sampling.nesting import Nesting
 from rbpipe.sampling.plans import Plan
@@ -52,8 +52,8 @@ class Draw:
         slices: Slicing | None = None,
         decode: bool = True,
     ) -> None:
-        self._table, self._schema = table, table.schema
-        self._taps = taps = tapped(table.schema, views)
+        self._table, self._schema, self._views = table, table.schema, views
+        taps = tapped(table.schema, views)
         history = max((tap.history for tap in taps.values()), default=0)
         if history > table.timeline.history and not table.is_frozen:
             raise ValueError(
@@ -115,17 +115,8 @@ class Draw:
         """Refuse to store what a view or a slice put into the batch."""
         if self._marks is not None:
             self._marks.check_writable_back(keys)
-        added = [key for key in self._taps if not (key in self._schema.fields or is_private(key))]
-        for key in keys:
-            tap = self._taps.get(key)
-            if tap is None or tap.frames == ((key, ()),) or (tap.axes and not added):
-                continue  # a stack is told from its stored field by its shape
-            if all(short(new) in batch.keys() for new in added if len(new) == 1):  # noqa: SIM118
-                raise ValueError(
-                    f"With a view such as NStep, a batch's {spell(key)} belongs to earlier or "
-                    "later rows. Change that of the single steps instead, which "
-                    "buffer[batch['index']] gives."
-                )
+        for view in self._views:
+            view.check_written_back(batch, keys)
 
     def layout(self, lead: Shape, pinned: bool = False, reuse: bool = True) -> Layout:
         """Without ``reuse``, no memory is kept for another batch of this size."""
@@ -153,7 +144,8 @@ class Draw:
         lead = self.lead(plan) if self._by_time else (len(plan.ids),)
         layout = self._layouts.get((lead, pinned)) or self.layout(lead, pinned, reuse)
         leaves: list[Any] = list(map(call, layout.allocators))
-        self._table.gather(plan.ids, plan.trail, self._moves, leaves, layout.nbytes)
+        trail = plan.trail if self.trails.is_needed else None
+        self._table.gather(plan.ids, trail, self._moves, leaves, layout.nbytes)
         for leaf in self._decoded:
             assert self._text is not None
             leaves[leaf] = self._text.lookup(leaves[leaf].cpu().numpy()), leaves[leaf].shape

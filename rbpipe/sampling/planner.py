@@ -53,9 +53,10 @@ class Planner:
         if self._view_draw is None:
             self._view_draw = self._kind(self.table, self._views, None, self._decode)
         draw, plan = self._view_draw, Plan(ids)
-        self._dice.begin(0, 0)
-        if draw.trails.is_needed:
-            plan = draw.trails.follow(plan, self.rows, self._dice)
+        if draw.trails.is_needed:  # with dice of its own, since a sampler may be calling
+            dice = Dice(self._views)
+            rows = Rows(self.table, self.tree, dice, self._short.explain_nothing)
+            plan = draw.trails.follow(plan, rows, dice)
         return draw, draw.gather(plan, reuse=False)
 
     def forget_draws(self, change: Change) -> None:

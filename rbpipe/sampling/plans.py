@@ -68,6 +68,7 @@ class Plan(NamedTuple):
     steps: np.ndarray | None = None  # for each slice, its real steps
     weights: np.ndarray | None = None  # for each anchor, its importance weight
     trail: np.ndarray | None = None  # where views read; see `windows.follow`
+    paths: tuple[int, ...] | None = None  # what the trail was made for; see `Trails.paths`
     picked: np.ndarray | None = None  # the rows that views have picked, with the batch's own
     computed: list[np.ndarray] | None = None  # the values of computed taps
     reach: np.ndarray | None = None  # in place of a trail: how many steps ahead each row had

@@ -1,6 +1,7 @@
 """The samplers that users choose from, and the class that their own derive from."""
 
 import copy
+import warnings
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -8,7 +9,9 @@ import numpy as np
 from rbpipe.arguments import Key, KeyLike, amount, flag, optional_count, optional_key
 from rbpipe.sampling.exponents import Exponents
 from rbpipe.sampling.rows import Rows
-from rbpipe.settings import Settable, Setting, Use
+from rbpipe.settings import Settable, Setting, Use, as_is
+
+HOOKS = ("draw", "added", "removed", "state_dict", "load_state_dict")
 
 
 def _layout(name: str, value: str) -> str:
@@ -29,9 +32,11 @@ class Sampler(Settable):
         ...         return rows.ids(-1 - rng.integers(min(len(rows), 1000), size=count))
     """
 
-    _SETTINGS: ClassVar[dict[str, Setting]] = dict.fromkeys(
-        ("exhausts", "drop_last", "shuffle", "overlap"), Setting(flag, Use.NONE)
-    )
+    # Kept as they are given, since a user's subclass may have its own use for such a name.
+    _SETTINGS: ClassVar[dict[str, Setting]] = {
+        **dict.fromkeys(("exhausts", "drop_last", "shuffle", "overlap"), Setting(as_is, Use.NONE)),
+        **dict.fromkeys(HOOKS, Setting(as_is, Use.BUFFER)),
+    }
     exhausts = False
     drop_last = False
     shuffle = True
@@ -56,6 +61,10 @@ class Sampler(Settable):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
+
+    def __bool__(self) -> bool:
+        """True even if a subclass has a ``__len__``, or an empty one would pass for no sampler."""
+        return True
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -315,4 +324,5 @@ def check(sampler: Sampler) -> None:
     if not sampler.exhausts and getattr(sampler.draw, "__func__", None) is Sampler.draw:
         raise TypeError(f"{name} needs a method draw(rows, count, rng).")
     if is_own_code(sampler, "state_dict") != is_own_code(sampler, "load_state_dict"):
-        raise TypeError(f"{name} needs both state_dict and load_state_dict, or neither.")
+        message = f"{name} needs both state_dict and load_state_dict, or its state is not saved."
+        warnings.warn(message, stacklevel=2)

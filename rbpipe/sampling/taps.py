@@ -9,14 +9,13 @@ import torch
 
 from rbpipe.arguments import MOST_AT_ONCE, Key, KeyLike, as_key, spell
 from rbpipe.schema import Field, Schema, Shape, find, lookup
-from rbpipe.settings import Settable, Setting, Use
+from rbpipe.settings import Settable, Setting, Use, as_is
 
 # Called as (rows, ids, rng) when a batch is planned, and returns one value for each id.
 RowFunction: TypeAlias = Callable[[Any, np.ndarray, np.random.Generator], np.ndarray]
 # A batch before it is nested. Keys are as in a TensorDict: a name, or a tuple of names.
 FlatBatch: TypeAlias = dict[Any, Any]
 DISTANCE: Final = "distance"
-_ANY_VALUE = Setting(lambda _, value: value)
 
 
 class Shift(NamedTuple):
@@ -151,8 +150,8 @@ class View(Settable):
     def _setting(self, name: str) -> Setting | None:
         """Any public attribute may bear on the taps, so they are asked for again after a change."""
         if name in ("precedence", "needs_episodes"):
-            return _ANY_VALUE._replace(fixed_by=Use.BUFFER)
-        return super()._setting(name) or (None if name[0] == "_" else _ANY_VALUE)
+            return Setting(as_is, Use.BUFFER)
+        return super()._setting(name) or (None if name[0] == "_" else Setting(as_is))
 
     def taps(self, fields: Fields) -> Mapping[Any, Tap | None]:
         """The fields to add or replace, and as None those to leave out.
@@ -163,6 +162,9 @@ class View(Settable):
 
     def finish(self, batch: dict[Any, torch.Tensor]) -> None:
         """Change the gathered fields in place. Any thread may call this."""
+
+    def check_written_back(self, batch: Any, keys: list[Key]) -> None:
+        """Raise if ``update_rows`` would store, under these keys, what this view put there."""
 
 
 def tapped(schema: Schema, views: Sequence[View]) -> dict[Any, Tap]:

@@ -47,6 +47,8 @@ class Trails:
             dict.fromkeys(frame for frame in frames if callable(frame.source))
         )
         self.is_needed = len(self._hops) > 1 or any(type(f.source) is not tuple for f in frames)
+        # A trail is good only for the same paths through a table of the same size.
+        self.paths = (timeline.cells, len(self._computed), *self._hop_table.ravel().tolist())
         self.is_random = len(self._legs) > 1 or bool(self._computed)
 
     def _add(self, path: Any, hop: tuple[int, int, bool], origin: int) -> int:
@@ -71,7 +73,7 @@ class Trails:
         reach = _NO_LIMIT if plan.reach is None else plan.reach
         windows.follow(*fixed, ids, reach, self._hop_table, 0, self._legs[0][2], trail)
         if not self.is_random:
-            return Plan(ids, plan.steps, plan.weights, trail)
+            return Plan(ids, plan.steps, plan.weights, trail, self.paths)
         starts = {0: ids}
 
         def call(function: RowFunction, path: Any) -> np.ndarray:
@@ -92,7 +94,7 @@ class Trails:
         for values, frame in zip(computed, self._computed, strict=True):
             values[trail[0, self.lines[frame.path]] < 0] = 0
         picked = np.concatenate(list(starts.values()))
-        return Plan(ids, plan.steps, plan.weights, trail, picked, computed)
+        return Plan(ids, plan.steps, plan.weights, trail, self.paths, picked, computed)
 
     def values(self, plan: Plan, frames: Sequence[Frame]) -> np.ndarray:
         """A new array of what is not stored: ``[rows, ...]``, or ``[rows, frames, ...]``."""

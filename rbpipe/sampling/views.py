@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from rbpipe.arguments import MOST_AT_ONCE, Key, KeyLike, amount, as_key, count, spell, text
-from rbpipe.sampling.taps import Fields, FlatBatch, Tap, View
+from rbpipe.arguments import MOST_AT_ONCE, Key, KeyLike, amount, as_key, count, spell
+from rbpipe.sampling.taps import Fields, FlatBatch, Tap, View, short
 from rbpipe.settings import Setting, Use
 
 REWARD, TERMINATED, STEPS = ("next", "reward"), ("next", "terminated"), "steps_to_next_obs"
@@ -42,7 +42,7 @@ class NStep(View):
     _SETTINGS: ClassVar = {
         "n": Setting(_steps, Use.SHARDS),
         "gamma": Setting(functools.partial(amount, most=1), Use.SHARDS),
-        "discount_key": Setting(text, Use.ROWS),
+        "discount_key": Setting(lambda _, key: short(as_key(key)), Use.ROWS),
     }
 
     def __init__(self, n: int, gamma: float, *, discount_key: str = "discount") -> None:
@@ -80,6 +80,13 @@ class NStep(View):
         )
         batch[self.discount_key] = discounts.take(alike) * terminated.logical_not()
         batch[STEPS] = went + 1
+
+    def check_written_back(self, batch: Any, keys: list[Key]) -> None:
+        if batch.get(STEPS, None) is not None and any(key[0] == "next" for key in keys):
+            raise ValueError(
+                "In an NStep batch, the fields under 'next' belong to later rows. Change those of "
+                "the single steps instead, which buffer[batch['index']] gives."
+            )
 
 
 class FrameStack(View):

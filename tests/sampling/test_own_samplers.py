@@ -282,3 +282,77 @@ def test_a_samplers_arrays_are_shared_between_processes_and_saved():
     assert buffer.sample(2)["x"].tolist() == [2, 3]
     restored.load_state_dict(buffer.state_dict())
     assert restored.sample(2)["x"].tolist() == [4, 5]
+
+
+def test_a_sampler_may_have_a_length_and_its_own_use_for_a_name():
+    class Queue(page.Recent):
+        def __len__(self):
+            return 0
+
+    sampler = Queue(1)
+    sampler.overlap = 4
+    assert filled(numbered(9), sampler=sampler).sample(3)["x"].tolist() == [8, 8, 8]
+    assert sampler.overlap == 4
+
+
+def test_a_method_cannot_be_replaced_behind_the_buffers_back():
+    buffer = filled(numbered(9))
+    with pytest.raises(AttributeError, match="before you create the buffer"):
+        buffer.sampler.draw = in_turn
+
+
+class LeastUsed(Sampler):
+    def added(self, rows, ids):
+        rows.state("uses", rows.capacity)[rows.slots(ids)] = 0
+
+    def draw(self, rows, count, rng):
+        ids, uses = rows.ids(np.arange(len(rows))), rows.state("uses", rows.capacity)
+        ids = ids[np.argsort(uses[rows.slots(ids)], kind="stable")[:count]]
+        uses[rows.slots(ids)] += 1
+        return ids
+
+
+def test_a_resume_does_not_tell_a_sampler_with_arrays_of_its_rows_again():
+    buffer, resumed = (filled(numbered(9), sampler=LeastUsed()) for _ in range(2))
+    buffer.sample(4)
+    resumed.load_state_dict(buffer.state_dict())
+    assert resumed.sample(4)["x"].tolist() == [4, 5, 6, 7]
+
+
+def test_a_sampler_is_not_given_the_state_of_another_class():
+    class Counting(rbpipe.PrioritizedSampler):
+        def state_dict(self):
+            return {"count": 1}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+
+    buffer = filled(numbered(9), sampler=Counting())
+    buffer.load_state_dict(
+        filled(numbered(1, 5), 9, sampler=rbpipe.PrioritizedSampler()).state_dict()
+    )
+    assert buffer.sample(1)["x"] == 5
+
+
+def test_reading_or_saving_inside_a_hook_disturbs_nothing():
+    class Curious(Listing):
+        def added(self, rows, ids):
+            buffer.state_dict()
+            super().added(rows, ids)
+
+        def draw(self, rows, count, rng):
+            buffer.read(rows.ids([0]))
+            return rows.random_ids(count)
+
+    buffer, usual = (
+        filled(transitions(99), sampler=sampler, views=NStep(2, 0.5))
+        for sampler in (Curious(), None)
+    )
+    assert [plain(buffer.sample(4)) for _ in range(3)] == [plain(usual.sample(4)) for _ in range(3)]
+
+
+def test_an_out_that_does_not_fit_costs_a_sampler_with_state_no_batch():
+    buffer = filled(numbered(9), sampler=LeastUsed(), batch_size=4)
+    with pytest.raises(ValueError, match="does not fit"):
+        buffer.sample(out=buffer[:2])
+    assert buffer.sample()["x"].tolist() == [0, 1, 2, 3]

@@ -150,3 +150,16 @@ def test_what_a_view_or_a_slice_computed_is_not_written_back():
             buffer.update_rows(buffer.sample(4), "next")
         assert plain(buffer[:]["next"]) == plain(transitions(9)["next"])
     assert summed.update_rows(summed[:2], "next") == 2
+
+
+def test_nstep_takes_a_nested_key_for_the_discount():
+    batch = filled(transitions(1), views=NStep(2, 0.5, discount_key=("next", "gamma"))).sample(1)
+    assert batch["next", "gamma"] == 0.5
+
+
+def test_sums_are_refused_without_their_discount_too_and_a_single_frame_is_not():
+    buffer = filled(transitions(5), views=[NStep(3, 0.9), FrameStack("observation", 2)])
+    batch = buffer.read([1])
+    with pytest.raises(ValueError, match="later rows"):
+        buffer.update_rows(batch.exclude("discount"), ("next", "reward"))
+    assert buffer.update_rows(batch.set("observation", torch.ones(1, 1)), "observation") == 1

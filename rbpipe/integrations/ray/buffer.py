@@ -20,7 +20,7 @@ from rbpipe.iteration.runner import Runner
 from rbpipe.iteration.source import BUFFER_ARGUMENTS, ReplaySource, choose_seed
 from rbpipe.paths import local_path
 from rbpipe.pipeline.stage import Transform
-from rbpipe.sampling.samplers import Sampler, is_own_code
+from rbpipe.sampling.samplers import HOOKS, Sampler, is_own_code
 from rbpipe.sampling.taps import View
 from rbpipe.sampling.views import FrameStack, NStep
 from rbpipe.settings import Settable, Use, own
@@ -47,8 +47,7 @@ def _check_storage(storage: Storage) -> None:
 
 
 def _check_own_code(setup: Setup) -> None:
-    hooks = ("draw", "added", "removed", "state_dict")
-    if any(is_own_code(setup.sampler, hook) for hook in hooks):
+    if any(is_own_code(setup.sampler, hook) for hook in HOOKS):
         raise TypeError(
             f"{type(setup.sampler).__name__} would see one shard's rows at a time, and not the "
             "buffer. Use a built-in sampler, or a storage with shared=True in place of Ray."
