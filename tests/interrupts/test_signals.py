@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -169,7 +170,8 @@ def test_a_signal_handler_saves_a_whole_checkpoint_beside_an_actor(count, tmp_pa
 def interrupt_large_gathers(count):
     torch.set_num_threads(3)
     buffer = ReplayBuffer(storage=LazyTensorStorage(1024))
-    buffer.extend({"x": torch.ones(1024, 28224, dtype=torch.uint8).numpy()})
+    # Not with torch, whose own threads hang after a fork if the parent has used them.
+    buffer.extend({"x": np.ones((1024, 28224), np.uint8)})
     buffer[:]
     chance = random.Random(0)
     for _ in range(count):
