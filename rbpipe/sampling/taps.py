@@ -128,10 +128,6 @@ class Fields(Mapping[Any, Tap]):
         node = find(as_key(key), nodes, self._wanted_by)
         return [short(whole) for whole in self._taps if whole[: len(node)] == node]
 
-    def batch_dims(self, key: KeyLike) -> Shape:
-        """The batch dimensions, such as agents, that a row has of its own beside this key."""
-        return self._schema.batch_dims(as_key(key)[:-1])
-
     def claim(self, key: KeyLike, mend: str) -> None:
         """Raise, with this advice, if a new field of that key would hide another."""
         path = as_key(key)
