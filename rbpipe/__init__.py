@@ -20,7 +20,18 @@ from rbpipe.sampling.samplers import (
     SliceSampler,
     SliceSamplerWithoutReplacement,
 )
-from rbpipe.sampling.views import FrameStack, NStep
+from rbpipe.sampling.taps import Tap
+from rbpipe.sampling.view import Fields, View
+from rbpipe.sampling.views import (
+    FrameStack,
+    Goal,
+    Hindsight,
+    NStep,
+    ReturnToGo,
+    Select,
+    Timestep,
+    Window,
+)
 from rbpipe.state.limiter import BufferFinished, RateLimiter
 from rbpipe.storage.kinds import LazyMemmapStorage, LazyTensorStorage, ListStorage
 
@@ -49,8 +60,11 @@ _LAZY = {
 __all__ = [
     "BufferFinished",
     "CheckpointError",
+    "Fields",
     "FrameStack",
+    "Goal",
     "GymCollector",
+    "Hindsight",
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",
@@ -66,14 +80,20 @@ __all__ = [
     "ReplayBuffer",
     "ReplayDataModule",
     "ReplayLoader",
+    "ReturnToGo",
     "Rows",
     "Sampler",
     "SamplerWithoutReplacement",
+    "Select",
     "SliceSampler",
     "SliceSamplerWithoutReplacement",
     "Stage",
+    "Tap",
     "TensorDictPrioritizedReplayBuffer",
     "TensorDictReplayBuffer",
+    "Timestep",
+    "View",
+    "Window",
     "load_dataset",
     "observation_stats",
     "split_dataset",

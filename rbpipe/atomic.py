@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numba
 
 Result = TypeVar("Result")
-_exhaust = deque[Any](maxlen=0).extend
+exhaust = deque[Any](maxlen=0).extend
 
 
 class Change(list[tuple[Any, ...]]):
@@ -58,7 +58,7 @@ class Change(list[tuple[Any, ...]]):
     def commit(self) -> None:
         if self._closing:
             self += self._closing
-        _exhaust(starmap(call, self))
+        exhaust(starmap(call, self))
 
 
 def atomically(prepare: Callable[..., Result], *args: Any) -> Result:

@@ -1,7 +1,8 @@
 """The containers that batches come in."""
 
+import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ class Batch(TensorDict):
 
     # On what ``dataset[slots]`` returns: the rows that begin an episode, though no flag says so.
     unmarked_starts: Any = None
+    is_as_stored = False  # true for what ``buffer[slots]`` returns, which no view has touched
 
     def __iter__(self) -> Iterator[Any]:
         # A stock DataLoader iterates any mapping for keys, but a TensorDict yields rows. Its
@@ -74,9 +76,9 @@ def with_cuts(rows: Any, cuts: Any) -> Any:
     return rows
 
 
-def new_batch(entries: dict[str, Any], size: torch.Size, device: torch.device | None = None) -> Any:
-    """Wrap entries whose shapes are right by construction; checking them costs a whole gather."""
-    return Batch._new_unsafe(entries, size, device, nested=False)
+# From (entries, batch size, device) whose shapes are right by construction: checking them costs a
+# whole gather.
+new_batch: Callable[..., Any] = functools.partial(Batch._new_unsafe, nested=False)
 
 
 class _UnbuiltStrings(NonTensorStack):

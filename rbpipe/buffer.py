@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import KeyLike, as_key, optional_count, spell, spell_bytes
-from rbpipe.batch import with_cuts
+from rbpipe.batch import Batch, with_cuts
 from rbpipe.iteration.local import StoreFeed
 from rbpipe.iteration.runner import Runner
 from rbpipe.iteration.source import ReplaySource, choose_seed
@@ -16,7 +16,7 @@ from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.plans import Plan
 from rbpipe.sampling.rows import held_ids
 from rbpipe.sampling.samplers import PrioritizedSampler, Sampler
-from rbpipe.sampling.taps import View
+from rbpipe.sampling.view import View
 from rbpipe.schema import Leaves, Shape, lookup
 from rbpipe.state import writes
 from rbpipe.state.addressing import addressed_priorities, ids_in_slots, own_row_ids
@@ -44,7 +44,7 @@ class ReplayBuffer(ReplaySource):
         prefetch: Batches to prepare ahead, in the background. By default none, or as many as the
             stages' concurrency needs.
         transform: A function, a ``Stage``, or a list of them, applied to each batch.
-        views: ``NStep`` and ``FrameStack``, computed when a batch is read.
+        views: Such as ``NStep`` or ``Window``. They compute fields when a batch is read.
         pin_memory: Put batches in pinned memory.
         device: Move batches to this device.
         seed: Fixes the batches. By default it is drawn from torch's global generator.
@@ -186,12 +186,11 @@ class ReplayBuffer(ReplaySource):
         """Set the priorities of a batch's rows that are still held, or of the rows in some slots.
 
         ``priority`` has one value a row, or one for all. For ``[slices, time]`` it may have one a
-        slice, which goes to the slice's first step.
+        slice, which goes to its first step; or, with ``max_fraction``, to all its steps.
         """
         self._setup.check_prioritized()
         schema = (self._store.table or self._written().table).schema
-        sliced = self._setup.slices is not None
-        self._store.set_priorities(*addressed_priorities(index, priority, schema, sliced))
+        self._store.set_priorities(*addressed_priorities(index, priority, schema, self.sampler))
 
     def update_tensordict_priority(self, batch: Any) -> None:
         """``update_priority`` with the batch's own ``priority_key`` field."""
@@ -227,10 +226,13 @@ class ReplayBuffer(ReplaySource):
 
         planner, gathered, shape = self._store.hold(gather)
         self._store.check_disk_copy()
-        rows = planner.plain_draw.assemble(gathered)
+        rows = gathered.fetch()
         if self._store.read_only:
             rows = with_cuts(rows, planner.table.unmarked_starts(gathered.plan.ids))
-        return _shaped(rows, shape)
+        rows = _shaped(rows, shape)
+        if self._setup.views and isinstance(rows, Batch):
+            rows.is_as_stored = True
+        return rows
 
     def read(self, row_ids: Any) -> Any:
         """The rows of these ids as a batch, with the views and without the stages."""
@@ -240,9 +242,9 @@ class ReplayBuffer(ReplaySource):
             planner = self._readable()
             return planner.read(held_ids(planner.table.timeline, ids, "The caller of read"))
 
-        draw, gathered = self._store.hold(gather)
+        gathered = self._store.hold(gather)
         self._store.check_disk_copy()
-        return _shaped(draw.assemble(gathered), ids.shape)
+        return _shaped(gathered.fetch(), ids.shape)
 
     def __setitem__(self, slots: Any, rows: Any) -> None:
         raise TypeError("Read the rows, change their fields, and pass them to update_rows().")
@@ -267,7 +269,7 @@ class ReplayBuffer(ReplaySource):
             table = self._store.table
             if table is None or table.text is None:
                 raise ValueError("The buffer holds no strings.")
-            return table.text.lookup(integers(ids, "Text ids"))
+            return table.text.fetch(integers(ids, "Text ids"))
 
         return self._store.hold(look_up)
 

@@ -15,7 +15,7 @@ from rbpipe.pipeline.stage import Step, Transform
 from rbpipe.sampling.samplers import PrioritizedSampler
 from rbpipe.sampling.views import NStep
 from rbpipe.settings import FixedList
-from rbpipe.state.addressing import first_steps_if_per_slice, priorities_for, row_ids
+from rbpipe.state.addressing import is_per_slice, priorities_for, row_ids
 from rbpipe.state.setup import Setup
 from rbpipe.values import integers
 
@@ -25,7 +25,8 @@ def _meaning(setup: Setup) -> Any:
         setup.slices,
         [view.discount_key for view in setup.views if isinstance(view, NStep)],
     )
-    return *sums, slices and (slices.slice_len, slices.strict_length, slices.output_layout)
+    names = "slice_len", "strict_length", "output_layout", "cross_episodes"
+    return *sums, slices and tuple(getattr(slices, name) for name in names)
 
 
 class Mixture(ReplaySource):
@@ -70,8 +71,8 @@ class Mixture(ReplaySource):
         self._mixed = MixedFeed([buffer.internals for buffer in buffers], shares)
         if len({_meaning(feed.store.setup) for feed in self._mixed.feeds}) > 1:
             raise ValueError(
-                "The buffers differ in NStep, slice length or padding, so rows of one batch would "
-                "mean different things. Give them the same kind of views and slices."
+                "The buffers differ in NStep, slice length, padding or crossing, so rows of one "
+                "batch would mean different things. Give them the same views and slices."
             )
         self._priority_key = as_key(priority_key)
         runner = Runner(
@@ -124,12 +125,16 @@ class Mixture(ReplaySource):
         if not any(isinstance(buffer.sampler, PrioritizedSampler) for buffer in self.buffers):
             raise TypeError("None of the Mixture's buffers has a prioritized sampler.")
         ids, members = row_ids(batch), integers(batch[BUFFER_ID], "Buffer ids")
-        ids, members = (first_steps_if_per_slice(each, priority) for each in (ids, members))
-        values = priorities_for(priority, ids.shape)
+        sliced = self._mixed.feeds[0].store.setup.slices is not None
+        if is_per_slice(ids, priority):
+            ids, members = ids if sliced else ids[:, 0], members[:, 0]
+        else:
+            ids = ids.ravel()
+        values = priorities_for(priority, members.shape)
         for member, buffer in enumerate(self.buffers):
             own = members.ravel() == member
             if isinstance(buffer.sampler, PrioritizedSampler) and own.any():
-                buffer.update_priority({ROW_ID: ids.ravel()[own]}, values[own])
+                buffer.update_priority({ROW_ID: ids[own]}, values[own])
 
     def update_tensordict_priority(self, batch: Any) -> None:
         self.update_priority(batch, priority_field(batch, self._priority_key))

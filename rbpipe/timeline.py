@@ -6,7 +6,7 @@ Each stream counts its rows for ever: a row's *position*. Everything else follow
     slot   = stream * length + position % length   what users see as ``index``
     cell   = stream * cells + position % cells     where the bytes are
 
-A stream has a few more cells than slots when frame stacks need the rows just before the oldest.
+A stream has a few more cells than slots when views need the rows just before the oldest.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,8 @@ from rbpipe.batch import PADDING
 from rbpipe.native import inlined, kernel
 
 # Columns of the clock. Rows in [TAIL, HEAD) are held; those in [FLOOR, TAIL) linger as history.
-HEAD, TAIL, FLOOR, CLOSED = range(4)
+# ORIGIN is where the episode of the row at FLOOR began, which may be long before it.
+HEAD, TAIL, FLOOR, CLOSED, ORIGIN = range(CLOCK_COLUMNS := 5)
 # Bits of a row's edge byte. Either one means that the row does not continue the one before.
 CUT, FIRST = 1, 2
 
@@ -42,18 +43,42 @@ def ranges(starts: np.ndarray, counts: np.ndarray, step: int = 1) -> np.ndarray:
     return np.repeat(starts - before * step, counts) + np.arange(counts.sum()) * step
 
 
+@inlined
+def _episode_start(clock: np.ndarray, edges: np.ndarray, stream: int, position: int) -> int:
+    cells = len(edges) // len(clock) if len(clock) > 1 else len(edges)
+    offset = position % cells
+    while position > clock[stream, FLOOR]:
+        if edges[stream * cells + offset]:
+            return position
+        position, offset = position - 1, offset - 1 if offset else cells - 1
+    return clock[stream, ORIGIN]
+
+
 @kernel
-def evict(clock: np.ndarray, stream: int, count: int, length: int, cells: int) -> None:
+def _episode_starts(
+    clock: np.ndarray, edges: np.ndarray, streams: np.ndarray, positions: np.ndarray
+) -> None:
+    for k, stream in enumerate(streams):
+        positions[k] = _episode_start(clock, edges, stream, positions[k])
+
+
+@inlined
+def evict(clock: np.ndarray, edges: np.ndarray, stream: int, count: int, length: int) -> None:
     """Give up the rows that ``count`` new ones replace, before any byte of theirs is touched."""
     end = clock[stream, HEAD] + count
+    floor = end - len(edges) // len(clock)
     clock[stream, TAIL] = max(clock[stream, TAIL], end - length)
-    clock[stream, FLOOR] = max(clock[stream, FLOOR], end - cells)
+    if floor > clock[stream, FLOOR]:
+        written = min(floor, clock[stream, HEAD] - 1)
+        clock[stream, ORIGIN] = _episode_start(clock, edges, stream, written)
+        clock[stream, FLOOR] = floor
 
 
 @kernel
 def _restart(clock: np.ndarray, streams: np.ndarray, positions: np.ndarray) -> None:
     for k, stream in enumerate(streams):
         clock[stream, TAIL] = positions[k]
+        clock[stream, ORIGIN] = positions[k]
         clock[stream, FLOOR] = positions[k]
         clock[stream, HEAD] = positions[k]
 
@@ -76,18 +101,18 @@ def ring_places(ids: np.ndarray, streams: int, size: int, places: np.ndarray) ->
 
 
 @kernel
-def _mark_held(clock: np.ndarray, ids: np.ndarray, mask: np.ndarray) -> None:
+def _mark_held(clock: np.ndarray, oldest: int, ids: np.ndarray, mask: np.ndarray) -> None:
     for i, row in enumerate(ids):
         position, stream = divmod(row, len(clock))
-        mask[i] = clock[stream, TAIL] <= position < clock[stream, HEAD]
+        mask[i] = clock[stream, oldest] <= position < clock[stream, HEAD]
 
 
 @kernel
-def _holds_all(clock: np.ndarray, ids: np.ndarray) -> bool:
+def _holds_all(clock: np.ndarray, oldest: int, ids: np.ndarray) -> bool:
     if len(clock) == 1:
-        return bool(clock[0, TAIL] <= ids.min() and ids.max() < clock[0, HEAD])
+        return bool(clock[0, oldest] <= ids.min() and ids.max() < clock[0, HEAD])
     mask = np.empty(len(ids), np.bool_)
-    _mark_held(clock, ids, mask)
+    _mark_held(clock, oldest, ids, mask)
     return bool(mask.all())
 
 
@@ -174,13 +199,14 @@ class Timeline:
         ring_places(ids, self.streams, self.cells, cells)
         return cells
 
-    def holds(self, ids: np.ndarray) -> np.ndarray:
+    def holds(self, ids: np.ndarray, oldest: int = TAIL) -> np.ndarray:
+        """With ``oldest=FLOOR``, the history before the oldest held row counts too."""
         mask = np.empty(len(ids), bool)
-        _mark_held(self.clock, ids, mask)
+        _mark_held(self.clock, oldest, ids, mask)
         return mask
 
-    def holds_all(self, ids: np.ndarray) -> bool:
-        return bool(_holds_all(self.clock, ids))
+    def holds_all(self, ids: np.ndarray, oldest: int = TAIL) -> bool:
+        return bool(_holds_all(self.clock, oldest, ids))
 
     def slot_count(self) -> int:
         """One more than the highest slot that holds a row."""
@@ -191,9 +217,13 @@ class Timeline:
         return int(used[-1] * self.length + min(tail % self.length + head - tail, self.length))
 
     def keeps(self, ids: np.ndarray) -> np.ndarray:
-        """Like ``holds``, counting the history before the oldest held row."""
-        position, stream = np.divmod(ids, self.streams)
-        return (self.clock[stream, FLOOR] <= position) & (position < self.clock[stream, HEAD])
+        return self.holds(ids, FLOOR)
+
+    def episode_starts(self, streams: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Where the episodes at these positions began. It walks back through each of them."""
+        starts = np.minimum(positions, self.clock[streams, HEAD] - 1)
+        _episode_starts(self.clock, self.edges, streams, starts)
+        return starts
 
     def ids_in(self, slots: np.ndarray) -> np.ndarray:
         """The row now in each slot, or ``PADDING`` where there is none."""

@@ -75,6 +75,12 @@ def addresses(tensors: Sequence[torch.Tensor]) -> np.ndarray:
     return np.fromiter(found, np.int64, len(found))
 
 
+def as_bytes(column: torch.Tensor) -> torch.Tensor:
+    flat = column.reshape(-1)
+    flat = flat.as_strided(flat.shape, (1,)) if flat.numel() < 2 else flat
+    return flat.view(torch.uint8).reshape(len(column), column.nbytes // max(len(column), 1))
+
+
 def on_host(values: Any) -> np.ndarray:
     if not isinstance(values, torch.Tensor):
         return np.asarray(values)

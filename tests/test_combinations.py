@@ -84,8 +84,6 @@ def in_a_worker(buffer):
             lambda: rbpipe.Mixture([filled(numbered(1), transform=awaited)], [1], 1),
             "to the Mixture",
         ),
-        (lambda: filled(transitions(4).reshape(2, 2), views=NSTEP), "no batch dimensions"),
-        (lambda: filled(transitions(4).reshape(2, 2), views=STACK), "no batch dimensions"),
         (lambda: filled(transitions(1).set("w", ["w"]), views=FrameStack("w", 2)), "cannot stack"),
         (lambda: LazyTensorStorage(1, device="meta", shared=True), "rows in RAM"),
         (lambda: in_a_worker(filled(numbered(1), batch_size=1, device="meta")), "ReplayLoader"),

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import rbpipe
-from rbpipe.sampling.taps import View
 
 RECIPES = [
     "babyai.MissionNetwork",
@@ -27,9 +26,8 @@ def signature(function):
     return inspect.Signature(bare)
 
 
-def is_public(kind, name):
-    """The manual promises neither ``internals`` nor how a view is written."""
-    return not (name.startswith("_") or name == "internals" or issubclass(kind, View))
+def is_public(name):
+    return not (name.startswith("_") or name == "internals")
 
 
 def members(kind, name):
@@ -39,9 +37,9 @@ def members(kind, name):
     for owner in kind.__mro__:
         if owner.__module__.startswith("rbpipe") and not any(issubclass(b, owner) for b in bases):
             for member, value in vars(owner).items():
-                if is_public(kind, member) and value is inspect.getattr_static(kind, member):
-                    if inspect.isfunction(value):
-                        yield f"{name}.{member}{signature(value)}"
+                if is_public(member) and value is inspect.getattr_static(kind, member):
+                    if inspect.isfunction(value) or isinstance(value, classmethod):
+                        yield f"{name}.{member}{signature(getattr(kind, member))}"
                     elif isinstance(value, property):
                         yield f"{name}.{member}"
 
@@ -52,7 +50,7 @@ def interface():
         if isinstance(value, type) and issubclass(value, Exception):
             yield f"{name} is a {value.__base__.__name__}"
             continue
-        if value is not rbpipe.Rows:  # users are given it, and make none
+        if value not in (rbpipe.Rows, rbpipe.Fields, rbpipe.Tap):  # users call no constructor
             yield f"{name}{signature(value.__init__ if isinstance(value, type) else value)}"
         if isinstance(value, type):
             yield from sorted(members(value, name))

@@ -377,7 +377,7 @@ class Machine(RuleBasedStateMachine):
         if self.nstep:
             with pytest.raises(ValueError, match="NStep"):
                 self.buffer.update_rows(batch, keys)
-            del batch["steps_to_next_obs"]
+            batch = batch.exclude("steps_to_next_obs", "discount")
         self.buffer.update_rows(batch, keys)
         for i, row in self.still_held(batch):
             row.reward, row.end = 8.0 * (i + 1), end or row.end

@@ -148,7 +148,9 @@ OTHER_VALUES = {
     "device": "meta",
     "scratch_dir": "elsewhere",
     **dict.fromkeys(("key", "traj_key", "end_key", "truncated_key", "init_key"), "other"),
-    "discount_key": "other",
+    **dict.fromkeys(("discount_key", "reward_key", "next_keys"), "other"),
+    **dict.fromkeys(("terminated_key", "truncated_key", "done_key"), "other"),
+    "max_fraction": 0.5,
 }
 
 

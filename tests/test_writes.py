@@ -349,7 +349,7 @@ def test_repr_and_stats_show_fields_fill_and_use():
     batch = [buffer.sample() for _ in range(4)][-1]
     assert "10 of 1,000 rows" in repr(buffer)
     assert "('next', 'reward'): float32[1]" in repr(buffer)
-    assert "24 kB" in repr(buffer)
+    assert "24.1 kB" in repr(buffer)
     stats = buffer.stats()
     assert (stats["fill"], stats["replay_ratio"], stats["sampled"]) == (0.01, 2, 20)
     assert stats["sample_age"] == pytest.approx((9 - batch["x"].double()).mean())

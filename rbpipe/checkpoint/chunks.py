@@ -12,7 +12,7 @@ from rbpipe.sampling.draw import Draw
 from rbpipe.sampling.plans import Plan
 from rbpipe.schema import Columns, Schema
 from rbpipe.storage.arena import Arena, Directory
-from rbpipe.storage.objects import OBJECTS, ObjectTable
+from rbpipe.storage.objects import OBJECTS
 from rbpipe.storage.table import Table, describe, record_layout, under_next
 from rbpipe.timeline import Geometry
 
@@ -24,7 +24,7 @@ _OBJECTS_PER_CHUNK = 256
 
 def chunk_steps(table: Table) -> int:
     """How many positions of every stream a chunk covers."""
-    if isinstance(table, ObjectTable):
+    if not table.schema.fields:
         return _OBJECTS_PER_CHUNK
     step_bytes = table.timeline.streams * (table.width + 1)
     total = step_bytes * table.timeline.length
@@ -41,12 +41,10 @@ def export(table: Table, starts: np.ndarray, stops: np.ndarray) -> dict[str, Any
         "runs": np.stack([used, starts[used], stops[used]], axis=1),
         "edges": timeline.edges[cells],
     }
-    if isinstance(table, ObjectTable):
-        return {**chunk, "objects": table.rows(ids)}
-    chunk["records"] = table.read_records(ids)
-    if table.text is not None:
-        text_ids = table.text_ids(ids)
-        chunk["text"] = dict(zip(text_ids.tolist(), table.text.lookup(text_ids), strict=True))
+    if table.schema.fields:
+        chunk["records"] = table.read_records(ids)
+    for column in table.columns:
+        chunk |= column.export(table.handles(column, ids))
     if table.twins is not None:
         successors = table.twins.successors(cells)
         spilled = successors < 0
@@ -85,6 +83,6 @@ def columns_to_objects(columns: Columns, schema: Schema, count: int) -> Columns:
     table = Table(Directory(Arena(), meta))
     table.append_now(table.encode(columns), 0, count)
     draw = Draw(table)
-    batch = draw.assemble(draw.gather(Plan(np.arange(count))))
+    batch = draw.gather(Plan(np.arange(count))).fetch()
     batch = batch.exclude(*BOOKKEEPING) if isinstance(batch, Batch) else batch
     return {OBJECTS: [batch[row] for row in range(count)]}

@@ -6,8 +6,9 @@ import xxhash
 from rbpipe.checkpoint import chunks
 from rbpipe.checkpoint.codec import feed_hash
 from rbpipe.episodes import END_FLAGS
-from rbpipe.storage.table import Table, as_bytes
+from rbpipe.storage.table import Table
 from rbpipe.timeline import CUT, FIRST, HEAD, TAIL
+from rbpipe.values import as_bytes
 
 _HASHED_AT_ONCE = 1 << 22
 

@@ -14,9 +14,9 @@ from rbpipe.sampling.planner import Planner
 from rbpipe.schema import Leaves, Schema, lookup
 from rbpipe.state.store import Store
 from rbpipe.storage.kinds import LazyMemmapStorage, Storage
-from rbpipe.storage.objects import OBJECTS, ObjectTable
+from rbpipe.storage.objects import OBJECTS
 from rbpipe.storage.table import Placement, Table
-from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, TAIL, Runs, ranges
+from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, ORIGIN, TAIL, Runs, ranges
 
 
 def draft_for(
@@ -75,7 +75,7 @@ def fill(storage: Storage, table: Table, saved: Mapping[str, Any], prefix: str, 
     single = all(table.schema.fields[key].shape in ((), (1,)) for key in table.rule.ends)
     taken_over = CUT | FIRST * (isinstance(storage, _AsSaved) and single)
     floors = np.maximum(clock[:, FLOOR], clock[:, HEAD] - timeline.cells)
-    timeline.clock[:, [HEAD, TAIL, FLOOR]] = (floors + shift)[:, None]
+    timeline.clock[:, [HEAD, TAIL, FLOOR, ORIGIN]] = (floors + shift)[:, None]
     for name in header["rows"]:
         chunk = saved[prefix + name]
         columns = table.encode(_columns(chunk, header["table"], table))
@@ -86,11 +86,14 @@ def fill(storage: Storage, table: Table, saved: Mapping[str, Any], prefix: str, 
         clock[:, TAIL] + shift,
         clock[:, CLOSED],
     )
+    # Format 1 does not say where an episode began that has lost its first rows.
+    origins = np.minimum(header.get("origins", clock[:, FLOOR]), floors)
+    timeline.clock[:, ORIGIN] = origins + shift
     return shift if moved else None
 
 
 def _columns(chunk: Any, meta: Any, table: Table) -> Any:
-    holds_objects = isinstance(table, ObjectTable)
+    holds_objects = not table.schema.fields
     if "objects" in chunk:
         objects = chunk["objects"]
         return {OBJECTS: objects} if holds_objects else table.schema.stack(objects)

@@ -10,9 +10,10 @@ from rbpipe.checkpoint import chunks, fingerprints, refilling
 from rbpipe.checkpoint.folder import CheckpointError
 from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.tree import first_invalid
-from rbpipe.settings import owners_of, settings_of
+from rbpipe.sampling.view import settings_of
+from rbpipe.settings import owners_of
 from rbpipe.state.store import Store, Tally
-from rbpipe.timeline import HEAD, TAIL
+from rbpipe.timeline import HEAD, ORIGIN, TAIL
 
 # Which rows a save includes. A "live" buffer is one that was written after its first batch.
 SavedRows: TypeAlias = Literal["all", "live", "none"]
@@ -98,7 +99,9 @@ class Snapshots:
             table, tree = store.planner.table, store.planner.tree
             timeline, meta = table.timeline, table.directory.meta
             header["table"] = {name: meta[name] for name in ("geometry", "schema", "twins")}
-            header |= {"ndim": setup.storage.ndim, "clock": timeline.clock.copy()}
+            header |= {"ndim": setup.storage.ndim, "clock": timeline.clock[:, :ORIGIN].copy()}
+            streams = np.arange(timeline.streams)
+            header["origins"] = timeline.episode_starts(streams, timeline.clock[:, TAIL])
             for number, starts, stops in (
                 timeline.chunks(chunks.chunk_steps(table)) if with_rows else ()
             ):
@@ -193,7 +196,7 @@ class Snapshots:
                 )
         elif header["table"] is not None and (
             table is None
-            or table.timeline.clock.shape != header["clock"].shape
+            or table.timeline.streams != len(header["clock"])
             or (table.timeline.clock[:, HEAD] < header["clock"][:, HEAD]).any()
         ):
             raise CheckpointError(

@@ -19,7 +19,7 @@ from rbpipe.iteration.source import ReplaySource
 from rbpipe.loader import LoaderOptions
 from rbpipe.pipeline.stage import Stage
 from rbpipe.sampling.samplers import Sampler
-from rbpipe.sampling.taps import View
+from rbpipe.sampling.view import View
 from rbpipe.settings import FixedArguments
 
 

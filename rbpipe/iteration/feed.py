@@ -23,32 +23,25 @@ class Patience(NamedTuple):
         return None if timeout is None else self.started + timeout
 
 
-class Overwritten(Exception):
-    """Every row of a planned batch has gone, so the pass goes on to the next."""
+class Ticket(Protocol):
+    """A batch that is on its way."""
 
-
-class Ticket(ABC):
-    """A planned batch. Fetching it, from any thread and however often, gives the same rows."""
-
-    __slots__ = ()
-    rows: int
+    @property
+    def rows(self) -> int: ...
 
     @property
     def copies(self) -> int:
         """Goes up when it takes a copy of its rows because they are about to change."""
-        return 0
 
-    @abstractmethod
     def fetch(self, pinned: bool = False) -> Any:
-        """A new batch, whose leaves may be gathered straight into pinned memory."""
+        """The batch, whose leaves may be gathered straight into pinned memory.
 
-    @abstractmethod
+        A ticket that was planned ahead gives the same rows anew, to any thread and however often.
+        It also has ``save``, which gives plain data for ``Feed.revive``.
+        """
+
     def info(self) -> dict[str, Any]:
         """After a fetch, the batch's ``index`` and its kin."""
-
-    def save(self) -> dict[str, Any]:
-        """Plain data for ``Feed.revive``."""
-        raise NotImplementedError("A batch that is taken at once is never pending.")
 
 
 class Schedule(Protocol):
@@ -156,6 +149,8 @@ class Feed(ABC):
     schedule: Schedule
     gate: Gate
     saver: Saver
+    # How often all rows were dropped or replaced, and how often replaced.
+    era: Callable[[], tuple[int, int]]
     slow = False  # whether a fetch waits for a disk, so that it should never run inline
     on_device: torch.device | None = None  # the accelerator that batches are gathered on
     shared = False  # whether a copy in another process sees the same rows
@@ -176,10 +171,6 @@ class Feed(ABC):
 
     @abstractmethod
     def revive(self, saved: dict[str, Any]) -> Ticket: ...
-
-    @abstractmethod
-    def era(self) -> tuple[int, int]:
-        """How often all rows were dropped or replaced, and how often replaced."""
 
     @abstractmethod
     def stats(self) -> dict[str, float]:

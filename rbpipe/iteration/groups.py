@@ -9,14 +9,18 @@ from tensordict import is_tensor_collection
 
 from rbpipe.arguments import MOST_AT_ONCE, count
 from rbpipe.batch import RowList, loadable
-from rbpipe.iteration.runner import Runner
+from rbpipe.iteration.feed import Ticket
 from rbpipe.sampling.plans import NothingToSample
 
 _MOST_LEFT_OUT = 1000
 
 
 def sample_groups(
-    runner: Runner, shape: Sequence[int], timeout: float | None, with_info: bool
+    take: Callable[[int, float | None], tuple[Any, Ticket]],
+    can_fill_up: bool,
+    shape: Sequence[int],
+    timeout: float | None,
+    with_info: bool,
 ) -> tuple[Any, dict[str, torch.Tensor]]:
     if len(shape) != 2:
         raise ValueError(f"batch_size is a number or (groups, size), not {shape!r}.")
@@ -28,8 +32,8 @@ def sample_groups(
         batches, infos, lacking, left_out = [], [], size, 0
         while lacking:
             left = timeout and max(started + timeout - time.monotonic(), 0)
-            batch, ticket = runner.sample(lacking, left)
-            if ticket.rows == lacking or runner.feed.schedule.can_fill_up:
+            batch, ticket = take(lacking, left)
+            if ticket.rows == lacking or can_fill_up:
                 batches.append(batch)
                 infos.append(ticket.info() if with_info else {})
                 lacking -= ticket.rows

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from rbpipe.atomic import Change
 from rbpipe.checkpoint.snapshot import Snapshots
 from rbpipe.iteration.feed import Feed, Ticket
 from rbpipe.iteration.gate import StoreGate
-from rbpipe.iteration.schedule import SamplerSchedule
-from rbpipe.iteration.tickets import Immediate, Planned, planned
+from rbpipe.iteration.tickets import Planned
 from rbpipe.pipeline.transfer import map_tensors
+from rbpipe.sampling.orders import SamplerSchedule
 from rbpipe.sampling.plans import Order, Request
 from rbpipe.state.store import Store
 
@@ -30,7 +29,7 @@ class _Orders:
         planner, sampler = self._store.laid_out(), self._store.setup.sampler
         state = self._store.row_version(), window, sampler.shuffle, sampler.overlap
         if self._latest[0] != state:
-            self._latest = state, planner.order(window)
+            self._latest = state, planner.picker.order(window)
         return self._latest[1]
 
 
@@ -41,49 +40,28 @@ class StoreFeed(Feed):
 
     def __init__(self, store: Store) -> None:
         self.store, self.order_now = store, _Orders(store)
-        self.schedule = SamplerSchedule(store.setup, self.order_now)
+        self.schedule = SamplerSchedule(store.setup.sampler, self.order_now)
         self.gate, self.saver = StoreGate(store), Snapshots(store)
         self.slow, self.shared = store.on_disk or store.read_only, store.shared
         self.on_device = store.setup.storage.device
         self._lane = os.getpid(), 0
-        self._latest: np.ndarray | None = None
+        self.take, self.era = store.take, store.era  # type: ignore[method-assign]
         self._seen_version: tuple[int, int] | None = None
 
     def __len__(self) -> int:
         return self.store.hold(self.store.held)
 
-    def draw(self, request: Request, ahead: bool) -> Any:
-        return self.store.hold(self._draw_ahead if ahead else self._draw_now, request)
-
-    def take(self, request: Request, change: Change) -> Ticket:
-        return self.store.hold(self._draw_now, request, change)
+    def draw(self, request: Request, ahead: bool) -> Ticket:
+        return self.store.hold(self._draw_ahead, request) if ahead else self.store.take(request)
 
     def _draw_ahead(self, request: Request) -> Planned:
-        plan = planned(self.store, request)
-        self._latest = plan.ids
-        return Planned(self.store, request, plan)
-
-    def _draw_now(self, request: Request, change: Change | None = None) -> Immediate:
-        store = self.store
-        plan = planned(store, request)
-        assert store.planner is not None
-        self._latest, draw = plan.ids, store.planner.draw
-        ticket = Immediate(draw, draw.gather(plan))
-        if self.slow:
-            store.check_disk_copy()
-        if change is not None:
-            store.count(change, ticket.rows)
-            change.commit()
-        return ticket
+        return Planned(self.store, request, self.store.plan(request))
 
     def revive(self, saved: dict[str, Any]) -> Planned:
         device, copy = self.on_device, saved["copy"]
         if device is not None:
             copy = map_tensors(copy, lambda tensor: tensor.to(device), device)
         return self.store.hold(Planned, self.store, saved["request"], saved["plan"], copy)
-
-    def era(self) -> tuple[int, int]:
-        return self.store.era()
 
     def copy_version(self) -> int:
         return 0 if self.shared else self.store.row_version()
@@ -115,8 +93,8 @@ class StoreFeed(Feed):
             return stats
         table, tree = store.planner.table, store.planner.tree
         stats |= {"capacity": store.planner.rows.capacity, "bytes": table.nbytes}
-        if self._latest is not None:
-            stats["sample_age"] = float(np.mean(table.timeline.ages(self._latest)))
+        if store.latest_ids is not None:
+            stats["sample_age"] = float(np.mean(table.timeline.ages(store.latest_ids)))
         if tree is not None and tree.has_priorities and tree.mass > 0:
             stats |= {"priority_max": tree.highest_priority, "priority_spread": tree.spread}
         return stats

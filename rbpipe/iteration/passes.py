@@ -11,7 +11,7 @@ import torch
 
 from rbpipe.atomic import Change, Turns, atomically
 from rbpipe.batch import loadable
-from rbpipe.iteration.feed import Feed, Overwritten, Patience, Ticket
+from rbpipe.iteration.feed import Feed, Patience, Ticket
 from rbpipe.iteration.outputs import copy_into
 from rbpipe.iteration.progress import Pending, Progress
 from rbpipe.native import derive
@@ -19,7 +19,7 @@ from rbpipe.pipeline.engine import Pipeline
 from rbpipe.pipeline.stage import Stage
 from rbpipe.pipeline.transfer import Transfer
 from rbpipe.pipeline.workers import Workers
-from rbpipe.sampling.plans import NothingToSample
+from rbpipe.sampling.plans import NothingToSample, Overwritten
 from rbpipe.state.limiter import WaitTimeout
 
 # A consumer who returns sooner than this leaves no time for a gather to overlap with, and waking
@@ -50,9 +50,7 @@ def _in_worker(feed: Feed, stages: tuple[Stage, ...], local: dict[str, Any], *jo
     return local["pipeline"].run(feed.revive(saved).fetch, key), dict(local["seconds"])
 
 
-def _via_worker(
-    workers: Workers, seconds: defaultdict[str, float], ticket: Ticket, key: int
-) -> Any:
+def _via_worker(workers: Workers, seconds: defaultdict[str, float], ticket: Any, key: int) -> Any:
     # If this process writes meanwhile, the worker may read the new rows, or find none left. The
     # ticket has then taken a copy, which is sent in their place.
     while True:
@@ -112,7 +110,7 @@ class Pass:
             progress.dry = True
             return END
         if self._direct and timeout is None and out is None and not progress.pending:
-            taken = self._turns.hold(self._take_now, batch_size)
+            with self._turns.mutex: taken = self._take_now(batch_size)  # fmt: skip  # noqa: E701
         else:
             patience = Patience(timeout, started, self._is_closed)
             taken = self._turns.hold_within(timeout, self._take_in_turn, batch_size, patience, out)

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from rbpipe.iteration.feed import Feed, Ticket
+from rbpipe.iteration.feed import Feed
 from rbpipe.threads import Promise
 
 _SAVED = ("seed", "epoch", "batch_size", "rank", "world", "cycle", "limit", "worker", "workers")
@@ -15,7 +15,7 @@ _SAVED += ("handed_out", "cursor", "ended")  # type: ignore[assignment]
 class Pending:
     number: int  # its place in the pass
     cursor: Any  # the cursor after it
-    ticket: Ticket
+    ticket: Any  # one that was planned ahead, unless it is handed out at once
     future: Promise | None = None
 
 

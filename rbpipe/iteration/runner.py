@@ -17,15 +17,14 @@ from rbpipe.atomic import Change, atomically
 from rbpipe.checkpoint import folder, v1
 from rbpipe.checkpoint.folder import SavedParts
 from rbpipe.checkpoint.snapshot import SavedRows
-from rbpipe.iteration.feed import Feed, Ticket
+from rbpipe.iteration.feed import Feed
 from rbpipe.iteration.iterators import close_with
-from rbpipe.iteration.passes import END, Pass, Settings
+from rbpipe.iteration.passes import Pass, Settings
 from rbpipe.iteration.progress import Progress
 from rbpipe.native import derive
 from rbpipe.pipeline.stage import Stage, Transform, as_stages
 from rbpipe.pipeline.transfer import can_pin
 from rbpipe.settings import Settable, Use, own
-from rbpipe.state.limiter import BufferFinished
 from rbpipe.storage.kinds import available_device
 
 _SAMPLE_BRANCH = -2
@@ -61,7 +60,7 @@ class Runner:
             feed.gate.check_batch_size(self.batch_size)
         self._next_epoch = 0
         self._worker_seed: int | None = None
-        self._loaded_in_worker = self._sampling_in_worker = False
+        self._loaded_in_worker = self.sampling_in_worker = False
         self.forget_passes()
 
     use = Use.NONE  # a stage's settings can always change
@@ -80,11 +79,11 @@ class Runner:
             )
 
     def forget_passes(self) -> None:
-        self._process = os.getpid()
+        self.process = os.getpid()
         self.latest: Progress | None = None  # of the pass that began last
         self.resume: Progress | None = None  # from a checkpoint, for the next pass
         self._sampled: Progress | None = None  # of sample(), which is one endless pass
-        self._sampling: Pass | None = None
+        self.sampling: Pass | None = None
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._marks: list[tuple[float, ...]] = [(time.monotonic(), *self.feed.gate.totals())] * 2
@@ -92,9 +91,9 @@ class Runner:
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = {
             **self.__dict__,
-            "_sampling": None,
+            "sampling": None,
             "_passes": None,
-            "_process": None,
+            "process": None,
             "_close_sampling": None,
         }
         for name in ("resume", "_sampled"):
@@ -102,7 +101,7 @@ class Runner:
         return {**state, "latest": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _passes=weakref.WeakSet(), _process=os.getpid())
+        self.__dict__.update(state, _passes=weakref.WeakSet(), process=os.getpid())
         own(self, *self.stages)
         for name in ("resume", "_sampled"):
             setattr(self, name, state[name] and Progress.revive(state[name], self.feed))
@@ -140,7 +139,7 @@ class Runner:
         return self.batch_size
 
     def own_seed(self) -> int:
-        if self._process != os.getpid():  # forked: the parent's threads are not here
+        if self.process != os.getpid():  # forked: the parent's threads are not here
             resume, sampled = self.resume, self._sampled
             self.forget_passes()
             self.resume = resume and Progress.revive(resume.save(self.feed), self.feed)
@@ -212,39 +211,28 @@ class Runner:
         info = get_worker_info()
         self.feed.check_copy(info is not None and info.num_workers > 1, new_pass)
 
-    def sample(self, batch_size: int, timeout: float | None, out: Any = None) -> tuple[Any, Ticket]:
-        running = self._sampling
-        if running is None or self._process != os.getpid():
-            running = self._begin_sampling(batch_size)
-        taken = running.take(batch_size, timeout, True, out)
-        if self._sampling_in_worker:
-            self.feed.check_copy(split=False)
-        if taken is END:
-            raise BufferFinished("The buffer is finished or closed, and has no batch left to give.")
-        return taken
-
-    def _begin_sampling(self, batch_size: int) -> Pass:
+    def begin_sampling(self, batch_size: int) -> Pass:
         seed = derive(self.own_seed(), _SAMPLE_BRANCH)
         info = get_worker_info()
         if info is not None:  # each worker of each epoch starts from the same copy
             seed = derive(seed, info.seed % 2**63)
-            if not (self._sampling_in_worker or self._loaded_in_worker):
+            if not (self.sampling_in_worker or self._loaded_in_worker):
                 self._sampled = None
-            self._sampling_in_worker = True
+            self.sampling_in_worker = True
 
         def begin() -> Pass:
-            if self._sampling is None:
+            if self.sampling is None:
                 if self._sampled is None:
                     self._sampled = Progress(seed, 0, self.batch_size or batch_size, cycle=True)
                 running = self.run(self._sampled, self.settings())
                 self._close_sampling = close_with(self, running)
-                self._sampling = running
-            return self._sampling
+                self.sampling = running
+            return self.sampling
 
         return self.feed.saver.hold(begin)
 
     def stop_sampling(self) -> None:
-        running, self._sampling = self._sampling, None  # the name keeps it alive to be closed
+        running, self.sampling = self.sampling, None  # the name keeps it alive to be closed
         if running is not None:
             self._close_sampling()
 
@@ -326,7 +314,7 @@ class Runner:
             latest=None,
             resume=resume,
             _sampled=sampled,
-            _sampling=None,
+            sampling=None,
             _marks=[(time.monotonic(), restored.written, restored.sampled)] * 2,
         )
         return position["loader"]

@@ -1,5 +1,7 @@
 """The public face of a buffer, a mixture and a cluster's client: iterating, sampling and saving."""
 
+import functools
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,13 +12,16 @@ from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 
 from rbpipe.arguments import amount, count
 from rbpipe.checkpoint import folder
+from rbpipe.iteration.feed import Ticket
 from rbpipe.iteration.groups import sample_groups
 from rbpipe.iteration.iterators import AsyncBatchIterator, BatchIterator
 from rbpipe.iteration.outputs import copy_into
+from rbpipe.iteration.passes import END
 from rbpipe.iteration.runner import Runner
 from rbpipe.pipeline.adapters import BatchPipe
 from rbpipe.pipeline.stage import Transform
 from rbpipe.settings import FixedArguments
+from rbpipe.state.limiter import BufferFinished
 
 if TYPE_CHECKING:
     from torchdata.nodes import BaseNode
@@ -35,6 +40,21 @@ def choose_seed(seed: int | None, generator: torch.Generator | None) -> int:
         return count("seed", seed, least=0) % 2**63
     device = "cpu" if generator is None else generator.device
     return int(torch.randint(2**62, (), generator=generator, device=device))
+
+
+def _next_sample(
+    runner: Runner, batch_size: int, timeout: float | None, out: Any = None
+) -> tuple[Any, Ticket]:
+    """From the one endless pass that ``sample()`` runs."""
+    running = runner.sampling
+    if running is None or runner.process != os.getpid():
+        running = runner.begin_sampling(batch_size)
+    taken = running.take(batch_size, timeout, True, out)
+    if runner.sampling_in_worker:
+        runner.feed.check_copy(split=False)
+    if taken is END:
+        raise BufferFinished("The buffer is finished or closed, and has no batch left to give.")
+    return taken
 
 
 class ReplaySource(FixedArguments, IterableDataset[Any]):
@@ -91,12 +111,13 @@ class ReplaySource(FixedArguments, IterableDataset[Any]):
         if batch_size is None:
             batch_size = runner.batch_size or runner.required_batch_size()
         elif isinstance(batch_size, tuple | list):
-            batch, info = sample_groups(runner, batch_size, timeout, return_info)
+            take, fills = functools.partial(_next_sample, runner), runner.feed.schedule.can_fill_up
+            batch, info = sample_groups(take, fills, batch_size, timeout, return_info)
             batch = batch if out is None else copy_into(out, batch)
             return (batch, info) if return_info else batch
         elif type(batch_size) is not int or batch_size < 1:
             batch_size = count("batch_size", batch_size)
-        batch, ticket = runner.sample(batch_size, timeout, out)
+        batch, ticket = _next_sample(runner, batch_size, timeout, out)
         return (batch, ticket.info()) if return_info else batch
 
     def as_datapipe(self) -> IterDataPipe[Any]:

@@ -1,41 +1,15 @@
-"""One buffer's batches between their planning and their hand-over."""
+"""One buffer's batch between its planning and its hand-over."""
 
 from typing import Any
 
 from rbpipe.batch import RowList
-from rbpipe.iteration.feed import Overwritten, Ticket
 from rbpipe.sampling.draw import Draw, Gathered
 from rbpipe.sampling.plans import Order, Plan, Request
 from rbpipe.state.store import Store
 from rbpipe.storage.objects import independent
 
 
-def planned(store: Store, request: Request) -> Plan:
-    plan = store.plan(request)
-    if plan is None:
-        raise Overwritten
-    return plan
-
-
-class Immediate(Ticket):
-    """A batch that was gathered as it was planned, for a consumer who takes it at once."""
-
-    __slots__ = ("draw", "gathered", "rows")
-
-    def __init__(self, draw: Draw, gathered: Gathered) -> None:
-        self.draw, self.gathered, self.rows = draw, gathered, len(gathered.plan.ids)
-
-    def now(self, pinned: bool = False) -> "Immediate":
-        return self
-
-    def fetch(self, pinned: bool = False) -> Any:
-        return self.draw.assemble(self.gathered)
-
-    def info(self) -> dict[str, Any]:
-        return self.draw.info(self.gathered.plan)
-
-
-class Planned(Ticket):
+class Planned:
     """A batch planned ahead. It shows its rows as they were then, whenever it is gathered.
 
     A write in this process first lets it take a copy, if need be. Writes in other processes
@@ -67,31 +41,33 @@ class Planned(Ticket):
             if written + appending <= self._safe_until[1]:
                 return
         if table.timeline.holds_all(self._reads()):
-            self._copy = self._gather_held(False).fetch()
+            draw, plan = self._as_planned()
+            self._copy = draw.gather(plan).fetch()
 
-    def _gather_held(self, pinned: bool) -> Immediate:
+    def _as_planned(self) -> tuple[Draw, Plan]:
         planner = self._store.laid_out()
         # It may be from format 1, or from before a load or a fork that changed a view.
         if self._plan.paths != planner.draw.trails.paths and planner.draw.trails.is_needed:
-            self._plan = planner.follow(self._plan)
-        return Immediate(planner.draw, planner.draw.gather(self._plan, pinned))
+            self._plan = planner.follow(self._plan, self._request)
+        return planner.draw, self._plan
 
-    def _gather(self, pinned: bool) -> Immediate | None:
+    def to_gather(self) -> tuple[Draw, Plan] | None:
+        """Under the lock, what to gather now. None if it has a copy."""
         if self._copy is not None:
             return None
         if not self._store.laid_out().table.timeline.holds_all(self._reads()):
-            self._plan = planned(self._store, self._request)
-        return self._gather_held(pinned)
+            self._plan = self._store.plan(self._request)
+        return self._as_planned()
 
-    def now(self, pinned: bool = False) -> Immediate | None:
-        """The rows as they are gathered now; or None, if it has a copy of them."""
-        gathered = self._store.hold(self._gather, pinned)
+    def _gather(self, pinned: bool) -> Gathered | None:
+        found = self.to_gather()
+        gathered = found and found[0].gather(found[1], pinned)
         if gathered is not None:
             self._store.check_disk_copy()
         return gathered
 
     def fetch(self, pinned: bool = False) -> Any:
-        gathered = self.now(pinned)
+        gathered = self._store.hold(self._gather, pinned)
         batch = gathered and gathered.fetch()
         if self._copy is None:  # one taken meanwhile counts, for a view may have changed since
             return batch

@@ -1,97 +1,25 @@
 """Drawing, waiting and saving for several buffers at once."""
 
-import contextlib
-import functools
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
-from tensordict import TensorDictBase
-
 from rbpipe.atomic import Change, Result
-from rbpipe.batch import BOOKKEEPING, BUFFER_ID, ROW_ID
 from rbpipe.checkpoint import CheckpointError
 from rbpipe.checkpoint.snapshot import Restored, SavedRows
-from rbpipe.iteration.feed import Feed, Overwritten, Patience, Ticket
-from rbpipe.iteration.local import StoreFeed
+from rbpipe.iteration.feed import Feed, Patience, Ticket
 from rbpipe.iteration.runner import Runner
-from rbpipe.mixing.joining import concatenated, join, join_alike
+from rbpipe.iteration.tickets import Planned
 from rbpipe.mixing.schedule import MixedRequest, MixedSchedule
-from rbpipe.native import derive
-from rbpipe.pipeline.engine import Pipeline
-from rbpipe.sampling.plans import NothingToSample
-
-
-def _hold_all(feeds: list[StoreFeed], action: Callable[..., Result], *args: Any) -> Result:
-    for feed in sorted(feeds, key=lambda feed: -feed.store.identity):
-        action = functools.partial(feed.store.hold, action)
-    return action(*args)
-
-
-class MixedTicket(Ticket):
-    def __init__(self, runners: list[Runner], key: int, pieces: list[tuple[int, Any]]) -> None:
-        self._runners, self._key, self._pieces = runners, key, pieces
-        self.shares = [0] * len(runners)
-        for member, ticket in pieces:
-            self.shares[member] += ticket.rows
-        self.rows = sum(self.shares)
-        self._staged_info: dict[str, Any] | None = None  # stages may have moved or dropped rows
-
-    @property
-    def copies(self) -> int:
-        return sum(ticket.copies for _, ticket in self._pieces)
-
-    def fetch(self, pinned: bool = False) -> Any:
-        batch = None if any(runner.stages for runner in self._runners) else self._directly()
-        return self._through_stages() if batch is None or self.copies else batch
-
-    def _directly(self) -> Any:
-        """None unless the pieces are all there, and alike."""
-        members, now = [], []
-        for member, ticket in self._pieces:
-            try:
-                now.append(ticket.now())
-            except Overwritten:
-                return None
-            if now[-1] is None or not now[-1].draw.is_like(now[0].draw):
-                return None
-            members.append(member)
-        return join_alike(members, now)
-
-    def _through_stages(self) -> Any:
-        batches = []
-        for piece, (member, ticket) in enumerate(self._pieces):
-            stages = Pipeline(self._runners[member].stages, defaultdict(float))
-            with contextlib.suppress(Overwritten):
-                batch = stages.run(ticket.fetch, derive(self._key, piece))
-                if isinstance(batch, TensorDictBase):
-                    batch[BUFFER_ID] = torch.full_like(batch[ROW_ID], member)
-                batches.append(batch)
-        if not batches:
-            raise Overwritten
-        batch = join(batches)
-        self._staged_info = batch.select(*BOOKKEEPING, strict=False).clone().to_dict()
-        return batch
-
-    def info(self) -> dict[str, Any]:
-        if self._staged_info is not None:
-            return self._staged_info
-        each = [(member, ticket.info()) for member, ticket in self._pieces]
-        for member, info in each:
-            info[BUFFER_ID] = torch.full_like(info[ROW_ID], member)
-        return concatenated([info for _, info in each])
-
-    def save(self) -> dict[str, Any]:
-        pieces = [{"buffer": member, "ticket": ticket.save()} for member, ticket in self._pieces]
-        return {"key": self._key, "pieces": pieces}
+from rbpipe.mixing.tickets import Joined, Members, MixedTicket
+from rbpipe.sampling.plans import NothingToSample, Overwritten
 
 
 class MixedGate:
     """The last buffer's ``finish()`` counts for all."""
 
-    def __init__(self, feeds: list[StoreFeed], schedule: MixedSchedule) -> None:
-        self._feeds, self._gates, self._schedule = feeds, [feed.gate for feed in feeds], schedule
+    def __init__(self, members: Members, schedule: MixedSchedule) -> None:
+        self._members, self._schedule = members, schedule
+        self._gates = [feed.gate for feed in members.feeds]
         self.limits = any(gate.limits for gate in self._gates)
 
     @property
@@ -110,15 +38,16 @@ class MixedGate:
         written, sampled = zip(*(gate.totals() for gate in self._gates), strict=True)
         return sum(written), sum(sampled)
 
-    def await_turn(self, ticket: MixedTicket | None, patience: Patience) -> bool:
+    def await_turn(self, ticket: MixedTicket | Joined | None, patience: Patience) -> bool:
         shares = ticket.shares if ticket else [0] * len(self._gates)
         return all(g.await_allowance(n, patience) for g, n in zip(self._gates, shares, strict=True))
 
-    def hand_over(self, ticket: MixedTicket, change: Change) -> bool:
-        return _hold_all(self._feeds, self._count, ticket.shares, change)
+    def hand_over(self, ticket: MixedTicket | Joined, change: Change) -> bool:
+        return self._members.hold(self.count, ticket.shares, change)
 
-    def _count(self, shares: list[int], change: Change) -> bool:
-        for feed, share in zip(self._feeds, shares, strict=True):
+    def count(self, shares: list[int], change: Change) -> bool:
+        """The caller holds every lock."""
+        for feed, share in zip(self._members.feeds, shares, strict=True):
             if share and self.limits and not feed.gate.may_sample(share):
                 return False
             feed.store.count(change, share)
@@ -136,11 +65,12 @@ class MixedGate:
 
 
 class MixedSaver:
-    def __init__(self, feeds: list[StoreFeed], schedule: MixedSchedule) -> None:
-        self._feeds, self._savers, self._schedule = feeds, [feed.saver for feed in feeds], schedule
+    def __init__(self, members: Members, schedule: MixedSchedule) -> None:
+        self._members, self._schedule = members, schedule
+        self._savers = [feed.saver for feed in members.feeds]
 
     def hold(self, action: Callable[..., Result], *args: Any) -> Result:
-        return _hold_all(self._feeds, action, *args)
+        return self._members.hold(action, *args)
 
     def check_not_interrupting(self) -> None:
         for saver in self._savers:
@@ -190,13 +120,15 @@ class MixedSaver:
 
 class MixedFeed(Feed):
     schedule: MixedSchedule
+    gate: MixedGate
 
     def __init__(self, runners: list[Runner], weights: tuple[float, ...]) -> None:
-        self._runners = runners
-        self.feeds: list[StoreFeed] = [r.feed for r in runners if isinstance(r.feed, StoreFeed)]
-        self.schedule = MixedSchedule(self.feeds, weights)
-        self.gate = MixedGate(self.feeds, self.schedule)
-        self.saver = MixedSaver(self.feeds, self.schedule)
+        self._members = members = Members(runners)
+        self.feeds, self.schedule = members.feeds, MixedSchedule(members.feeds, weights)
+        self.gate, self.saver = (
+            MixedGate(members, self.schedule),
+            MixedSaver(members, self.schedule),
+        )
         self.on_device = next((feed.on_device for feed in self.feeds if feed.on_device), None)
         self.slow = any(feed.slow for feed in self.feeds)
         self.shared = any(feed.shared for feed in self.feeds)
@@ -205,24 +137,46 @@ class MixedFeed(Feed):
         return sum(map(len, self.feeds))
 
     def draw(self, request: MixedRequest, ahead: bool) -> Ticket:
-        pieces = []
+        return self._members.hold(self._draw, request, ahead)
+
+    def take(self, request: MixedRequest, change: Change) -> Ticket:
+        return self._members.hold(self._take, request, change)
+
+    def _take(self, request: MixedRequest, change: Change) -> Ticket:
+        ticket = self._draw(request, False)
+        self.gate.count(ticket.shares, change)
+        return ticket
+
+    def _draw(self, request: MixedRequest, ahead: bool) -> MixedTicket | Joined:
+        members, pieces, tickets = [], [], list[tuple[int, Any]]()
         for member, part in request[1]:
+            store = self.feeds[member].store
             try:
-                pieces.append((member, self.feeds[member].draw(part, ahead)))
+                plan = store.plan(part)
             except Overwritten:
                 continue
             except NothingToSample as error:
                 error.member = member
                 raise
+            members.append(member)
+            pieces.append((store.laid_out().draw, plan))
+            tickets += [(member, Planned(store, part, plan))] if ahead else []
         if not pieces:
             raise Overwritten
-        return MixedTicket(self._runners, request[0], pieces)
+        if not ahead:
+            if self._members.can_join(pieces):
+                return Joined(self._members, members, pieces)
+            tickets = [
+                (n, draw.gather(plan)) for n, (draw, plan) in zip(members, pieces, strict=True)
+            ]
+            self._members.check_disk_copies()
+        return MixedTicket(self._members, request[0], tickets)
 
     def revive(self, saved: dict[str, Any]) -> Ticket:
         pieces = [
             (p["buffer"], self.feeds[p["buffer"]].revive(p["ticket"])) for p in saved["pieces"]
         ]
-        return MixedTicket(self._runners, saved["key"], pieces)
+        return MixedTicket(self._members, saved["key"], pieces)
 
     def era(self) -> tuple[int, int]:
         dropped = replaced = 0

@@ -1,6 +1,5 @@
 """The buffers' pieces as one batch."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,9 @@ import torch
 from tensordict import TensorDictBase
 
 from rbpipe.arguments import as_key, spell
-from rbpipe.batch import BUFFER_ID, ROW_ID, WEIGHT, loadable
-from rbpipe.iteration.tickets import Immediate
+from rbpipe.batch import BUFFER_ID, ROW_ID, WEIGHT, loadable, new_batch
+from rbpipe.sampling.draw import Draw, Gathered
+from rbpipe.sampling.plans import Plan
 
 _FLOATS = {torch.float32, torch.float64}
 
@@ -42,22 +42,30 @@ def join(batches: list[Any]) -> Any:
     return loadable(torch.cat(batches))
 
 
-def concatenated(each: list[dict[Any, torch.Tensor]]) -> dict[Any, torch.Tensor]:
-    """The fields that all have. Rows that have no weight get 1."""
-    if any(WEIGHT in fields for fields in each):
-        for fields in each:
-            if WEIGHT not in fields:
-                fields[WEIGHT] = torch.ones_like(fields[ROW_ID], dtype=torch.float32)
-    keys = list(filter(set(each[0]).intersection(*each[1:]).__contains__, each[0]))
-    values = zip(*map(operator.itemgetter(*keys), each), strict=True)
-    return dict(zip(keys, map(torch.cat, values), strict=True))
+def _weights(plan: Plan) -> np.ndarray:
+    anchors = len(plan.ids if plan.steps is None else plan.steps)
+    return np.ones(anchors, np.float32) if plan.weights is None else plan.weights
 
 
-def join_alike(members: list[int], pieces: list[Immediate]) -> Any:
-    """``join`` for pieces whose draws are alike, without a TensorDict for each."""
-    each = [piece.draw.fields(piece.gathered) for piece in pieces]
-    batch = concatenated(each)
-    ids, draw = batch[ROW_ID], pieces[0].draw
-    owners = np.array(members).repeat([fields[ROW_ID].numel() for fields in each])
-    batch[BUFFER_ID] = draw.upload(owners.reshape(ids.shape))
-    return draw.nest(batch, tuple(ids.shape[: len(pieces[0].gathered.layout.lead)]))
+def gather_as_one(members: list[int], pieces: list[tuple[Draw, Plan]], pinned: bool) -> Gathered:
+    """Pieces whose draws have one form, straight into one batch. The caller holds every lock."""
+    plans = [plan for _, plan in pieces]
+    ids, steps, weights, *_ = zip(*plans, strict=True)
+    derived = plans[0].derived and zip(*(plan.derived for plan in plans), strict=True)
+    whole = Plan(
+        np.concatenate(ids),
+        None if steps[0] is None else np.concatenate(steps),
+        None if all(each is None for each in weights) else np.concatenate([*map(_weights, plans)]),
+        derived=list(map(np.concatenate, derived)) if derived else None,
+        buffers=np.array(members).repeat(list(map(len, ids))),
+    )
+    return pieces[0][0].gather(whole, pinned, pieces=pieces)
+
+
+def joined_info(pieces: list[tuple[int, dict[str, torch.Tensor]]]) -> dict[str, Any]:
+    """Of each member's own bookkeeping."""
+    each = [
+        new_batch(info | {BUFFER_ID: torch.full_like(info[ROW_ID], member)}, info[ROW_ID].shape)
+        for member, info in pieces
+    ]
+    return dict(join(each))

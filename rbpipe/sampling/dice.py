@@ -11,8 +11,7 @@ _SAMPLER, _VIEWS = 1, 2  # branches; those of `throw` are negative
 
 
 class Dice:
-    def __init__(self, views: Any = ()) -> None:
-        self._views = list(map(id, views))
+    def __init__(self) -> None:
         self._generator = np.random.Generator(np.random.PCG64(0))
         self._state: dict[str, Any] = dict(self._generator.bit_generator.state)
         self.key = self.position = self.throws = 0
@@ -30,11 +29,10 @@ class Dice:
     def for_sampler(self) -> np.random.Generator:
         return self._seeded(derive(derive(self.key, self.position), _SAMPLER))
 
-    def for_view(self, function: Any) -> np.random.Generator:
-        """The methods of one view all get the same numbers, so that they can agree."""
-        owner = id(getattr(function, "__self__", None))
-        number = self._views.index(owner) if owner in self._views else len(self._views)
-        return self._seeded(derive(derive(derive(self.key, self.position), _VIEWS), number))
+    def for_views(self, key: int, position: int, start: int) -> np.random.Generator:
+        """In an epoch the ranks have one position, and differ in their ``start``."""
+        self.begin(derive(derive(derive(key, position), _VIEWS), start), 0)
+        return self._seeded(self.key)
 
     def _seeded(self, key: int) -> np.random.Generator:
         # Setting a generator's state takes a tenth of the time of making one.

@@ -1,7 +1,8 @@
 """The second half of sampling: from a plan to a batch, in the same way for every kind of batch."""
 
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from operator import call
 from typing import Any, NamedTuple
 
@@ -9,37 +10,57 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key
-from rbpipe.batch import INDEX, PADDING, ROW_ID, WEIGHT, RowList, new_strings
-from rbpipe.sampling.nesting import Nesting
+from rbpipe.batch import BUFFER_ID, INDEX, PADDING, ROW_ID, WEIGHT, RowList, new_batch
+from rbpipe.sampling.combining import Outputs
+from rbpipe.sampling.nesting import Nesting, nesting_of
 from rbpipe.sampling.plans import Plan
 from rbpipe.sampling.samplers import Slicing
 from rbpipe.sampling.slices import SliceMarks
-from rbpipe.sampling.taps import Fields, FlatBatch, Shift, Tap, View, is_private, short, tapped
-from rbpipe.sampling.trails import Trails
+from rbpipe.sampling.taps import Tap, history
+from rbpipe.sampling.trails import Trails, has_zeros
+from rbpipe.sampling.view import Tapped, View, finishes
 from rbpipe.schema import Shape
-from rbpipe.storage.copying import Move
-from rbpipe.storage.objects import ObjectTable, independent
+from rbpipe.storage.gathering import BYTES_PER_THREAD, NO_TRAIL, Move
 from rbpipe.storage.pool import leaf_allocator
 from rbpipe.storage.table import Table
 
 _CACHED_LAYOUTS = 8
+_INDEX: Key = (INDEX,)
+_ROW_ID: Key = (ROW_ID,)
+_address = torch.Tensor.data_ptr
 
 
 class Layout(NamedTuple):
     """What is the same for all batches of one shape."""
 
     lead: Shape
-    allocators: list[Callable[[], torch.Tensor]]  # of the stored fields, and then of slots and ids
-    nbytes: int
-    nestings: dict[tuple[Any, ...] | None, Nesting]
+    allocators: list[Callable[[], torch.Tensor]]  # of the stored leaves, and then of slots and ids
+    row_bytes: int
+    nestings: dict[tuple[Key, ...] | None, Nesting]
 
 
 class Gathered(NamedTuple):
-    """What is copied under the lock. Making a batch of it needs none."""
+    """What is copied under the lock. It is the ticket of a batch that is handed out at once."""
 
+    draw: "Draw"
     plan: Plan
     layout: Layout
     leaves: list[Any]
+
+    @property
+    def rows(self) -> int:
+        return len(self.plan.ids)
+
+    @property
+    def copies(self) -> int:
+        return 0
+
+    def fetch(self, pinned: bool = False) -> Any:
+        """This needs no lock."""
+        return self.draw.assemble(self.plan, self.layout, self.leaves)
+
+    def info(self) -> dict[str, Any]:
+        return self.draw.info(self.plan)
 
 
 class Draw:
@@ -52,174 +73,176 @@ class Draw:
         slices: Slicing | None = None,
         decode: bool = True,
     ) -> None:
-        self._table, self._schema, self._views = table, table.schema, views
-        taps = tapped(table.schema, views)
-        history = max((tap.history for tap in taps.values()), default=0)
-        if history > table.timeline.history and not table.is_frozen:
+        self._table, self._schema, self._upload = table, table.schema, table.upload
+        self._tapped = tapped = Tapped(table.schema, views)
+        needed = max(map(history, tapped.taps.values()), default=0)
+        if needed > table.timeline.history and not table.is_frozen:
             raise ValueError(
                 "A view now reads further back than the storage keeps rows for. Set that before "
                 "the first write."
             )
-        self.trails = Trails(table.timeline, taps.values())
-        self._stored = {key: (tap, tap.field) for key, tap in taps.items() if tap.field}
-        self._derived = [
-            (key if is_private(key) else short(key), tap)
-            for key, tap in taps.items()
-            if not tap.field
-        ]
-        self._keys = (
-            *(key if is_private(key) else short(key) for key in self._stored),
-            INDEX,
-            ROW_ID,
-        )
-        moves = [
-            m for n, (tap, _) in enumerate(self._stored.values()) for m in self._moves_of(n, tap)
-        ]
-        self._moves = np.array(moves, np.int64).reshape(-1, len(Move._fields))
-        texts = [leaf for leaf, (_, field) in enumerate(self._stored.values()) if field.text]
-        self._text, self._decoded = table.text, texts if decode else []
-        self._finishers = [view.finish for view in views if type(view).finish is not View.finish]
-        fields = Fields(table.schema, taps, "The slice sampler")
+        fields = tapped.fields("The slice sampler")
         self._marks = SliceMarks(table.schema, fields, slices) if slices else None
+        taps = tapped.taps | (self._marks.taps if self._marks else {})
+        self._outputs = outputs = Outputs(table.schema, taps)
+        self.trails = Trails(table, outputs.stored, outputs.derived)
+        moves = [move for each in enumerate(outputs.stored) for move in self._moves_of(*each)]
+        self._moves = np.array(moves, np.int64).reshape(-1, len(Move._fields))
+        self._kernel = table.kernel_for(self._moves)
+        # The leaves that hold a column's handles. Rows that have no fields go by their ids.
+        kinds = {key: column for column in table.columns for key in column.keys if decode}
+        keys: list[Any] = [tap.frames[0].source for tap in outputs.stored] or [()]
+        self._decoded = [(leaf, kinds[key]) for leaf, key in enumerate(keys) if key in kinds]
+        self._finishers = [v.finish for v in views if finishes(v)]
         self._by_time = slices is not None and slices.output_layout == "batch_time"
         self._padded = slices is not None and not slices.strict_length
         self._row_dims = table.schema.batch_dims(())
-        extras = self._derived, self._finishers, self._marks, self._row_dims, self._decoded
-        self.is_plain = not any(extras) and not table.schema.bare
-        self.upload = table.upload
-        outputs = [
-            (k, t.axes, t.field and t.field.describe())
-            for k, t in taps.items()
-            if not is_private(k)
-        ]
-        joinable = not (self._decoded or table.schema.bare)
-        form = outputs, table.schema.nodes, table.schema.names, table.device
-        self.form = repr(form) if joinable else None  # as text, which is quicker to compare
+        is_joinable = not (self._decoded or self._finishers or table.schema.bare)
+        self._is_plain = is_joinable and outputs.are_the_leaves and not (slices or self._row_dims)
+        marks, schema = self._marks and self._marks.form, table.schema
+        self.form = is_joinable and (outputs.form, marks, schema.nodes, schema.names, table.device)
+        self._alike = weakref.ref(self)  # the latest draw that was found to be like it
         self._layouts: dict[tuple[Shape, bool], Layout] = {}
 
     def _moves_of(self, leaf: int, tap: Tap) -> list[Move]:
-        assert tap.field is not None
-        size, moves = tap.field.nbytes, []
-        for number, (source, path) in enumerate(tap.frames):
-            assert isinstance(source, tuple)
-            zeros = any(isinstance(hop, Shift) and hop.zero for hop in path)
-            origin = self.trails.lines[path], *self._table.place_of(source), zeros
+        assert tap.like is not None
+        size, moves = tap.like.nbytes, []
+        for number, frame in enumerate(tap.frames):
+            assert isinstance(frame.source, tuple)
+            place = self._table.place_of(frame.source)
+            origin = self.trails.lines[frame.path], *place, has_zeros(frame)
             moves.append(Move(*origin, size, leaf, number * size, len(tap.frames) * size))
         return moves
 
     def is_like(self, other: "Draw") -> bool:
-        """Whether both give tensors alone, of the same keys and types."""
-        return self.form is not None and self.form == other.form
+        """Whether the rows of both can be gathered into one batch."""
+        if self._alike() is not other and self.form == other.form:
+            self._alike = weakref.ref(other)
+        return bool(self.form) and self._alike() is other
 
     def check_writable_back(self, batch: Any, keys: list[Key]) -> None:
         """Refuse to store what a view or a slice put into the batch."""
         if self._marks is not None:
             self._marks.check_writable_back(keys)
-        for view in self._views:
-            view.check_written_back(batch, keys)
+        if not getattr(batch, "is_as_stored", False):
+            self._tapped.check_written_back(batch, keys)
 
-    def layout(self, lead: Shape, pinned: bool = False, reuse: bool = True) -> Layout:
-        """Without ``reuse``, no memory is kept for another batch of this size."""
+    def _lead(self, plan: Plan) -> Shape:
+        if self._by_time and plan.steps is not None:
+            return len(plan.steps), len(plan.ids) // len(plan.steps)
+        return (len(plan.ids),)
+
+    def _new_layout(self, lead: Shape, pinned: bool, reuse: bool) -> Layout:
         device = self._table.device
-        kinds = [(tap.axes + field.shape, field.dtype) for tap, field in self._stored.values()]
+        kinds = [(t.axes + t.like.shape, t.like.dtype) for t in self._outputs.stored if t.like]
         allocators = [
             leaf_allocator(torch.Size(lead + shape), dtype, device, pinned and not device)
             for shape, dtype in (*kinds, *[((), torch.int64)] * 2)
         ]
         row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in kinds)
-        layout = Layout(lead, allocators, math.prod(lead) * row_bytes, {})
+        layout = Layout(lead, allocators, row_bytes, {})
         if reuse:
             if len(self._layouts) >= _CACHED_LAYOUTS:
                 self._layouts.clear()
             self._layouts[lead, pinned] = layout
         return layout
 
-    def lead(self, plan: Plan) -> Shape:
-        if self._by_time and plan.steps is not None:
-            return len(plan.steps), len(plan.ids) // len(plan.steps)
-        return (len(plan.ids),)
+    def gather(
+        self,
+        plan: Plan,
+        pinned: bool = False,
+        reuse: bool = True,
+        pieces: Iterable[tuple["Draw", Plan]] | None = None,
+    ) -> Gathered:
+        """Copy the plan's rows. The caller holds the lock, and the rows are held.
 
-    def gather(self, plan: Plan, pinned: bool = False, reuse: bool = True) -> Gathered:
-        """Copy the plan's rows. The caller holds the lock, and the rows are held."""
-        lead = self.lead(plan) if self._by_time else (len(plan.ids),)
-        layout = self._layouts.get((lead, pinned)) or self.layout(lead, pinned, reuse)
+        Without ``reuse``, no memory is kept for another batch of this size. The rows may come as
+        ``pieces`` from other draws of the same form.
+        """
+        lead = self._lead(plan) if self._by_time else (len(plan.ids),)
+        layout = self._layouts.get((lead, pinned)) or self._new_layout(lead, pinned, reuse)
         leaves: list[Any] = list(map(call, layout.allocators))
-        trail = plan.trail if self.trails.is_needed else None
-        self._table.gather(plan.ids, trail, self._moves, leaves, layout.nbytes)
-        for leaf in self._decoded:
-            assert self._text is not None
-            leaves[leaf] = self._text.lookup(leaves[leaf].cpu().numpy()), leaves[leaf].shape
-        return Gathered(plan, layout, leaves)
+        targets, at = np.fromiter(map(_address, leaves), np.int64, len(leaves)), 0
+        for draw, piece in pieces or ((self, plan),):
+            at = draw.fill(piece, leaves, targets, layout.row_bytes, at)
+        for leaf, column in self._decoded:
+            handles = leaves[leaf] if self._schema.fields else leaves[-1]
+            leaves[leaf] = column.fetch(handles.cpu().numpy()), handles.shape
+        return Gathered(self, plan, layout, leaves)
+
+    def fill(self, plan: Plan, leaves: list[Any], targets: Any, row_bytes: int, at: int) -> int:
+        """Copy into the leaves from row ``at`` on, and return the row after the last."""
+        ids, trail = plan.ids, plan.trail if self.trails.is_needed else NO_TRAIL
+        assert trail is not None
+        nbytes = len(ids) * row_bytes
+        is_small = self._kernel is not None and nbytes < 2 * BYTES_PER_THREAD
+        if not (is_small and self._kernel(ids, trail, targets, 0, len(ids), at)):
+            self._table.gather(self._moves, ids, trail, leaves, nbytes, at)
+        return at + len(ids)
+
+    def assemble(self, plan: Plan, layout: Layout, leaves: list[Any]) -> Any:
+        if self._is_plain and plan.weights is None and plan.buffers is None:
+            return self._nested(None, leaves, layout)
+        for leaf, column in self._decoded:
+            leaves[leaf] = column.decode(*leaves[leaf])
+        if not self._schema.fields:
+            return RowList(leaves[0], self.info(plan))
+        fields = self._fields(plan, layout.lead, leaves)
+        bare = self._schema.bare
+        batch = fields[()] if bare else self._nested(tuple(fields), fields.values(), layout)
+        for finish in self._finishers:
+            if (batch := finish(batch)) is None:
+                raise TypeError(f"{finish.__qualname__} must return the batch.")
+        return batch
+
+    def _fields(self, plan: Plan, lead: Shape, leaves: list[Any]) -> dict[Key, Any]:
+        upload, info = self._upload, {_INDEX: leaves[-2], _ROW_ID: leaves[-1]}
+        for values in plan.derived or ():  # a ticket may be fetched again
+            own = values.copy()
+            leaves.append(upload(own if len(lead) == 1 else own.reshape(lead + own.shape[1:])))
+        fields = self._outputs.fields(leaves, lead)
+        if plan.weights is not None or plan.buffers is not None or self._padded:
+            self._complete_info(info, plan, lead)
+        if self._row_dims:  # one value a row, repeated over the row's own batch dimensions
+            for key, values in info.items():
+                single = values.reshape(lead + (1,) * len(self._row_dims))
+                info[key] = single.expand(lead + self._row_dims).contiguous()
+        fields |= info
+        if self._marks is not None and plan.steps is not None:
+            self._marks.apply(fields, plan.steps, lead, upload)
+        return fields
+
+    def _nested(self, keys: tuple[Key, ...] | None, leaves: Iterable[Any], layout: Layout) -> Any:
+        if keys not in layout.nestings:
+            own = keys or (*self._outputs.keys, _INDEX, _ROW_ID)
+            layout.nestings[keys] = nesting_of(own, self._schema, layout.lead)
+        blanks, places, branches, sizes, names = layout.nestings[keys]
+        nodes: list[dict[str, Any]] = list(map(dict.copy, blanks))
+        for (parent, name), leaf in zip(places, leaves):  # noqa: B905
+            nodes[parent][name] = leaf
+        for number, parent, name in branches:
+            nodes[parent][name] = new_batch(nodes[number], sizes[number], self._table.device)
+        batch = new_batch(nodes[0], sizes[0], self._table.device)
+        for key, own_names in names:
+            (batch.get(key) if key else batch).names = own_names
+        return batch
 
     def info(self, plan: Plan) -> dict[str, Any]:
         """The bookkeeping fields, as tensors of their own."""
-        lead, upload = self.lead(plan), self.upload
-        slots, ids = self._table.timeline.slots_of(plan.ids), plan.ids.copy()
-        info = {INDEX: upload(slots.reshape(lead)), ROW_ID: upload(ids.reshape(lead))}
+        lead, slots = self._lead(plan), self._table.timeline.slots_of(plan.ids)
+        arrays = {_INDEX: slots, _ROW_ID: plan.ids.copy()}
+        info = {key: self._upload(values.reshape(lead)) for key, values in arrays.items()}
         self._complete_info(info, plan, lead)
-        return info
+        return {key[0]: values for key, values in info.items()}
 
-    def _complete_info(self, batch: FlatBatch, plan: Plan, lead: Shape) -> None:
-        upload, steps, weights = self.upload, plan.steps, plan.weights
+    def _complete_info(self, info: dict[Any, Any], plan: Plan, lead: Shape) -> None:
+        upload, steps, weights = self._upload, plan.steps, plan.weights
         if weights is not None:
             each = weights.copy() if steps is None else weights.repeat(len(plan.ids) // len(steps))
-            batch[WEIGHT] = upload(each.reshape(lead) if self._by_time else each)
+            info[(WEIGHT,)] = upload(each.reshape(lead) if self._by_time else each)
+        if plan.buffers is not None:
+            info[(BUFFER_ID,)] = upload(plan.buffers.reshape(lead).copy())
         if steps is not None and self._padded:
             padding = np.arange(len(plan.ids) // len(steps)) >= steps[:, None]
-            for name in (INDEX, ROW_ID):
-                batch[name].masked_fill_(upload(padding.reshape(lead)), PADDING)
-
-    def fields(self, gathered: Gathered) -> FlatBatch:
-        """The finished batch, by key."""
-        plan, layout, leaves = gathered
-        lead, upload = layout.lead, self.upload
-        for leaf in self._decoded:
-            leaves[leaf] = new_strings(*leaves[leaf])
-        batch = dict(zip(self._keys, leaves))  # noqa: B905
-        if plan.weights is not None or self._padded:
-            self._complete_info(batch, plan, lead)
-        for key, tap in self._derived:
-            values = self.trails.values(plan, tap.frames)
-            own = values.shape[1 + (len(tap.frames) > 1) :]
-            batch[key] = upload(values.reshape(lead + tap.axes + own))
-        for finish in self._finishers:
-            finish(batch)
-        if self._marks is not None and plan.steps is not None:
-            self._marks.apply(batch, plan.steps, lead, upload)
-        if self._row_dims:  # one value a row, repeated over the row's own batch dimensions
-            for name in {INDEX, ROW_ID, WEIGHT} & batch.keys():
-                single = batch[name].reshape(lead + (1,) * len(self._row_dims))
-                batch[name] = single.expand(lead + self._row_dims).contiguous()
-        return batch
-
-    def assemble(self, gathered: Gathered) -> Any:
-        plan, layout, leaves = gathered
-        if self.is_plain and plan.weights is None:
-            return (layout.nestings.get(None) or self._nesting(layout, None))(leaves)
-        batch = self.fields(gathered)
-        if self._schema.bare:
-            return batch[()]
-        return self._nested(batch, layout)
-
-    def nest(self, batch: FlatBatch, lead: Shape) -> Any:
-        return self._nested(batch, self._layouts.get((lead, False)) or self.layout(lead))
-
-    def _nested(self, batch: FlatBatch, layout: Layout) -> Any:
-        keys = tuple(batch)
-        return (layout.nestings.get(keys) or self._nesting(layout, keys))(batch.values())
-
-    def _nesting(self, layout: Layout, keys: tuple[Any, ...] | None) -> Nesting:
-        nesting = Nesting(keys or self._keys, self._schema, layout.lead, self._table.device)
-        layout.nestings[keys] = nesting
-        return nesting
-
-
-class ObjectDraw(Draw):
-    """A ``ListStorage``'s batch is a list of copies of its rows."""
-
-    def gather(self, plan: Plan, pinned: bool = False, reuse: bool = True) -> Gathered:
-        assert isinstance(self._table, ObjectTable)
-        return Gathered(plan, Layout((), [], 0, {}), self._table.rows(plan.ids))
-
-    def assemble(self, gathered: Gathered) -> Any:
-        return RowList(map(independent, gathered.leaves), self.info(gathered.plan))
+            for key in (_INDEX, _ROW_ID):
+                info[key].masked_fill_(upload(padding.reshape(lead)), PADDING)

@@ -1,111 +1,206 @@
-"""The orders that need no state: uniform, by age, and a keyed permutation for epochs."""
+"""The first half of sampling: from a place in a pass to the anchors of its batch."""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from rbpipe.native import derive, kernel, random_fraction, scramble
-from rbpipe.sampling.plans import Request
-from rbpipe.timeline import HEAD, TAIL, Timeline, count_held
+from rbpipe.native import derive
+from rbpipe.sampling import picking, samplers, windows
+from rbpipe.sampling.dice import Dice
+from rbpipe.sampling.plans import Cursor, NothingToSample, Order, Plan, Request, empty_error
+from rbpipe.sampling.rows import Rows, held_ids
+from rbpipe.sampling.samplers import RandomSampler, Sampler, slice_length, slicing
+from rbpipe.sampling.slices import ShortEpisodes
+from rbpipe.sampling.tree import Weighing
+from rbpipe.timeline import Timeline
+from rbpipe.values import on_host
 
-_ROUNDS = 6
-_LEAST_BITS = 8  # on fewer, a Feistel network reaches some orders far more often than others
-
-
-@kernel
-def draw_uniform(clock: np.ndarray, key: int, position: int, ids: np.ndarray) -> bool:
-    """Fill ``ids`` with rows. False if none is held."""
-    key, total = derive(key, position), count_held(clock)
-    if not total:
-        return False
-    tail = clock[0, TAIL] * (len(clock) == 1)
-    for i in range(len(ids)):
-        ids[i] = tail + int(random_fraction(key, i) * total)
-    if len(clock) > 1:
-        ends = np.cumsum(clock[:, HEAD] - clock[:, TAIL])
-        for i, pick in enumerate(ids):
-            stream = np.searchsorted(ends, pick, side="right")
-            ids[i] = (clock[stream, HEAD] - ends[stream] + pick) * len(clock) + stream
-    return True
+_MOST_REDRAWS = 200
+_NO_GENERATOR: Any = None  # the built-in samplers take their random numbers from `rows`
 
 
-@kernel
-def permute(key: int, size: int, values: np.ndarray) -> None:
-    """Replace each value by its image under the permutation of ``range(size)`` named ``key``.
+class SamplerSchedule:
+    """One sampler's epochs, and each rank's share of them. It needs no rows."""
 
-    A Feistel network permutes the next power of two; an image beyond ``size`` goes through again.
-    """
-    bits = _LEAST_BITS
-    while 1 << bits < size:
-        bits += 1
-    low_bits = np.uint64(bits // 2)
-    low_mask, high_mask = np.uint64((1 << bits // 2) - 1), np.uint64((1 << bits - bits // 2) - 1)
-    work, origin, left = values.astype(np.uint64), np.arange(len(values)), len(values)
-    while left:
-        for step in range(0, _ROUNDS, 2):
-            first, second = np.uint64(derive(key, step)), np.uint64(derive(key, step + 1))
-            for i in range(left):
-                low = work[i] & low_mask
-                high = (work[i] >> low_bits) ^ (scramble(low + first) & high_mask)
-                work[i] = (high << low_bits) | (low ^ (scramble(high + second) & low_mask))
-        outside = 0
-        for i in range(left):
-            image = np.int64(work[i])
-            values[origin[i]] = image
-            work[outside], origin[outside] = work[i], origin[i]
-            outside += 1 if image >= size else 0
-        left = outside
+    def __init__(self, sampler: Sampler, order_now: Callable[[int], Order]) -> None:
+        """``order_now`` gives the anchors of an epoch that starts now, for a slice length."""
+        self._sampler, self._slices, self._order_now = sampler, slicing(sampler), order_now
+        self.exhausts = sampler.exhausts
+
+    def _window(self, batch_size: int) -> int:
+        return 1 if self._slices is None else slice_length(self._slices, batch_size)
+
+    @property
+    def can_fill_up(self) -> bool:
+        return self._slices is None or self._slices.num_slices is None
+
+    def check_batch_size(self, batch_size: int) -> None:
+        self._window(batch_size)
+
+    def _steps(self, anchors: int, per_batch: int, world: int) -> int:
+        full, rest = divmod(anchors, per_batch * world)
+        if self._sampler.drop_last and not full:
+            raise NothingToSample(
+                f"drop_last=True leaves no batch: an epoch has {anchors} rows or slices, and a "
+                f"step takes {per_batch * world}. Write more, or lower the batch size."
+            )
+        return full + bool(rest and not self._sampler.drop_last)
+
+    def length(self, batch_size: int, world: int) -> int:
+        window = self._window(batch_size)
+        return self._steps(self._order_now(window).size, batch_size // window, world)
+
+    def begin(self, seed: int, epoch: int, batch_size: int) -> Cursor:
+        window, order = self._window(batch_size), None
+        if self.exhausts:
+            samplers.check(self._sampler)
+            order = self._order_now(window)
+        return Cursor(seed, epoch, derive(seed, epoch), 0, 0, window, order)
+
+    def advance(
+        self, cursor: Cursor, batch_size: int, rank: int, world: int, cycle: bool
+    ) -> tuple[Request, Cursor] | None:
+        seed, epoch, key, batches, taken, epoch_window, order = cursor
+        window = 1 if self._slices is None else slice_length(self._slices, batch_size)
+        size = batch_size // window
+        if order is None:
+            request = Request(key, batches * world + rank, size, window)
+            return request, Cursor(seed, epoch, key, batches + 1, 0, window, None)
+        total = order.size
+        if world == 1:
+            start, count = taken, min(size, total - taken)
+            if count < size and self._sampler.drop_last:
+                self._steps(total, size, 1)  # raises if the epoch has no batch at all
+                count = 0
+        else:
+            start, count = self._share(total, size, batches, rank, world)
+        if count <= 0 or window != epoch_window:
+            following = self.begin(seed, epoch + 1, batch_size) if cycle else None
+            return following and self.advance(following, batch_size, rank, world, False)
+        request = Request(key, batches, count, window, order, start * world + rank, world)
+        return request, Cursor(seed, epoch, key, batches + 1, taken + size, window, order)
+
+    def take_rows(self, cursor: Cursor, rows: int) -> tuple[list[Request], Cursor]:
+        """Requests for exactly ``rows`` rows, running on into the next epoch if need be."""
+        requests, left = [], rows // self._window(rows)
+        while left:
+            step = self.advance(cursor, rows, 0, 1, True)
+            assert step is not None
+            request, cursor = step
+            if request.anchors > left:
+                request = request._replace(anchors=left)
+                cursor = cursor._replace(anchors=request.start + left)
+            requests.append(request)
+            left -= request.anchors
+        return requests, cursor
+
+    def _share(self, total: int, size: int, step: int, rank: int, world: int) -> tuple[int, int]:
+        """Of a rank's every ``world``-th anchor, where this step's batch starts, and its size.
+
+        The last batches shrink so that none is empty. Only a rank with fewer anchors than steps
+        runs past the epoch's end, and so repeats one.
+        """
+        steps = self._steps(total, size, world)
+        if step >= steps:
+            return 0, 0
+        own = max(len(range(rank, total, world)), steps)
+        start, stop = (min(k * size, own - (steps - k)) for k in (step, step + 1))
+        return start, stop - start
 
 
-@kernel
-def _in_epoch(
-    clock: np.ndarray,
-    firsts: np.ndarray,
-    ends: np.ndarray,
-    id_step: int,
-    key: int,
-    shuffle: bool,
-    picks: np.ndarray,
-) -> int:
-    """Turn places in an epoch into anchors. Those still held come first; returns their count."""
-    for i, pick in enumerate(picks):
-        picks[i] = pick if pick < ends[-1] else pick % ends[-1]
-    if shuffle:
-        permute(key, ends[-1], picks)
-    held = 0
-    for pick in picks:
-        run = np.searchsorted(ends, pick, side="right") if len(ends) > 1 else 0
-        row = firsts[run] + (pick - (ends[run - 1] if run else 0)) * id_step
-        stream = row % len(clock) if len(clock) > 1 else 0
-        picks[held] = row
-        held += clock[stream, TAIL] * len(clock) <= row < clock[stream, HEAD] * len(clock)
-    return held
+class Picker:
+    """Turns a request into anchors, by an epoch's order or by the sampler's ``draw``."""
 
+    def __init__(
+        self,
+        timeline: Timeline,
+        sampler: Sampler,
+        weighing: Weighing,
+        rows: Rows,
+        dice: Dice,
+        short: ShortEpisodes,
+    ) -> None:
+        self._timeline, self._sampler, self._weighing = timeline, sampler, weighing
+        self._rows, self._dice, self._short = rows, dice, short
+        self._is_users = samplers.is_own_code(sampler, "draw")
+        is_random = getattr(sampler.draw, "__func__", None) is RandomSampler.draw
+        self._is_uniform = is_random and not weighing.skip_last
 
-def in_epoch(timeline: Timeline, request: Request) -> np.ndarray:
-    """The anchors of a request's part of its epoch, less those that are overwritten by now."""
-    key, _, anchors, window, order, start, stride = request
-    assert order is not None
-    step = timeline.streams * (1 if order.overlap else window)
-    ids = np.arange(start, start + anchors * stride, stride)
-    return ids[: _in_epoch(timeline.clock, order.firsts, order.ends, step, key, order.shuffle, ids)]
+    def order(self, window: int) -> Order:
+        """The anchors of an epoch that starts now."""
+        sampler, (_, padded, crossing, skip, _) = self._sampler, self._weighing
+        by_episode = skip or (slicing(sampler) and not crossing)
+        firsts, counts = self._timeline.episodes() if by_episode else self._timeline.held()
+        if counts.max(initial=0) < window + skip:
+            self._short.explain(window)
+        if sampler.overlap:
+            counts = np.maximum(counts - window - skip + 1, padded & (counts > 0))
+        elif padded or not (counts % window).any():
+            counts = -(-counts // window)
+        else:
+            raise ValueError(
+                f"Slices of {window} that do not overlap would leave out the end of a stream of "
+                f"{counts[counts % window > 0][0]} rows. Choose a length that divides it, or pad "
+                "with strict_length=False."
+            )
+        if not counts.any():
+            raise empty_error()
+        ends = np.cumsum(counts[counts > 0])
+        return Order(firsts[counts > 0], ends, sampler.shuffle, sampler.overlap)
 
+    def pick(self, request: Request) -> Plan:
+        """It has no rows if all of this part of an epoch have been overwritten."""
+        key, position, count, window, order, _, _ = request
+        if order is not None:
+            return Plan(picking.in_epoch(self._timeline, request))
+        if self._is_uniform:  # what its `draw` comes to
+            ids = np.empty(count, np.int64)
+            if not picking.draw_uniform(self._timeline.clock, key, position, ids):
+                raise empty_error()
+            return Plan(ids)
+        self._dice.begin(key, position)
+        self._rows.slice_len = window
+        if self._is_users:
+            return self._users_anchors(count, window)
+        drawn = self._sampler.draw(self._rows, count, _NO_GENERATOR)
+        return Plan(drawn[0], None, drawn[1]) if type(drawn) is tuple else Plan(drawn)
 
-@kernel
-def by_age(clock: np.ndarray, ranks: np.ndarray, ids: np.ndarray) -> bool:
-    """Fill ``ids`` with the rows of these ranks. False if one is out of range."""
-    total, held = count_held(clock), clock[:, HEAD] - clock[:, TAIL]
-    # Counted from the newest, the rows come in bands of ages that the same streams reach.
-    streams = np.argsort(held, kind="mergesort")
-    depths = held[streams]
-    ends = np.cumsum(depths) + depths * np.arange(len(clock) - 1, -1, -1)
-    for i, rank in enumerate(ranks):
-        if not -total <= rank < total:
-            return False
-        age = -1 - rank if rank < 0 else total - 1 - rank
-        if len(clock) == 1:
-            ids[i] = clock[0, HEAD] - 1 - age
-            continue
-        band = np.searchsorted(ends, age, side="right")
-        age, turn = divmod(age - (ends[band - 1] if band else 0), len(clock) - band)
-        stream, age = streams[len(clock) - 1 - turn], age + (depths[band - 1] if band else 0)
-        ids[i] = (clock[stream, HEAD] - 1 - age) * len(clock) + stream
-    return True
+    def _users_anchors(self, count: int, window: int) -> Plan:
+        """Those that a view's ``skip_last`` rules out are drawn again."""
+        if not len(self._timeline):
+            raise empty_error()
+        rng, skip = self._dice.for_sampler(), self._weighing.skip_last
+        ids, weights = self._users_draw(count, rng)
+        for _ in range(_MOST_REDRAWS):
+            if not skip:
+                return Plan(ids, None, weights)
+            late = windows.steps_ahead(self._timeline, ids, window + skip) < window + skip
+            if not late.any():
+                return Plan(ids, None, weights)
+            ids[late], new_weights = self._users_draw(int(late.sum()), rng)
+            if weights is not None:
+                weights[late] = new_weights
+        self._short.explain(window)
+        raise NothingToSample(
+            f"{type(self._sampler).__name__}.draw keeps returning rows that skip_last={skip} rules "
+            "out. Take them from rows.weighted_ids(), or check with rows.episode()."
+        )
+
+    def _users_draw(self, count: int, rng: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        name, drawn = (
+            f"{type(self._sampler).__name__}.draw",
+            self._sampler.draw(self._rows, count, rng),
+        )
+        ids, weights = drawn if isinstance(drawn, tuple) else (drawn, None)
+        ids = held_ids(self._timeline, ids, name)
+        if len(ids) != count:
+            raise ValueError(
+                f"{name} returned {len(ids)} row ids, where {count} were asked for. If there are "
+                "too few rows as yet, raise rbpipe.NothingToSample."
+            )
+        if weights is not None:
+            weights = np.array(on_host(weights), np.float32)
+            if weights.shape != ids.shape or not np.isfinite(weights).all():
+                raise ValueError(f"{name} must return one finite weight for each of {count} ids.")
+        return ids, weights

@@ -1,67 +1,78 @@
-"""The first half of sampling: choosing rows. It is cheap, and yields plain data."""
+"""A sampler and its views over one table: from anchors to all the rows that a batch reads."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from rbpipe.atomic import Change
-from rbpipe.sampling import orders, windows
+from rbpipe.sampling import windows
 from rbpipe.sampling.dice import Dice
-from rbpipe.sampling.draw import Draw, Gathered, ObjectDraw
-from rbpipe.sampling.plans import Order, Plan, Request, empty_error
-from rbpipe.sampling.rows import Rows, held_ids
-from rbpipe.sampling.samplers import PrioritizedSampler, Sampler, is_own_code, slicing
+from rbpipe.sampling.draw import Draw, Gathered
+from rbpipe.sampling.interleaving import Interleaving
+from rbpipe.sampling.orders import Picker
+from rbpipe.sampling.plans import Plan, Request
+from rbpipe.sampling.rows import Rows
+from rbpipe.sampling.samplers import PrioritizedSampler, Sampler, slicing
 from rbpipe.sampling.slices import ShortEpisodes
-from rbpipe.sampling.taps import View
-from rbpipe.sampling.tree import Tree
-from rbpipe.storage.objects import ObjectTable
+from rbpipe.sampling.tree import Tree, Weighing
+from rbpipe.sampling.view import View
 from rbpipe.storage.table import Table
-from rbpipe.values import on_host
 
 
 class Planner:
-    """A sampler and its views over one table. The caller holds the lock."""
+    """The caller holds the lock."""
 
     def __init__(self, table: Table, sampler: Sampler, views: Sequence[View], decode: bool) -> None:
         self.table, self._timeline = table, table.timeline
-        self._sampler, self._slices = sampler, slicing(sampler)
-        self._views, self._decode = views, decode
+        self._sampler, self._views, self._decode = sampler, views, decode
+        self._slices = slices = slicing(sampler)
         self._prioritized = sampler if isinstance(sampler, PrioritizedSampler) else None
-        self._is_users = is_own_code(sampler, "draw")
+        weighing = Weighing(
+            eps=self._prioritized.eps if self._prioritized else None,
+            padded=slices is not None and not slices.strict_length,
+            crossing=slices is not None and slices.cross_episodes,
+            skip_last=max((view.skip_last for view in views), default=0),
+            max_fraction=getattr(slices and self._prioritized, "max_fraction", None),
+        )
+        self._crossing = weighing.crossing
         self.tree: Tree | None = None
-        if self._prioritized or (self._slices and not sampler.exhausts):
-            eps = self._prioritized.eps if self._prioritized else None
-            padded = self._slices is not None and not self._slices.strict_length
-            self.tree = Tree(table.directory, table.timeline, eps, padded)
-        self._dice = Dice(views)
-        self._short = ShortEpisodes(table, self._slices is not None and self._slices.strict_length)
+        if self._prioritized or ((slices or weighing.skip_last) and not sampler.exhausts):
+            self.tree = Tree(table.directory, table.timeline, weighing)
+        self._dice, self._short = Dice(), ShortEpisodes(table, weighing)
         self.rows = Rows(table, self.tree, self._dice, self._short.explain_nothing)
-        self._kind = ObjectDraw if isinstance(table, ObjectTable) else Draw
-        self._view_draw: Draw | None = None
-        self._draw: Draw | None = self._kind(table, views, self._slices, decode)
-        self.plain_draw = Draw(table, decode=decode) if views or self._slices else self._draw
+        self.picker = Picker(table.timeline, sampler, weighing, self.rows, self._dice, self._short)
+        self.is_plain = not (slices or views)  # whether a batch reads its anchors alone
+        reads_on = weighing.crossing or any(view.needs_episodes for view in views)
+        self._interleaving = Interleaving(table, reads_on) if reads_on or slices else None
+        self.plain_draw = self.draw  # it is built in any case, which checks the views
+        if not self.is_plain:
+            self.plain_draw = Draw(table, decode=decode)
 
-    @property
+    @functools.cached_property
     def draw(self) -> Draw:
-        if self._draw is None:
-            self._draw = Draw(self.table, self._views, self._slices, self._decode)
-        return self._draw
+        return Draw(self.table, self._views, self._slices, self._decode)
 
-    def read(self, ids: np.ndarray) -> tuple[Draw, Gathered]:
-        """These held rows, through the views and without the marks of slices."""
-        if self._view_draw is None:
-            self._view_draw = self._kind(self.table, self._views, None, self._decode)
-        draw, plan = self._view_draw, Plan(ids)
-        if draw.trails.is_needed:  # with dice of its own, since a sampler may be calling
-            dice = Dice(self._views)
-            rows = Rows(self.table, self.tree, dice, self._short.explain_nothing)
-            plan = draw.trails.follow(plan, rows, dice)
-        return draw, draw.gather(plan, reuse=False)
+    @functools.cached_property
+    def _view_draw(self) -> Draw:
+        return Draw(self.table, self._views, None, self._decode) if self._slices else self.draw
 
     def forget_draws(self, change: Change) -> None:
         """A view's settings are about to change."""
-        change.assign(self, _draw=None, _view_draw=None)
+        for name in ("draw", "_view_draw"):
+            change.keep(vars(self).get(name))
+            change.call(vars(self).pop, name, None)
+
+    def read(self, ids: np.ndarray) -> Gathered:
+        """These held rows, through the views and without the marks of slices."""
+        draw, plan = self._view_draw, Plan(ids)
+        if draw.trails.is_needed:  # with dice of its own, since a sampler may be calling
+            dice = Dice()
+            rows = Rows(self.table, self.tree, dice, self._short.explain_nothing)
+            plan = draw.trails.follow(plan, rows, dice.for_views(0, 0, 0))
+        if self._interleaving is not None:
+            self._interleaving.look()
+        return draw.gather(plan, reuse=False)
 
     def is_tuned(self, window: int) -> bool:
         alpha = self._prioritized.alpha if self._prioritized else 0.0
@@ -72,79 +83,40 @@ class Planner:
         if self.tree is not None:
             self.tree.tune(change, self._prioritized.alpha if self._prioritized else 0.0, window)
 
-    def order(self, window: int) -> Order:
-        """The anchors of an epoch that starts now."""
-        sampler, slices = self._sampler, self._slices
-        firsts, counts = self._timeline.episodes() if slices else self._timeline.held()
-        if slices is not None:
-            if counts.max(initial=0) < window:
-                self._short.explain(window)
-            if sampler.overlap:
-                counts = np.maximum(counts - window + 1, 0 if slices.strict_length else 1)
-            else:
-                counts = -(-counts // window)
-        if not counts.any():
-            raise empty_error()
-        ends = np.cumsum(counts[counts > 0])
-        return Order(firsts[counts > 0], ends, sampler.shuffle, sampler.overlap)
+    def complete(self, plan: Plan, request: Request) -> Plan:
+        """Widen the anchors into slices, and follow the views' taps."""
+        if self._slices is not None:
+            plan = self._slice(plan.ids, plan.weights, request)
+        if self._interleaving is not None:
+            self._interleaving.look()
+        return self.follow(plan, request) if len(plan.ids) else plan
 
-    def plan(self, request: Request) -> Plan | None:
-        """None if every row of this part of an epoch has been overwritten."""
-        key, position, anchors, self.rows.slice_len, order, _, _ = request
-        self._dice.begin(key, position)
-        weights = None
-        if order is not None:
-            ids = orders.in_epoch(self._timeline, request)
-        elif self._is_users:
-            ids, weights = self._users_anchors(request)
-        elif type(ids := self._sampler.draw(self.rows, anchors, _NO_GENERATOR)) is tuple:
-            ids, weights = ids
-        plan = (
-            Plan(ids, None, weights) if self._slices is None else self._slice(ids, weights, request)
-        )
-        if not len(plan.ids):
-            return None
-        return self.follow(plan) if (self._draw or self.draw).trails.is_needed else plan
-
-    def follow(self, plan: Plan) -> Plan:
-        return self.draw.trails.follow(plan, self.rows, self._dice)
-
-    def _users_anchors(self, request: Request) -> tuple[np.ndarray, np.ndarray | None]:
-        name, count = f"{type(self._sampler).__name__}.draw", request.anchors
-        if not len(self.rows):
-            raise empty_error()
-        drawn = self._sampler.draw(self.rows, count, self._dice.for_sampler())
-        ids, weights = drawn if isinstance(drawn, tuple) else (drawn, None)
-        ids = held_ids(self._timeline, ids, name)
-        if len(ids) != count:
-            raise ValueError(
-                f"{name} returned {len(ids)} row ids, where {count} were asked for. If there are "
-                "too few rows as yet, raise rbpipe.NothingToSample."
-            )
-        if weights is not None:
-            weights = np.array(on_host(weights), np.float32)
-            if weights.shape != ids.shape or not np.isfinite(weights).all():
-                raise ValueError(f"{name} must return one finite weight for each of {count} ids.")
-        return ids, weights
+    def follow(self, plan: Plan, request: Request) -> Plan:
+        trails = self.draw.trails
+        if not trails.is_needed:
+            return plan
+        if not trails.is_random:
+            return trails.follow(plan, self.rows, None)
+        self.rows.slice_len = request.window
+        rng = self._dice.for_views(request.key, request.position, request.start)
+        return trails.follow(plan, self.rows, rng)
 
     def _slice(self, anchors: np.ndarray, weights: np.ndarray | None, request: Request) -> Plan:
         assert self._slices is not None
-        ids, steps, all_whole = windows.slices(self._timeline, anchors, request.window)
+        window = request.window
+        ids, steps, all_whole = windows.slices(self._timeline, anchors, window, self._crossing)
         if all_whole:
             return Plan(ids, steps, weights)
         if not self._slices.strict_length:
             if steps.max() == 1 and request.order is None:
-                self._short.look_for_interleaving(request.window)
+                self._short.look_for_interleaving(window)
             return Plan(ids, steps, weights)
-        whole = steps == request.window
+        whole = steps == window
         if request.order is None:
-            self._short.explain(request.window)
+            self._short.explain(window)
             raise ValueError(
                 f"{type(self._sampler).__name__}.draw returned row {anchors[~whole][0]}, whose "
-                f"episode has no {request.window} steps from there on. Check with rows.episode(), "
+                f"episode has no {window} steps from there on. Check with rows.episode(), "
                 "or pad with strict_length=False."
             )
         return self._slice(anchors[whole], None, request)  # update_rows has split a window
-
-
-_NO_GENERATOR: Any = None  # the built-in samplers take their random numbers from `rows`

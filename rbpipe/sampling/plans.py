@@ -70,8 +70,13 @@ class Plan(NamedTuple):
     trail: np.ndarray | None = None  # where views read; see `windows.follow`
     paths: tuple[int, ...] | None = None  # what the trail was made for; see `Trails.paths`
     picked: np.ndarray | None = None  # the rows that views have picked, with the batch's own
-    computed: list[np.ndarray] | None = None  # the values of computed taps
+    derived: list[np.ndarray] | None = None  # the values of the taps that read no stored field
     reach: np.ndarray | None = None  # in place of a trail: how many steps ahead each row had
+    buffers: np.ndarray | None = None  # in a mixture, which buffer each row is from
+
+
+class Overwritten(Exception):
+    """Every row of a planned batch has gone, so the pass goes on to the next."""
 
 
 class NothingToSample(RuntimeError):

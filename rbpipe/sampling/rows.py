@@ -7,22 +7,22 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import KeyLike
-from rbpipe.sampling import orders, windows
+from rbpipe.sampling import picking
 from rbpipe.sampling.dice import Dice
 from rbpipe.sampling.tree import Tree
 from rbpipe.storage.table import Table
-from rbpipe.timeline import Timeline
+from rbpipe.timeline import FLOOR, ORIGIN, TAIL, Timeline
 from rbpipe.values import NUMPY_DTYPES, integers
 
 STATE = "state/"  # begins the names of a sampler's own arrays
 
 
-def held_ids(timeline: Timeline, ids: Any, given_by: str) -> np.ndarray:
+def held_ids(timeline: Timeline, ids: Any, given_by: str, oldest: int = TAIL) -> np.ndarray:
     """The ids as a new flat array, or an error that names who gave one that is not held."""
     ids = integers(ids, f"The row ids from {given_by}").flatten()
-    if len(ids) and not timeline.holds_all(ids):
+    if len(ids) and not timeline.holds_all(ids, oldest):
         raise IndexError(
-            f"{given_by} gave the row id {ids[~timeline.holds(ids)][0]}, which is not "
+            f"{given_by} gave the row id {ids[~timeline.holds(ids, oldest)][0]}, which is not "
             "held. Ids are not slots or ranks: take them from rows.ids() or a batch's row_id."
         )
     return ids
@@ -64,7 +64,7 @@ class Rows:
         """
         ranks = integers(ranks, "Ranks")
         ids = np.empty(ranks.shape, np.int64)
-        if not orders.by_age(self._timeline.clock, ranks.ravel(), ids.ravel()):
+        if not picking.by_age(self._timeline.clock, ranks.ravel(), ids.ravel()):
             raise IndexError(
                 f"With {len(self)} rows, ranks go from {-len(self)} to {len(self) - 1}."
             )
@@ -81,19 +81,25 @@ class Rows:
 
     def read(self, key: KeyLike, ids: Any) -> np.ndarray:
         """A stored field of these rows. Floats that NumPy lacks come as float32."""
-        table, flat = self._table, held_ids(self._timeline, ids, "The caller of rows.read")
+        table, flat = self._table, held_ids(self._timeline, ids, "The caller of rows.read", FLOOR)
         field = table.schema.field(key, "rows.read")
         column = table.read_field(field.key, flat)
         values = (column if field.dtype in NUMPY_DTYPES else column.to(torch.float32)).numpy()
         if field.text and table.text is not None:
-            values = np.array(table.text.lookup(values), object)
+            values = np.array(table.text.fetch(values), object)
         return values.reshape((*np.shape(ids), *field.shape))
 
     def episode(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
         """The first and the last held row of each row's episode."""
-        timeline, flat = self._timeline, held_ids(self._timeline, ids, "The caller of rows.episode")
-        first, last = windows.episode_bounds(timeline, flat)
-        return first.reshape(np.shape(ids)), last.reshape(np.shape(ids))
+        flat = held_ids(self._timeline, ids, "The caller of rows.episode", FLOOR)
+        bounds = self._table.episodes.bounds(flat, TAIL).reshape(2, *np.shape(ids))
+        return bounds[0], bounds[1]
+
+    def timesteps(self, ids: Any) -> np.ndarray:
+        """Each row's number in its episode, from 0, counting the rows that are overwritten."""
+        flat = held_ids(self._timeline, ids, "The caller of rows.timesteps", FLOOR)
+        steps = (flat - self._table.episodes.bounds(flat, ORIGIN)[0]) // self.streams
+        return steps.reshape(np.shape(ids))
 
     def priorities(self, ids: Any) -> np.ndarray:
         """As ``update_priority`` set them. Only a ``PrioritizedSampler``'s buffer has any."""
@@ -104,8 +110,10 @@ class Rows:
 
     def random_ids(self, count: int) -> np.ndarray:
         """Held rows, all equally likely, with replacement."""
+        if self._tree is not None and self._tree.skips_rows and not self._tree.has_priorities:
+            return self.weighted_ids(count)[0]
         ids = np.empty(count, np.int64)
-        if not orders.draw_uniform(self._timeline.clock, *self._dice.throw(), ids):
+        if not picking.draw_uniform(self._timeline.clock, *self._dice.throw(), ids):
             self._explain_nothing(self.slice_len)
         return ids
 

@@ -20,6 +20,10 @@ def _layout(name: str, value: str) -> str:
     return value
 
 
+def _fraction(name: str, value: Any) -> float | None:
+    return None if value is None else amount(name, value, most=1)
+
+
 _OF_EPOCHS = {"drop_last": Setting(flag), "shuffle": Setting(flag, Use.SHARDS)}
 
 
@@ -155,13 +159,15 @@ class Slicing(Sampler):
         **dict.fromkeys(
             ("traj_key", "end_key", "truncated_key", "init_key"), Setting(optional_key, Use.ROWS)
         ),
-        "strict_length": Setting(flag, Use.ROWS),
+        **dict.fromkeys(("strict_length", "cross_episodes"), Setting(flag, Use.ROWS)),
         "output_layout": Setting(_layout, Use.ROWS),
     }
     traj_key: Key | None
     end_key: Key | None
     truncated_key: Key | None
     init_key: Key | None
+    cross_episodes = False
+    _usual_truncated_key: Key | None = None  # if truncated_key was left to "auto"
 
     def __init__(
         self,
@@ -174,21 +180,28 @@ class Slicing(Sampler):
         truncated_key: KeyLike | None = "auto",
         init_key: KeyLike | None = "is_init",
         output_layout: Literal["flat", "batch_time"] = "flat",
+        cross_episodes: bool = False,
     ) -> None:
         if (num_slices is None) == (slice_len is None):
             raise ValueError("Give either num_slices or slice_len; the batch size sets the other.")
-        if truncated_key == "auto":
-            truncated_key = (
-                ("next", "truncated") if output_layout == "flat" or not strict_length else None
-            )
+        usual = ("next", "truncated") if output_layout == "flat" or not strict_length else None
+        is_auto = truncated_key == "auto"
+        truncated_key = usual if is_auto else truncated_key
         self.num_slices, self.slice_len = num_slices, slice_len
         keys: Any = traj_key, end_key, truncated_key, init_key
         self.traj_key, self.end_key, self.truncated_key, self.init_key = keys
         self.strict_length, self.output_layout = strict_length, output_layout
+        self._usual_truncated_key = usual if is_auto else None
+        self.cross_episodes = cross_episodes
 
     def _set(self, name: str, value: Any) -> None:
         if name in _SIZES and value is not None:
             vars(self).update(dict.fromkeys(_SIZES), **{name: value})  # one replaces the other
+        elif name == "cross_episodes" and self._usual_truncated_key:
+            key = None if value else self._usual_truncated_key
+            vars(self).update(cross_episodes=value, truncated_key=key)
+        elif name == "truncated_key":
+            vars(self).update(truncated_key=value, _usual_truncated_key=None)
         else:
             super()._set(name, value)
 
@@ -211,10 +224,13 @@ class SliceSampler(Slicing):
         strict_length: Skip episodes shorter than a slice. Otherwise they are padded, and
             ``("collector", "mask")`` is true on real steps.
         truncated_key: A flag to set, with the ``done`` beside it, on each slice's last step; or
-            None. ``"auto"`` is ``("next", "truncated")``, or None for unpadded ``"batch_time"``.
+            None. ``"auto"`` is ``("next", "truncated")``, or None for unpadded ``"batch_time"``
+            and with ``cross_episodes``.
         init_key: A flag to set on each slice's first step, if the rows have it; or None.
         output_layout: ``"flat"``, or ``"batch_time"`` for ``[num_slices, slice_len]``, which marks
             last steps in ``("collector", "slice_end")``.
+        cross_episodes: Let slices run along a stream over episode ends. ``init_key`` is then also
+            set on each episode's first step, and is added if the rows lack it.
     """
 
 
@@ -225,7 +241,8 @@ class SliceSamplerWithoutReplacement(SliceSampler):
         drop_last: Leave out an epoch's last batch if it is short.
         shuffle: Use a new random order for each epoch. Otherwise, oldest first.
         overlap: If false, cut episodes into slices end to end, so that each *step* comes once.
-            That needs ``strict_length=False``, since an episode's last slice may be short.
+            That needs ``strict_length=False``, since an episode's last slice may be short;
+            or else ``cross_episodes``, and streams whose length the slices divide.
         **slices: The arguments of ``SliceSampler``.
     """
 
@@ -241,11 +258,16 @@ class SliceSamplerWithoutReplacement(SliceSampler):
 
 
 class PrioritizedSliceSampler(PrioritizedSampler, Slicing):
-    """Slices, each drawn by the priority of its first step.
+    """Slices, each drawn by the priority of its first step, or by those of all its steps.
 
     Args:
+        max_fraction: If given, a slice's priority is this much of its steps' maximum, and the rest
+            of their mean. R2D2 uses 0.9.
         **slices: The arguments of ``SliceSampler``. The others are ``PrioritizedSampler``'s.
     """
+
+    _SETTINGS: ClassVar = {"max_fraction": Setting(_fraction, Use.ROWS)}
+    max_fraction: float | None = None
 
     def __init__(
         self,
@@ -253,10 +275,13 @@ class PrioritizedSliceSampler(PrioritizedSampler, Slicing):
         alpha: float = 0.6,
         beta: float = 0.4,
         eps: float = 1e-8,
+        *,
+        max_fraction: float | None = None,
         **slices: Any,
     ) -> None:
         PrioritizedSampler.__init__(self, max_capacity, alpha, beta, eps)
         Slicing.__init__(self, **slices)
+        self.max_fraction = max_fraction
 
 
 def slicing(sampler: Sampler) -> Slicing | None:
@@ -274,6 +299,10 @@ def slice_length(slices: Slicing, batch_size: int) -> int:
             f"{batch_size}. Use {batch_size + -batch_size % given}, for instance."
         )
     return slices.slice_len or batch_size // given
+
+
+def weighs_every_step(sampler: Sampler) -> bool:
+    return isinstance(sampler, PrioritizedSliceSampler) and sampler.max_fraction is not None
 
 
 def is_own_code(sampler: Sampler, method: str) -> bool:
@@ -294,13 +323,15 @@ def signature(sampler: Sampler) -> dict[str, Any]:
             "count": slices.num_slices,
             "length": slices.slice_len,
             "strict": slices.strict_length,
+            **({"crossing": True} if slices.cross_episodes else {}),
         },
         "draw": type(sampler).__name__ if is_own_code(sampler, "draw") else None,
     }
 
 
 def _check_overlap(sampler: Sampler) -> None:
-    if isinstance(sampler, Slicing) and not sampler.overlap and sampler.strict_length:
+    slices = slicing(sampler)
+    if slices and slices.strict_length and not (slices.overlap or slices.cross_episodes):
         raise ValueError(
             "overlap=False needs strict_length=False: otherwise the last steps of most episodes "
             "would never be sampled."

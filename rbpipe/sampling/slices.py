@@ -8,16 +8,21 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key, spell
-from rbpipe.sampling import windows
+from rbpipe.sampling import interleaving, windows
 from rbpipe.sampling.plans import NothingToSample, empty_error
 from rbpipe.sampling.samplers import Slicing
-from rbpipe.sampling.taps import Fields, FlatBatch, short
+from rbpipe.sampling.taps import Tap
+from rbpipe.sampling.tree import Weighing
+from rbpipe.sampling.view import Fields
 from rbpipe.schema import Schema, Shape, lookup
-from rbpipe.storage.table import Table, as_bytes
-from rbpipe.timeline import HEAD, TAIL
+from rbpipe.storage.table import Table
+from rbpipe.timeline import HEAD
 
 MASK, SLICE_END = ("collector", "mask"), ("collector", "slice_end")
-_ROWS_TO_SHOW_INTERLEAVING = 1 << 14
+
+
+def _or_first(stored: torch.Tensor, is_first: torch.Tensor) -> torch.Tensor:
+    return stored.masked_fill_(is_first.view(-1, *[1] * (stored.ndim - 1)), 1)
 
 
 class SliceMarks:
@@ -31,21 +36,54 @@ class SliceMarks:
         self._blank: list[Key] = []
         self._cached: tuple[Any, list[tuple[Any, np.ndarray, bool]]] = None, []
         self._flag_shape: Shape = (*self._row_dims, 1)
+        self._left_out = schema.fields.keys() - set(fields)
+        self.taps: dict[Key, Tap] = {}
         if slices.truncated_key is not None:
-            truncated = lookup(slices.truncated_key, schema.fields) or slices.truncated_key
-            done, terminated = ((*truncated[:-1], flag) for flag in ("done", "terminated"))
-            stored = [schema.fields[k] for k in (truncated, done, terminated) if k in schema.fields]
-            fresh_shape = (*schema.nodes.get(truncated[:-1], self._row_dims), 1)
-            self._flag_shape = stored[0].shape if stored else fresh_shape
-            self._last = [truncated, done]
-            self._blank = [] if terminated in schema.fields else [terminated]
-        for key in (*self._last, *self._blank):
-            if key not in schema.fields:
-                fields.claim(key, "Pass truncated_key=None.")
+            self._mark_ends(slices.truncated_key, fields)
+        for key in (*self._last, *filter(None, [self._init])):
+            if key in fields and fields[key].axes:
+                raise ValueError(
+                    f"Slices mark their ends in {spell(key)}, and a view gives that an axis of "
+                    "steps. Leave it out of the view, or use truncated_key=None and init_key=None."
+                )
+        if slices.cross_episodes and slices.init_key is not None:
+            self._mark_episodes(slices.init_key, fields)
         if slices.output_layout == "batch_time":
             fields.claim(SLICE_END, "Rename yours, or leave it out.")
         if not slices.strict_length:
             fields.claim(MASK, "Rename yours, or write only the steps where it is true.")
+        self.form = self._init, self._last, self._blank, slices.output_layout, slices.strict_length
+
+    def _mark_ends(self, key: Key, fields: Fields) -> None:
+        schema = self._schema
+        truncated = lookup(key, schema.fields) or key
+        done, terminated = ((*truncated[:-1], flag) for flag in ("done", "terminated"))
+        stored = [schema.fields[k] for k in (truncated, done, terminated) if k in schema.fields]
+        fresh_shape = (*schema.nodes.get(truncated[:-1], self._row_dims), 1)
+        self._flag_shape = stored[0].shape if stored else fresh_shape
+        self._last = [truncated, done]
+        is_inferred = terminated not in schema.fields and self._left_out.isdisjoint(self._last)
+        self._blank = [terminated] if is_inferred else []
+        for flag in (*self._last, *self._blank):
+            if flag not in schema.fields:
+                fields.claim(flag, "Pass truncated_key=None.")
+
+    def _mark_episodes(self, key: Key, fields: Fields) -> None:
+        """A row is its episode's first if no step leads back from it."""
+        if self._init:
+            stored = fields[self._init]
+            self.taps = {self._init: Tap.combine(_or_first, stored, Tap.is_pad(-1), like=stored)}
+        else:
+            self._init = fields.claim(key, "Name another with init_key=.")
+            by_reach = np.array([True, False]).reshape(2, *[1] * len(self._init_shape))
+            self.taps = {
+                self._init: Tap.reach(-1, np.broadcast_to(by_reach, (2, *self._init_shape)))
+            }
+        self._left_out.discard(self._init)  # without it, nothing would tell the episodes apart
+
+    @property
+    def _init_shape(self) -> Shape:
+        return *self._schema.batch_dims((self._init or ())[:-1]), 1
 
     def check_writable_back(self, keys: list[Key]) -> None:
         for key in keys:
@@ -62,7 +100,7 @@ class SliceMarks:
         wanted = {key: (np.zeros_like(last), self._flag_shape) for key in self._blank}
         wanted |= dict.fromkeys(self._last, (last, self._flag_shape))
         if self._init:
-            wanted[self._init] = np.broadcast_to(time == 0, last.shape), ()
+            wanted[self._init] = np.broadcast_to(time == 0, last.shape), self._init_shape
         if not self._slices.strict_length:
             wanted[MASK] = time < steps[:, None], self._row_dims
         if self._slices.output_layout == "batch_time":
@@ -71,11 +109,11 @@ class SliceMarks:
         for key, (by_step, shape) in wanted.items():
             shape = self._schema.fields[key].shape if key in self._schema.fields else shape
             mask = by_step.repeat(math.prod(shape)).reshape(*lead, *shape)
-            masks.append((short(key), mask, key in self._blank))
-        return masks
+            masks.append((key, mask, key in self._blank))
+        return [each for each in masks if each[0] not in self._left_out]
 
     def apply(
-        self, batch: FlatBatch, steps: np.ndarray, lead: Shape, upload: Callable[[Any], Any]
+        self, batch: dict[Key, Any], steps: np.ndarray, lead: Shape, upload: Callable[[Any], Any]
     ) -> None:
         size, masks = self._cached
         if size != (len(steps), lead):
@@ -93,9 +131,9 @@ class SliceMarks:
             else:
                 stored.masked_fill_(upload(mask), 1)
 
-    def _infer_terminated(self, batch: FlatBatch, unset: torch.Tensor) -> Any:
+    def _infer_terminated(self, batch: dict[Key, Any], unset: torch.Tensor) -> Any:
         """Marking ``done`` would hide the real ends, so they are kept as ``terminated`` first."""
-        truncated, done = (batch.get(short(flag)) for flag in self._last)
+        truncated, done = map(batch.get, self._last)
         if done is None:
             return unset
         return done != 0 if truncated is None else (done != 0) & (truncated == 0)
@@ -104,8 +142,8 @@ class SliceMarks:
 class ShortEpisodes:
     """Finds out why episodes are shorter than a slice."""
 
-    def __init__(self, table: Table, strict: bool) -> None:
-        self._table, self._timeline, self._strict = table, table.timeline, strict
+    def __init__(self, table: Table, weighing: Weighing) -> None:
+        self._table, self._timeline, self._weighing = table, table.timeline, weighing
         self._next_look = 0
 
     def explain_nothing(self, window: int) -> NoReturn:
@@ -115,16 +153,28 @@ class ShortEpisodes:
         raise NothingToSample("Every priority is 0, and so is eps. Give the sampler eps > 0.")
 
     def explain(self, window: int) -> None:
-        """Raise if no episode is as long as a slice, unless padding is the right answer."""
-        longest = int(self._timeline.episodes().lengths.max(initial=0))
-        if not 0 < longest < window:
+        """Raise if no run is as long as an anchor needs, unless padding is the right answer."""
+        timeline, (_, padded, crossing, skip, _) = self._timeline, self._weighing
+        longest = int((timeline.held() if crossing else timeline.episodes()).lengths.max(initial=0))
+        if not 0 < longest < window + skip:
             return
-        self._refuse_interleaved(window)
-        if self._strict:
+        if crossing and not padded:
+            raise NothingToSample(
+                f"No stream is as long as a slice of {window}: the longest has {longest} steps. "
+                "Write more, shorten the slices, or raise max_size."
+            )
+        self._refuse_interleaved(window + skip)
+        if skip:
+            raise NothingToSample(
+                f"skip_last={skip} leaves nothing to draw: that takes an episode of "
+                f"{window + skip} steps, and the longest has {longest}. Write more, or lower it."
+            )
+        if not padded:
             raise NothingToSample(
                 f"No trajectory is as long as a slice of {window}: the longest has {longest} "
-                "steps. Write more, shorten the slices, or pad with strict_length=False. Whole "
-                "episodes are written with extend(), since add() stores one step."
+                "steps. Write more, shorten the slices, pad with strict_length=False, or let them "
+                "run on with cross_episodes=True. Whole episodes are written with extend(), since "
+                "add() stores one step."
             )
 
     def look_for_interleaving(self, window: int) -> None:
@@ -132,23 +182,17 @@ class ShortEpisodes:
         head = self._timeline.clock.item(0, HEAD)
         if head >= self._next_look:
             self._refuse_interleaved(window)
-            self._next_look = head + min(len(self._timeline), _ROWS_TO_SHOW_INTERLEAVING)
+            self._next_look = head + min(len(self._timeline), interleaving.MOST_ROWS)
 
     def _refuse_interleaved(self, window: int) -> None:
         """Raise if the newest rows are short runs of trajectories that go on later."""
-        table, timeline, rule = self._table, self._timeline, self._table.rule
-        if rule.trajectory is None or timeline.streams > 1:
+        table, timeline, key = self._table, self._timeline, self._table.rule.trajectory
+        if key is None or timeline.streams > 1:
             return
-        tail, head = timeline.clock[0, [TAIL, HEAD]]
-        ids = np.arange(max(tail, head - _ROWS_TO_SHOW_INTERLEAVING), head)
-        if windows.steps_ahead(timeline, ids, window).max() == window:
-            return
-        last_rows = ids[windows.steps_ahead(timeline, ids, 2) == 1]
-        columns = {key: table.read_field(key, last_rows) for key in rule.keys}
-        names = as_bytes(columns[rule.trajectory]).numpy()[~rule.flagged(columns, len(last_rows))]
-        if len(np.unique(names, axis=0)) < len(names):
+        ids = interleaving.newest_ids(table)
+        are_short = windows.steps_ahead(timeline, ids, window).max() < window
+        if are_short and interleaving.trajectories_resume(table, ids):
             raise ValueError(
-                f"The trajectories in {spell(rule.trajectory)} are interleaved, so no {window} "
-                "consecutive rows belong to one. Give each environment its own stream: "
-                "LazyTensorStorage(max_size, ndim=2)."
+                f"The trajectories in {spell(key)} are interleaved, so no {window} "
+                f"consecutive rows belong to one. {interleaving.MEND}"
             )

@@ -1,21 +1,20 @@
 """What a view is made of: for each field of a batch, a *tap* that says which rows it reads."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Final, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from rbpipe.arguments import MOST_AT_ONCE, Key, KeyLike, as_key, spell
-from rbpipe.schema import Field, Schema, Shape, find, lookup
-from rbpipe.settings import Settable, Setting, Use, as_is
+from rbpipe.arguments import MOST_AT_ONCE, Key, spell
+from rbpipe.schema import Field, Shape
 
-# Called as (rows, ids, rng) when a batch is planned, and returns one value for each id.
-RowFunction: TypeAlias = Callable[[Any, np.ndarray, np.random.Generator], np.ndarray]
-# A batch before it is nested. Keys are as in a TensorDict: a name, or a tuple of names.
-FlatBatch: TypeAlias = dict[Any, Any]
-DISTANCE: Final = "distance"
+# Called as (rows, ids, rng) when a batch is planned. It returns an array with one value for each
+# id, or a dict of such arrays.
+RowFunction: TypeAlias = Callable[[Any, np.ndarray, np.random.Generator], Any]
+# Called as (values, steps_left) with the rows of whole episodes, one episode after the other.
+EpisodeFunction: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class Shift(NamedTuple):
@@ -23,41 +22,76 @@ class Shift(NamedTuple):
     zero: bool  # beyond the episode, zeros in place of its first or last row
 
 
+@dataclass(frozen=True)
+class Computed:
+    function: RowFunction
+    name: str | None  # in the dict that it returns
+
+
+@dataclass(frozen=True)
+class OverEpisodes:
+    function: EpisodeFunction
+    key: Key
+
+
+@dataclass(frozen=True, eq=False)
+class Reach:
+    """A value for each count of steps that a path's last shift can really go."""
+
+    values: np.ndarray | None  # None stands for whether it fell short
+
+
+Path: TypeAlias = tuple[Shift | Computed, ...]
+_FELL_SHORT = Reach(None)
+
+
 class Frame(NamedTuple):
     """One value for each row of a batch: ``source`` at the row that ``path`` leads to."""
 
-    source: Key | RowFunction | Literal["distance"]
-    path: tuple[Shift | RowFunction, ...] = ()
+    source: Key | Computed | OverEpisodes | Reach
+    path: Path = ()
+    fixed: bool = False
+
+
+def _shift(steps: Any, zero: bool = False) -> Shift:
+    if not isinstance(steps, int | np.integer) or abs(int(steps)) > MOST_AT_ONCE:
+        raise ValueError(f"An offset is a whole number up to {MOST_AT_ONCE:,}, not {steps!r}.")
+    return Shift(int(steps), zero)
+
+
+def _zeroed(values: torch.Tensor, is_pad: torch.Tensor) -> torch.Tensor:
+    return values.masked_fill(is_pad.view(-1, *[1] * (values.ndim - 1)), 0)
 
 
 @dataclass(frozen=True)
 class Tap:
-    """The values of one field of a batch. Start from those that ``View.taps`` is given."""
+    """The values of one field of a batch. Start from those that ``View.taps`` is given.
 
-    frames: tuple[Frame, ...]
-    field: Field | None = None  # what is stored, unless the values are computed
+    Taps are made by the methods below, and never changed.
+    """
+
+    frames: tuple[Frame, ...] = ()
+    like: Field | None = None  # the type and shape of a frame's value, if they are known
     axes: Shape = ()  # that stacking has added
+    function: Callable[..., torch.Tensor] | None = None  # of the inputs, in place of frames
+    inputs: tuple["Tap", ...] = ()
 
-    @classmethod
-    def computed(cls, function: RowFunction) -> "Tap":
-        """The array that ``function(rows, ids, rng)`` returns when the batch is planned."""
-        return cls((Frame(function),))
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """None for strings, and where only a function's result will show it."""
+        return None if self.like is None or self.like.text else self.like.dtype
 
-    @classmethod
-    def distance(cls) -> "Tap":
-        """0; and once it is shifted, how many steps the shift really went."""
-        return cls((Frame(DISTANCE),))
+    @property
+    def shape(self) -> Shape | None:
+        """Of one row's value. None where only a function's result will show it."""
+        return None if self.like is None else self.axes + self.like.shape
 
-    @classmethod
-    def stack(cls, taps: Sequence["Tap"]) -> "Tap":
-        """The taps along a new first axis."""
-        kinds = {
-            (tap.axes, tap.field.describe() if tap.field else tap.frames[0].source) for tap in taps
-        }
-        if len(kinds) != 1:
-            raise ValueError("Tap.stack needs one or more taps, all of one type and shape.")
-        frames = tuple(frame for tap in taps for frame in tap.frames)
-        return cls(frames, taps[0].field, (len(taps), *taps[0].axes))
+    @property
+    def is_stored(self) -> bool:
+        """Whether it is a field just as it was written."""
+        if len(self.frames) != 1 or self.axes:
+            return False
+        return isinstance(self.frames[0].source, tuple) and self.frames[0][1:] == ((), False)
 
     def shifted(self, steps: int, pad: Literal["edge", "zero"] = "edge") -> "Tap":
         """What the row that many steps later would show; earlier, if negative.
@@ -66,119 +100,108 @@ class Tap:
         """
         if pad not in ("edge", "zero"):
             raise ValueError(f"pad is 'edge' or 'zero', not {pad!r}.")
-        if not isinstance(steps, int | np.integer) or abs(steps) > MOST_AT_ONCE:
-            raise ValueError(f"An offset is a whole number up to {MOST_AT_ONCE:,}, not {steps!r}.")
-        if pad == "zero" and self.field is not None and self.field.text:
-            raise ValueError(
-                f"{spell(self.field.key)} holds strings, which have no zero to pad with."
-            )
-        return self._via(Shift(int(steps), pad == "zero")) if steps else self
+        shift = _shift(steps, pad == "zero")
+        if shift.zero:
+            _refuse_strings(self, "have no zero to pad with")
+            if self.function is not None or any(frame.fixed for frame in self.frames):
+                return Tap.combine(_zeroed, self.shifted(steps), Tap.is_pad(steps), like=self)
+        return _via(self, shift) if steps else self
 
-    def at(self, pick: RowFunction) -> "Tap":
-        """What the rows would show whose ids ``pick(rows, ids, rng)`` returns."""
-        return self._via(pick)
+    def at(self, pick: RowFunction, name: str | None = None) -> "Tap":
+        """What the rows would show whose ids ``pick(rows, ids, rng)`` returns.
 
-    def _via(self, hop: Shift | RowFunction) -> "Tap":
-        frames = tuple(Frame(source, (hop, *path)) for source, path in self.frames)
-        return replace(self, frames=frames)
-
-    @property
-    def history(self) -> int:
-        """How many rows before a batch's own it can read."""
-        return max(
-            -sum(min(hop.steps, 0) for hop in frame.path if isinstance(hop, Shift))
-            for frame in self.frames
-        )
-
-
-def short(key: Key) -> Any:
-    return key[0] if len(key) == 1 else key
-
-
-def is_private(key: Any) -> bool:
-    return isinstance(key, tuple) and bool(key) and isinstance(key[0], View)
-
-
-class Fields(Mapping[Any, Tap]):
-    """The taps of a batch so far: the stored fields, as the earlier views left them."""
-
-    def __init__(self, schema: Schema, taps: Mapping[Any, Tap], wanted_by: str) -> None:
-        self._schema, self._wanted_by = schema, wanted_by
-        self._taps = {key: tap for key, tap in taps.items() if not is_private(key)}
-
-    def key(self, key: KeyLike) -> Any:
-        """A field's key as a batch spells it. An error if there is no such field."""
-        return short(find(as_key(key), self._taps, self._wanted_by))
-
-    def __getitem__(self, key: KeyLike) -> Tap:
-        return self._taps[as_key(self.key(key))]
-
-    def __contains__(self, key: Any) -> bool:
-        return lookup(as_key(key), self._taps) is not None
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(short, self._taps)
-
-    def __len__(self) -> int:
-        return len(self._taps)
-
-    def under(self, key: KeyLike) -> list[Any]:
-        """The keys at or below a key."""
-        nodes = {whole[:end]: None for whole in self._taps for end in range(1, len(whole) + 1)}
-        node = find(as_key(key), nodes, self._wanted_by)
-        return [short(whole) for whole in self._taps if whole[: len(node)] == node]
-
-    def claim(self, key: KeyLike, mend: str) -> None:
-        """Raise, with this advice, if a new field of that key would hide another."""
-        path = as_key(key)
-        if any(path[: len(other)] == other[: len(path)] for other in self._taps):
-            raise ValueError(
-                f"Batches would get a field {spell(path)}, which the rows have. {mend}"
-            )
-
-
-class View(Settable):
-    """Changes which rows the fields of a batch read, and may then finish the batch."""
-
-    precedence = 0  # views with a lower one are applied first
-    needs_episodes = True
-
-    def _setting(self, name: str) -> Setting | None:
-        """Any public attribute may bear on the taps, so they are asked for again after a change."""
-        if name in ("precedence", "needs_episodes"):
-            return Setting(as_is, Use.BUFFER)
-        return super()._setting(name) or (None if name[0] == "_" else Setting(as_is))
-
-    def taps(self, fields: Fields) -> Mapping[Any, Tap | None]:
-        """The fields to add or replace, and as None those to leave out.
-
-        A key ``(self, name)`` is for ``finish`` alone, and is in no batch.
+        If it returns a dict, ``name`` says which entry has them.
         """
-        return {}
+        return _via(self, Computed(pick, name))
 
-    def finish(self, batch: dict[Any, torch.Tensor]) -> None:
-        """Change the gathered fields in place. Any thread may call this."""
+    def fixed(self) -> "Tap":
+        """The same values, which stay those of the batch's row when a later view shifts them."""
+        return _mapped(self, lambda frame: frame._replace(fixed=True))
 
-    def check_written_back(self, batch: Any, keys: list[Key]) -> None:
-        """Raise if ``update_rows`` would store, under these keys, what this view put there."""
+    def over_episodes(self, function: EpisodeFunction) -> "Tap":
+        """What ``function(values, steps_left)`` makes of this stored field over whole episodes.
+
+        Both arrays have a line for each row, one episode after the other, and so must the result.
+        It is kept until the episode or the field changes.
+        """
+        _refuse_strings(self, "over_episodes cannot take")
+        if not self.is_stored or self.like is None:
+            raise ValueError("over_episodes reads a field as it is stored, and a view changed it.")
+        return Tap((Frame(OverEpisodes(function, self.like.key)),))
+
+    @classmethod
+    def computed(cls, function: RowFunction, name: str | None = None) -> "Tap":
+        """The array that ``function(rows, ids, rng)`` returns, or that entry of its dict."""
+        return cls((Frame(Computed(function, name)),))
+
+    @classmethod
+    def is_pad(cls, steps: int) -> "Tap":
+        """Whether a shift by that many steps leaves the episode."""
+        return cls((Frame(_FELL_SHORT, (_shift(steps),)),), Field((), torch.bool, ()))
+
+    @classmethod
+    def reach(cls, steps: int, values: np.ndarray) -> "Tap":
+        """``values[k]``, where a shift by ``steps`` can go ``k`` steps within the episode."""
+        shift, values = _shift(steps), np.array(values)
+        if values.shape[:1] != (abs(steps) + 1,):
+            raise ValueError(f"Tap.reach needs a value for each count from 0 to {abs(steps)}.")
+        like = Field((), torch.from_numpy(values).dtype, values.shape[1:])
+        return cls((Frame(Reach(values), (shift,)),), like)
+
+    @classmethod
+    def combine(
+        cls, function: Callable[..., torch.Tensor], *inputs: "Tap", like: "Tap | None" = None
+    ) -> "Tap":
+        """``function(*tensors)``, once the inputs are gathered. It may change them in place.
+
+        Each has the rows along its first axis, and so must the result. Its type and shape are
+        those of ``like``, if that is given; some views need to know them.
+        """
+        if not inputs:
+            raise ValueError("Tap.combine needs at least one tap for its function.")
+        for tap in inputs:
+            _refuse_strings(tap, "cannot be combined")
+        known = None
+        if like is not None and like.dtype is not None and like.shape is not None:
+            known = Field((), like.dtype, like.shape)
+        return cls(like=known, function=function, inputs=inputs)
+
+    @classmethod
+    def stack(cls, taps: Sequence["Tap"]) -> "Tap":
+        """The taps along a new first axis."""
+        if not taps or any(_kind(tap) != _kind(taps[0]) for tap in taps):
+            raise ValueError("Tap.stack needs one or more taps, all of one type and shape.")
+        if sum(len(tap.frames) for tap in taps) > MOST_AT_ONCE:
+            raise ValueError(f"A field may read {MOST_AT_ONCE:,} rows for each. Stack fewer.")
+        frames = tuple(frame for tap in taps for frame in tap.frames)
+        inputs = tuple(map(cls.stack, zip(*(tap.inputs for tap in taps), strict=True)))
+        return replace(taps[0], frames=frames, inputs=inputs, axes=(len(taps), *taps[0].axes))
 
 
-def tapped(schema: Schema, views: Sequence[View]) -> dict[Any, Tap]:
-    """Every field of a batch, by its full key."""
-    taps: dict[Any, Tap] = {key: Tap((Frame(key),), f) for key, f in schema.fields.items()}
-    for view in views:
-        name = type(view).__name__
-        for key, tap in view.taps(Fields(schema, taps, name)).items():
-            key = key if is_private(key) else as_key(key)
-            if tap is None:
-                taps.pop(key, None)
-            elif not isinstance(tap, Tap):
-                raise TypeError(f"{name}.taps must give a Tap or None for each key, not {tap!r}.")
-            elif tap.axes and not is_private(key) and schema.batch_dims(key[:-1]):
-                raise ValueError(
-                    f"{name} needs {spell(key)} to have no batch dimensions within a row, since it "
-                    "adds an axis of steps. Use ndim=2 for streams."
-                )
-            else:
-                taps[key] = tap
-    return taps
+def _refuse_strings(tap: Tap, reason: str) -> None:
+    if tap.like is not None and tap.like.text:
+        raise ValueError(f"{spell(tap.like.key)} holds strings, which {reason}.")
+
+
+def _kind(tap: Tap) -> Any:
+    source = tap.function or tap.frames[0].source
+    like = tap.like and (tap.like.dtype, tap.like.shape, tap.like.text)
+    return tap.axes, like, len(tap.inputs), None if isinstance(source, tuple) else source
+
+
+def _mapped(tap: Tap, change: Callable[[Frame], Frame]) -> Tap:
+    inputs = tuple(_mapped(each, change) for each in tap.inputs)
+    return Tap(tuple(map(change, tap.frames)), tap.like, tap.axes, tap.function, inputs)
+
+
+def _via(tap: Tap, hop: Shift | Computed) -> Tap:
+    return _mapped(tap, lambda own: own if own.fixed else Frame(own.source, (hop, *own.path)))
+
+
+def history(tap: Tap) -> int:
+    """How many rows before a batch's own it can read."""
+    backwards = [
+        -sum(min(hop.steps, 0) for hop in frame.path if isinstance(hop, Shift))
+        for frame in tap.frames
+    ]
+    return max(*backwards, *map(history, tap.inputs), 0)

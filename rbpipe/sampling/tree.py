@@ -6,7 +6,7 @@ node has eight children, one cache line, and is always recomputed from them, so 
 positive masses above the leaves.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,19 @@ from rbpipe.timeline import HEAD, TAIL, Timeline, id_in_slot
 
 FAN = 8
 MASS, HIGH = range(2)
-ALPHA, EPS, WINDOW, PADDED = range(4)  # the settings that the masses were computed with
+# The settings that the masses were computed with. MIX is negative to weigh by first steps.
+ALPHA, EPS, WINDOW, PADDED, CROSSING, SKIP, MIX = range(_SETTINGS := 7)
 LARGEST_PRIORITY = float(np.finfo(np.float32).max)
+
+
+class Weighing(NamedTuple):
+    """Which rows may be anchors, and what each weighs."""
+
+    eps: float | None  # None without priorities: all anchors weigh the same
+    padded: bool  # whether a run that is shorter than a slice has an anchor too
+    crossing: bool  # whether a run goes on over an episode's end
+    skip_last: int
+    max_fraction: float | None  # a slice's priority mixes its steps' maximum and mean by this
 
 
 @inlined
@@ -61,6 +72,30 @@ def _refresh_rows(
 
 
 @kernel
+def _mix_windows(
+    priorities: Any, window: int, fraction: float, head: int, start: int, mixed: Any
+) -> None:
+    """The priority of each whole window from ``start`` on. ``priorities`` is one stream's ring.
+
+    A window is the end of one block of positions and the start of the next. So it takes constant
+    time, and its sum is rounded in the same way whichever other windows are computed with it.
+    """
+    length, stop = len(priorities), start + len(mixed)
+    sums, highs = np.zeros(window), np.zeros(window)
+    for edge in range((start // window + 1) * window, stop + window, window):
+        for k in range(min(window - 1, head - edge)):
+            value = priorities[(edge + k) % length]
+            sums[k + 1], highs[k + 1] = sums[k] + value, max(highs[k], value)
+        total, high = 0.0, 0.0
+        for position in range(min(edge, head) - 1, max(edge - window, start) - 1, -1):
+            value, beyond = priorities[position % length], position + window - edge
+            total, high = total + value, max(high, value)
+            if position < stop:
+                mean, most = (total + sums[beyond]) / window, max(high, highs[beyond])
+                mixed[position - start] = fraction * most + (1 - fraction) * mean
+
+
+@kernel
 def _weigh(
     nodes: Any,
     low: Any,
@@ -75,21 +110,28 @@ def _weigh(
     stop: int,
 ) -> None:
     """Decide which rows from ``start`` to ``stop`` may be anchors, and set their masses."""
-    cells, window, tail = len(edges) // len(clock), int(settings[WINDOW]), clock[stream, TAIL]
-    start, stop = max(start, tail), min(stop, clock[stream, HEAD])
-    ahead, priority, mass = 0, -1.0, 0.0
-    for position in range(min(stop + window - 1, clock[stream, HEAD]) - 1, start - 1, -1):
-        opens = position == tail or edges[stream * cells + position % cells] != 0
-        ahead += 1
+    cells, window, fraction = len(edges) // len(clock), int(settings[WINDOW]), settings[MIX]
+    tail, head, span = clock[stream, TAIL], clock[stream, HEAD], window + int(settings[SKIP])
+    start, stop, mixed = max(start, tail), min(stop, head), settings
+    if fraction >= 0 and start < stop:
+        mixed, own = np.empty(stop - start), nodes[HIGH, stream * length : (stream + 1) * length]
+        _mix_windows(own, window, fraction, head, start, mixed)
+    ahead, total, high, weighed, mass = 0, 0.0, 0.0, -1.0, 0.0
+    for position in range(min(stop + span - 1, head) - 1, start - 1, -1):
+        is_edge = edges[stream * cells + position % cells] != 0 and not settings[CROSSING]
+        opens, slot = position == tail or is_edge, stream * length + position % length
+        priority, ahead = nodes[HIGH, slot], ahead + 1
+        total, high = total + priority, max(high, priority)
         if position < stop:
-            slot = stream * length + position % length
-            if nodes[HIGH, slot] != priority:
-                priority = nodes[HIGH, slot]
-                mass = (priority + settings[EPS]) ** settings[ALPHA]
-            legal[slot] = ahead >= window or (opens and settings[PADDED] > 0)
+            if fraction >= 0:
+                of_short_run = fraction * high + (1 - fraction) * total / ahead
+                priority = mixed[position - start] if ahead >= window else of_short_run
+            if priority != weighed:
+                weighed, mass = priority, (priority + settings[EPS]) ** settings[ALPHA]
+            legal[slot] = ahead >= span or (opens and settings[PADDED] > 0)
             nodes[MASS, slot] = mass if legal[slot] else 0.0
         if opens:
-            ahead = 0
+            ahead, total, high = 0, 0.0, 0.0
     _refresh_rows(nodes, low, levels, length, stream, start, stop)
 
 
@@ -123,7 +165,7 @@ def _admit(
         start = max(admitted[stream], tail)
         for position in range(start, head):
             nodes[HIGH, stream * length + position % length] = priority
-        _weigh(*tree, stream, start - int(settings[WINDOW]) + 1, head)
+        _weigh(*tree, stream, start - int(settings[WINDOW] + settings[SKIP]) + 1, head)
         if settings[PADDED]:
             _weigh(*tree, stream, tail, tail + 1)
         admitted[stream] = head
@@ -164,9 +206,12 @@ def _weigh_around(
 ) -> None:
     """Weigh the windows that include these rows or the ones after them."""
     tree = (nodes, low, legal, levels, settings, edges, clock, length)
-    for row in ids:
-        position, stream = divmod(row, len(clock))
-        _weigh(*tree, stream, position - int(settings[WINDOW]) + 1, position + 2)
+    span, streams, first = int(settings[WINDOW] + settings[SKIP]), len(clock), 0
+    for i, row in enumerate(ids):
+        if i + 1 == len(ids) or ids[i + 1] != row + streams:  # the end of a run of steps
+            start = ids[first] // streams - span + 1
+            _weigh(*tree, row % streams, start, row // streams + 2)
+            first = i + 1
 
 
 @kernel
@@ -202,7 +247,7 @@ def _update(
     for i, slot in enumerate(touched):
         if slot >= 0:
             nodes[HIGH, slot] = priority = priorities[i]
-            if settings[WINDOW] == 1 or legal[slot]:
+            if settings[WINDOW] + settings[SKIP] == 1 or legal[slot]:
                 nodes[MASS, slot] = (priority + settings[EPS]) ** settings[ALPHA]
             touched[count] = slot
             count += 1
@@ -262,11 +307,10 @@ def _draw(
 class Tree:
     """Reads the tree, and prepares changes to it. The caller holds the arena's lock."""
 
-    def __init__(
-        self, directory: Directory, timeline: Timeline, eps: float | None, padded: bool
-    ) -> None:
-        """Without an ``eps`` there are no priorities, and all legal anchors weigh the same."""
-        self._timeline, self.has_priorities = timeline, eps is not None
+    def __init__(self, directory: Directory, timeline: Timeline, weighing: Weighing) -> None:
+        eps, padded, crossing, skip_last, fraction = weighing
+        self._timeline, self._mixes = timeline, fraction is not None
+        self.has_priorities, self.skips_rows = eps is not None, skip_last > 0
         slots, starts = timeline.streams * timeline.length, [0]
         size = slots
         while size > 1 or len(starts) == 1:
@@ -275,7 +319,7 @@ class Tree:
         self._levels, fresh = np.array(starts, np.int64), "tree" not in directory.arrays
         self._nodes = directory.array("tree", (2, starts[-1] + FAN), np.float64)
         self._low = directory.array("tree_low", (starts[-1] + FAN - starts[1],), np.float64)
-        self._settings = directory.array("tree_settings", (4,), np.float64)
+        self._settings = directory.array("tree_settings", (_SETTINGS,), np.float64)
         self._admitted = directory.array("tree_admitted", (timeline.streams,), np.int64)
         legal = directory.array("tree_legal", (slots,), np.bool_)
         self._state = (self._nodes, self._low, legal, self._levels, self._settings)
@@ -283,7 +327,8 @@ class Tree:
         self._for_draws = (self._nodes, self._low, self._levels, *self._rows[1:])
         if fresh:
             self._low[:] = np.inf
-            self._settings[:] = 0, eps or 0.0, 1, padded
+            mix = -1 if fraction is None else fraction
+            self._settings[:] = 0, eps or 0.0, 1, padded, crossing, skip_last, mix
 
     @property
     def mass(self) -> float:
@@ -318,13 +363,15 @@ class Tree:
         change.run(_weigh_all, *self._state, *self._rows)
         self.admit(change, np.arange(self._timeline.streams))
 
-    def edges_changed(self, change: Change, ids: np.ndarray) -> None:
+    def weigh_around(self, change: Change, ids: np.ndarray) -> None:
         change.run(_weigh_around, *self._state, *self._rows, ids)
 
     def update(self, change: Change, ids: np.ndarray, priorities: np.ndarray) -> None:
         """Set the priorities of those rows that are still held. For a repeat, the last wins."""
         ids = ids if ids.flags.writeable else ids.copy()
         change.run(_update, *self._state, *self._rows[1:], ids, priorities.astype(np.float64))
+        if self._mixes:
+            self.weigh_around(change, ids)
 
     def priorities(self, ids: np.ndarray) -> np.ndarray:
         return self._nodes[HIGH, self._timeline.slots_of(ids)]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rbpipe.batch import BUFFER_ID, PADDING, ROW_ID, Batch, RowList
+from rbpipe.sampling.samplers import Sampler, slicing, weighs_every_step
 from rbpipe.sampling.tree import LARGEST_PRIORITY, first_invalid
 from rbpipe.schema import Schema, Shape
 from rbpipe.timeline import Timeline
@@ -59,20 +60,21 @@ def priorities_for(priority: Any, shape: Shape, row_dims: Shape = ()) -> np.ndar
     )
 
 
-def first_steps_if_per_slice(rows: np.ndarray, priority: Any) -> np.ndarray:
-    """For ``[slices, time]`` rows with one priority a slice, each slice's first step."""
-    per_slice = rows.ndim == 2 and np.ndim(priority) == 1 and len(priority) == len(rows)
-    return rows[:, 0] if per_slice else rows
+def is_per_slice(rows: np.ndarray, priority: Any) -> bool:
+    """Whether they are ``[slices, time]`` rows, with one priority a slice."""
+    return rows.ndim == 2 and np.ndim(priority) == 1 and len(priority) == len(rows)
 
 
 def addressed_priorities(
-    target: Any, priority: Any, schema: Schema, sliced: bool
+    target: Any, priority: Any, schema: Schema, sampler: Sampler
 ) -> tuple[np.ndarray, bool, np.ndarray]:
     """The rows that ``update_priority`` means, whether by id or else by slot, and their values."""
-    row_dims, by_id = schema.nodes.get((), ()), isinstance(target, (Batch, RowList, Mapping))
+    row_dims, by_id = schema.batch_dims(()), isinstance(target, (Batch, RowList, Mapping))
     rows = own_row_ids(target, row_dims) if by_id else integers(target, "Slots")
-    if sliced:
-        rows = first_steps_if_per_slice(rows, priority)
+    if is_per_slice(rows, priority) and slicing(sampler):
+        steps = rows.shape[1] if weighs_every_step(sampler) else 1
+        values = priorities_for(priority, rows.shape[:1], row_dims)
+        return rows[:, :steps].ravel(), by_id, values.repeat(steps)
     return rows.ravel(), by_id, priorities_for(priority, rows.shape, row_dims)
 
 

@@ -15,7 +15,7 @@ def prepare_append(
     """Returns the slots, by stream."""
     timeline, streams, sources, steps = table.timeline, write.streams, write.sources, write.steps
     columns, priorities, cuts = table.encode(write.columns), write.priorities, write.cuts
-    placement = table.make_room(change, streams, sources, steps)
+    placement = table.make_room(change, columns, streams, sources, steps, cuts)
     turns = None
     fills_it = steps == timeline.length and len(streams) == timeline.streams and not len(timeline)
     if may_be_a_ring and fills_it:
@@ -25,9 +25,11 @@ def prepare_append(
         order = (sources[:, None] + (np.arange(steps) + turns[:, None]) % steps).ravel()
         columns = {key: column[order] for key, column in columns.items()}
         priorities, cuts = (None if each is None else each[order] for each in (priorities, cuts))
-        placement = placement._replace(positions=placement.positions + turns)
+        placement = placement._replace(
+            positions=placement.positions + turns, cuts=cuts, origins=None
+        )
         timeline.restart(change, streams, placement.positions)
-    table.append(change, columns, placement if cuts is None else placement._replace(cuts=cuts))
+    table.append(change, columns, placement)
     ends = placement.positions + placement.counts
     if tree is not None:
         tree.admit(change, streams)

@@ -1,5 +1,6 @@
 """What a buffer is created with, and all that follows from it without any rows."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ from rbpipe.arguments import Key, KeyLike, as_key
 from rbpipe.episodes import EpisodeRule
 from rbpipe.sampling import samplers
 from rbpipe.sampling.samplers import PrioritizedSampler, RandomSampler, Sampler, slicing
-from rbpipe.sampling.taps import View, tapped
+from rbpipe.sampling.taps import history
+from rbpipe.sampling.view import Tapped, View, signature
 from rbpipe.sampling.views import NStep
 from rbpipe.schema import Schema, declared_dtypes
-from rbpipe.settings import Settable, settings_of
+from rbpipe.settings import Settable
 from rbpipe.state.limiter import RateLimiter, check_capacity
 from rbpipe.storage import kinds
 from rbpipe.storage.kinds import Storage
@@ -59,9 +61,7 @@ class Setup:
 
     def note_views(self) -> None:
         """Their settings before any rows are what a position depends on: later they may anneal."""
-        self._first_views = [
-            {"kind": type(view).__name__, **settings_of(view)} for view in self._given_views
-        ]
+        self._first_views = copy.deepcopy(list(map(signature, self._given_views)))
 
     def signature(self) -> dict[str, Any]:
         return {"sampler": samplers.signature(self.sampler), "views": self._first_views}
@@ -88,6 +88,13 @@ class Setup:
                 "NStep does not go with slices: a slice already holds the following rewards, which "
                 "would be counted twice. Drop one of the two."
             )
+        slices = self.slices
+        is_loose = slices and (slices.cross_episodes or not slices.strict_length)
+        if is_loose and any(view.skip_last for view in self.views):
+            raise ValueError(
+                "skip_last keeps batches away from the ends of episodes, which padded and crossing "
+                "slices are there to reach. Drop one of the two."
+            )
         capacity = self.prioritized.max_capacity if self.prioritized else None
         if capacity is not None and capacity < storage.max_size:
             raise ValueError(
@@ -107,6 +114,8 @@ class Setup:
             return EpisodeRule()  # reading the flags back would make every write wait for the GPU
         keys = (self.slices.traj_key, self.slices.end_key) if self.slices else (None, None)
         rule = EpisodeRule.resolve(schema, *keys)
+        named = [schema.field(k, type(v).__name__).key for v in self.views for k in v.end_keys]
+        rule = EpisodeRule(tuple(dict.fromkeys((*rule.ends, *named))), rule.trajectory)
         if self.needs_episodes and not rule.keys:
             raise ValueError(
                 "Slices and views need to know where episodes end, and the rows have no "
@@ -123,5 +132,5 @@ class Setup:
             raise ValueError(f"max_size={self.storage.max_size} is less than {streams} streams.")
         check_capacity(self.limiter, length * streams)
         twins, rule = twin_keys(schema, self.storage.share_next), self.rule_for(schema)
-        history = max((tap.history for tap in tapped(schema, self.views).values()), default=0)
-        return describe(Geometry(streams, length, length + history), schema, twins, rule)
+        earlier = max(map(history, Tapped(schema, self.views).taps.values()), default=0)
+        return describe(Geometry(streams, length, length + earlier), schema, twins, rule)

@@ -1,10 +1,10 @@
-"""The kernels that move bytes into records and out of them.
+"""The kernels that move bytes into records.
 
 A record is one row's fields side by side, so that reading a row costs one run of cache misses
 rather than one for each field.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,36 +23,16 @@ from rbpipe.native import (
     long_kernel,
     memcmp,
     memcpy,
-    memzero,
-    prefetch,
 )
-from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, evict, ring_places
+from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, evict
 
-_TILE_BYTES = 1 << 16
 # Filling more records side by side scatters the stores too widely for the processor to merge.
 _ROWS_AT_ONCE = 4
 _NEIGHBOURS = np.arange(_ROWS_AT_ONCE)
-_PREFETCH_BYTES = 512
-
-
-class Move(NamedTuple):
-    """One copy that a gather makes for each row."""
-
-    line: int  # of the trail, which says what cell to copy from
-    record_at: int  # where the bytes are in a record
-    spill_at: int  # for a twin, where they are in a spill entry, if not in the next record; else -1
-    zeros: bool  # whether the line can say to read zeros
-    size: int
-    target: int  # which leaf they go to
-    target_at: int  # where in its row
-    target_step: int  # the size of its row
-
-
-LINE, RECORD_AT, SPILL_AT, ZEROS, SIZE, TARGET, TARGET_AT, TARGET_STEP = range(len(Move._fields))
 
 
 @inlined
-def _copy_each(
+def copy_each(
     target: int, step: int, base: int, rows: Any, stride: int, count: int, size: int
 ) -> None:
     """Copy ``size`` bytes from each ``base + rows[i] * stride`` to ``target + i * step``."""
@@ -138,7 +118,7 @@ def append_record(
 ) -> None:
     """Append one packed row. The head moves last, so a writer that is killed leaves no half row."""
     cells, width, head = len(records) // len(clock), records.shape[1], clock[stream, HEAD]
-    evict(clock, stream, 1, length, cells)
+    evict(clock, edges, stream, 1, length)
     cell = stream * cells + head % cells
     memcpy(address_of(records) + cell * width, address_of(np.frombuffer(record, np.uint8)), width)
     _mark_opening_edge(records, edges, clock, rule, stream, head, cell, cells, places)
@@ -164,7 +144,7 @@ def append_columns(
     base, places = address_of(records), np.empty(len(rule), np.int64)
     for k, stream in enumerate(streams):
         head, count, done = clock[stream, HEAD], counts[k], 0
-        evict(clock, stream, count, length, cells)
+        evict(clock, edges, stream, count, length)
         while done < count:
             offset = (head + done) % cells
             rows, cell = min(count - done, cells - offset), stream * cells + offset
@@ -174,9 +154,9 @@ def append_columns(
                     size, to = spans[field, 1], target + spans[field, 0]
                     source = pointers[field] + (sources[k] + done + row) * size
                     if few == _ROWS_AT_ONCE:
-                        _copy_each(to, width, source, _NEIGHBOURS, size, _ROWS_AT_ONCE, size)
+                        copy_each(to, width, source, _NEIGHBOURS, size, _ROWS_AT_ONCE, size)
                     else:
-                        _copy_each(to, width, source, _NEIGHBOURS, size, few, size)
+                        copy_each(to, width, source, _NEIGHBOURS, size, few, size)
             _mark_opening_edge(
                 records, edges, clock, rule, stream, head + done, cell, cells, places
             )
@@ -191,64 +171,6 @@ def append_columns(
             done += rows
         clock[stream, HEAD] = head + count
         clock[stream, CLOSED] = 0
-
-
-@long_kernel
-def gather(
-    records: np.ndarray,
-    spill: np.ndarray,
-    links: np.ndarray,
-    ids: np.ndarray,
-    trail: np.ndarray,
-    moves: np.ndarray,
-    targets: np.ndarray,
-    streams: int,
-    length: int,
-    start: int,
-    stop: int,
-) -> None:
-    """Carry out ``moves`` for rows ``start`` to ``stop``. The last two targets get slots and ids.
-
-    With an empty ``trail``, there is one line: the rows themselves.
-    """
-    base, width, cells = address_of(records), records.shape[1], len(records) // streams
-    own = np.empty(stop - start, np.int64)
-    ring_places(ids[start:stop], streams, length, own)
-    memcpy(targets[-2] + 8 * start, address_of(own), 8 * len(own))
-    memcpy(targets[-1] + 8 * start, address_of(ids) + 8 * start, 8 * len(own))
-    if cells != length and not trail.size:
-        ring_places(ids[start:stop], streams, cells, own)
-    lines, tile = max(trail.shape[1], 1), max(1, _TILE_BYTES // max(width, 1))
-    reach = min(width * (1 + (len(links) > 0)), _PREFETCH_BYTES)
-    found = np.empty((2 * lines + 1, min(tile, stop - start)), np.int64)
-    offsets = found[lines:]
-    for first in range(start, stop, tile):
-        count = min(tile, stop - first)
-        for line in range(lines):
-            for i in range(count):
-                cell = trail[0, line, first + i] if trail.size else own[first - start + i]
-                found[line, i] = cell
-                offsets[line, i] = at = max(cell, 0) * width
-                for address in range((base + at) & ~63, base + at + reach, 64):
-                    prefetch(address)
-                if len(links):
-                    prefetch(address_of(links) + 8 * max(cell, 0))
-        for m in range(len(moves)):
-            line, size, step = moves[m, LINE], moves[m, SIZE], moves[m, TARGET_STEP]
-            to = targets[moves[m, TARGET]] + moves[m, TARGET_AT] + first * step
-            source, sources = base + moves[m, RECORD_AT], offsets[line]
-            if moves[m, SPILL_AT] >= 0:
-                pool, sources = address_of(spill) + moves[m, SPILL_AT] - source, offsets[-1]
-                for i in range(count):
-                    cell = max(found[line, i], 0)
-                    is_last = cell + 1 == cells if streams == 1 else (cell + 1) % cells == 0
-                    sources[i] = (cell + 1 - cells * is_last) * width
-                    if links[cell]:
-                        sources[i] = pool + (links[cell] - 1) * spill.shape[1]
-            _copy_each(to, step, source, sources, 1, count, size)
-            for i in range(count if moves[m, ZEROS] else 0):
-                if found[line, i] < 0:
-                    memzero(to + i * step, size)
 
 
 @long_kernel

@@ -9,9 +9,10 @@ from rbpipe.arguments import Key, spell_bytes
 from rbpipe.atomic import Change
 from rbpipe.schema import Columns
 from rbpipe.storage.arena import Directory
-from rbpipe.storage.copying import Move
-from rbpipe.storage.table import Placement, Table, as_bytes
+from rbpipe.storage.gathering import Move
+from rbpipe.storage.table import Placement, Table
 from rbpipe.timeline import Runs, ranges
+from rbpipe.values import as_bytes
 
 
 class DeviceTable(Table):
@@ -62,7 +63,7 @@ class DeviceTable(Table):
         return columns
 
     def append(self, change: Change, columns: Columns, placement: Placement) -> None:
-        timeline, (streams, sources, counts, positions, _) = self.timeline, placement
+        timeline, (streams, sources, counts, positions, *_) = self.timeline, placement
         ids = timeline.ids_of(Runs(positions * timeline.streams + streams, counts))
         packed = torch.cat([as_bytes(self.upload(columns[key])) for key in self.offsets], dim=1)
         if len(packed) != len(ids):
@@ -85,20 +86,33 @@ class DeviceTable(Table):
         where = self.upload(self.timeline.cells_of(ids))
         return self.records[:, span].index_select(0, where).cpu().numpy()
 
+    def kernel_for(self, moves: np.ndarray) -> None:
+        return None
+
     def gather(
-        self, ids: np.ndarray, trail: Any, moves: np.ndarray, leaves: list[Any], nbytes: int
+        self,
+        moves: np.ndarray,
+        ids: np.ndarray,
+        trail: np.ndarray,
+        leaves: list[Any],
+        nbytes: int = 0,
+        at: int = 0,
     ) -> None:
         self._take_turn()
-        cells = self.timeline.cells_of(ids)[None] if trail is None else trail[0]
+        cells, own = (
+            trail if trail.size else self.timeline.cells_of(ids)[None],
+            slice(at, at + len(ids)),
+        )
         where = self.upload(
             np.concatenate([np.maximum(cells, 0), [self.timeline.slots_of(ids), ids]])
         )
-        leaves[-2].view(-1).copy_(where[-2])
-        leaves[-1].view(-1).copy_(where[-1])
+        leaves[-2].view(-1)[own].copy_(where[-2])
+        leaves[-1].view(-1)[own].copy_(where[-1])
         for move in map(Move._make, moves.tolist()):
             source = self.records[:, move.record_at : move.record_at + move.size]
-            rows = leaves[move.target].view(-1).view(torch.uint8).view(len(ids), move.target_step)
-            target = rows[:, move.target_at : move.target_at + move.size]
+            rows = leaves[move.target].view(-1).view(torch.uint8)
+            rows = rows.view(leaves[-1].numel(), move.target_step)
+            target = rows[own, move.target_at : move.target_at + move.size]
             if move.size == move.target_step:
                 torch.index_select(source, 0, where[move.line], out=target)
             else:

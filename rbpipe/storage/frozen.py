@@ -19,9 +19,10 @@ from rbpipe.schema import Columns, Leaves, Schema, declared_dtypes
 from rbpipe.settings import Setting, Use
 from rbpipe.storage.arena import Arena, Directory, map_file
 from rbpipe.storage.kinds import Storage, given_rows
-from rbpipe.storage.table import Table, as_bytes, describe, record_layout, under_next
-from rbpipe.storage.twins import twin_keys
-from rbpipe.timeline import HEAD, Geometry
+from rbpipe.storage.table import Table, describe, record_layout, under_next
+from rbpipe.storage.twins import twinned
+from rbpipe.timeline import CLOCK_COLUMNS, HEAD, Geometry
+from rbpipe.values import as_bytes
 
 _BLOCK_BYTES = 2 << 20
 _NARROWEST_TWIN = 256  # below this, following a link costs more than reading the copy
@@ -141,11 +142,7 @@ class FrozenWriter:
 
 
 def _wide_twins(schema: Schema) -> list[Key]:
-    try:
-        twins = twin_keys(schema, True)
-    except ValueError:  # it has none
-        return []
-    return [key for key in twins if schema.fields[key].nbytes >= _NARROWEST_TWIN]
+    return [key for key in twinned(schema) if schema.fields[key].nbytes >= _NARROWEST_TWIN]
 
 
 def _resolved(name: str, folder: str | Path) -> Path:
@@ -174,5 +171,5 @@ def _mapped_rows(storage: FrozenStorage, arena: Arena) -> Directory:
         # the machine's memory, though, so the bulk stays read-only, with a gather of its own.
         array = map_file(path, "r" if name in ("records", "spill") else "c", tuple(shape))
         directory.arrays[name] = array.view(np.int64) if name == "spill_links" else array
-    directory.array("clock", (1, 4), np.int64)[0, HEAD] = storage.max_size
+    directory.array("clock", (1, CLOCK_COLUMNS), np.int64)[0, HEAD] = storage.max_size
     return directory

@@ -12,7 +12,6 @@ from rbpipe.paths import local_path
 from rbpipe.settings import FixedList, Settable, Setting, Use
 from rbpipe.storage.arena import Arena, Directory, DiskArena
 from rbpipe.storage.device import DeviceTable
-from rbpipe.storage.objects import ObjectTable
 from rbpipe.storage.shared import SHARED_MEMORY, SharedArena
 from rbpipe.storage.table import Table
 
@@ -173,7 +172,7 @@ def new_arena(storage: Storage) -> Arena:
 def open_table(storage: Storage, directory: Directory) -> Table:
     if storage.device is not None:
         return DeviceTable(directory, storage.device)
-    return ObjectTable(directory) if storage.holds_objects else Table(directory)
+    return Table(directory)
 
 
 @functools.singledispatch

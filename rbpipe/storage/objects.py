@@ -11,8 +11,8 @@ from rbpipe.atomic import Change
 from rbpipe.batch import BOOKKEEPING, Batch
 from rbpipe.schema import Columns
 from rbpipe.storage.arena import Directory
-from rbpipe.storage.table import Placement, Table
-from rbpipe.timeline import ranges
+from rbpipe.storage.columns import Column
+from rbpipe.timeline import Runs, Timeline
 
 OBJECTS = ()  # the key of the one column: a list of rows
 
@@ -30,29 +30,27 @@ def independent(row: Any) -> Any:
     return copy.deepcopy(row)
 
 
-class ObjectTable(Table):
-    """A table whose records are empty, with the rows in a dict by cell beside them."""
+class Objects(Column):
+    """Whole rows, in a dict by cell. They are never changed, only replaced."""
 
-    def __init__(self, directory: Directory) -> None:
-        super().__init__(directory)
-        self.pack = None
+    def __init__(self, directory: Directory, timeline: Timeline) -> None:
+        self.keys, self._timeline = [OBJECTS], timeline
         self._rows: dict[int, Any] = directory.arrays.setdefault("objects", {})
 
-    def encode(self, columns: Columns) -> Columns:
-        return columns
+    def append(self, change: Change, rows: Runs, columns: Columns, source: int) -> None:
+        places = self._timeline.cells_of(self._timeline.ids_of(rows)).tolist()
+        change.keep(list(map(self._rows.get, places)))
+        change.call(self._rows.update, dict(zip(places, columns[OBJECTS][source:], strict=False)))
 
-    def append(self, change: Change, columns: Columns, placement: Placement) -> None:
-        cells = self.timeline.cells_of(ranges(placement.positions, placement.counts)).tolist()
-        rows = columns[OBJECTS][placement.sources[0] :]
-        change.keep(list(map(self._rows.get, cells)))
-        change.call(self._rows.update, dict(zip(cells, rows, strict=False)))
-        super().append(change, columns, placement)
+    def fetch(self, handles: np.ndarray) -> list[Any]:
+        return [self._rows[cell] for cell in self._timeline.cells_of(handles).tolist()]
 
-    def rows(self, ids: np.ndarray) -> list[Any]:
-        """The stored objects themselves. They are never changed, only replaced."""
-        return [self._rows[cell] for cell in self.timeline.cells_of(ids).tolist()]
+    def decode(self, fetched: list[Any], shape: torch.Size) -> list[Any]:
+        return list(map(independent, fetched))
+
+    def export(self, handles: np.ndarray) -> dict[str, Any]:
+        return {"objects": self.fetch(handles)}
 
     def clear(self, change: Change) -> None:
-        super().clear(change)
         change.keep(list(self._rows.values()))
         change.call(self._rows.clear)

@@ -24,7 +24,7 @@ _SCALARS = {
 def compile_packer(schema: Schema, order: Iterable[Key]) -> Callable[[Any], bytes | None] | None:
     """A function from a row to its record, or to None if the row needs the full check."""
     fields = [schema.fields[key] for key in order]
-    if schema.bare or any(field.text or field.dtype not in NUMPY_DTYPES for field in fields):
+    if schema.bare or any(field.dtype not in NUMPY_DTYPES for field in fields):
         return None
     numbers = {key: number for number, key in enumerate(schema.nodes)}
     children = [0] * len(numbers)

@@ -1,5 +1,6 @@
 """Rows of one schema, packed into records on a timeline."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -10,18 +11,28 @@ from rbpipe.arguments import Key, spell
 from rbpipe.atomic import Change, atomically
 from rbpipe.episodes import EpisodeRule
 from rbpipe.schema import Columns, Schema
-from rbpipe.storage import copying
+from rbpipe.storage import copying, gathering
 from rbpipe.storage.arena import Directory
+from rbpipe.storage.bounds import EpisodeIndex
+from rbpipe.storage.columns import Column
+from rbpipe.storage.objects import Objects
+from rbpipe.storage.origins import steps_before
 from rbpipe.storage.packer import compile_packer
-from rbpipe.storage.text import TextTable
+from rbpipe.storage.text import Text
 from rbpipe.storage.twins import Twins
-from rbpipe.threads import in_background
-from rbpipe.timeline import CUT, FLOOR, HEAD, Geometry, Runs, Timeline, ranges
-from rbpipe.values import addresses
+from rbpipe.timeline import (
+    CLOCK_COLUMNS,
+    CUT,
+    FLOOR,
+    HEAD,
+    ORIGIN,
+    Geometry,
+    Runs,
+    Timeline,
+    ranges,
+)
+from rbpipe.values import addresses, as_bytes
 
-_NO_SPILL = np.zeros((0, 0), np.uint8), np.zeros(0, np.int64)
-_NO_TRAIL = np.zeros((0, 0, 0), np.int64)
-_BYTES_PER_THREAD = 2 << 20
 _SCAN_ROWS = 1 << 16
 
 
@@ -33,6 +44,7 @@ class Placement(NamedTuple):
     counts: np.ndarray  # at most a stream's cells
     positions: np.ndarray  # where that row lands: the stream's head, once the change is made
     cuts: np.ndarray | None = None  # of the columns' rows, those that must begin an episode
+    origins: np.ndarray | None = None  # if they replace all rows, where their first episodes began
 
 
 def describe(geometry: Geometry, schema: Schema, twins: list[Key], rule: EpisodeRule) -> Any:
@@ -59,12 +71,6 @@ def under_next(keys: Iterable[Key]) -> list[Key]:
     return [("next", *key) for key in keys]
 
 
-def as_bytes(column: torch.Tensor) -> torch.Tensor:
-    flat = column.reshape(-1)
-    flat = flat.as_strided(flat.shape, (1,)) if flat.numel() < 2 else flat
-    return flat.view(torch.uint8).reshape(len(column), column.nbytes // max(len(column), 1))
-
-
 class Table:
     """Reads records, and prepares changes to them. The caller holds the lock and has checked."""
 
@@ -82,12 +88,20 @@ class Table:
         self._host_offsets, width = record_layout(schema, [*under_next(twins), *self._elsewhere()])
         self._host = directory.array("records", (cells, width), np.uint8, bulk=True)
         self.records: Any = self._host
-        clock = directory.array("clock", (geometry.streams, 4), np.int64)
+        clock = directory.array("clock", (geometry.streams, CLOCK_COLUMNS), np.int64)
         self.timeline = Timeline(geometry, clock, directory.array("edges", (cells,), np.uint8))
         self.twins = Twins(directory, self.timeline, schema, twins) if twins else None
-        self.text_keys = [key for key, field in schema.fields.items() if field.text]
-        self.text = TextTable(directory) if self.text_keys else None
-        self.pack = None if twins else compile_packer(schema, self.offsets)
+        texts = [key for key, field in schema.fields.items() if field.text]
+        self.text = Text(directory, texts) if texts else None
+        self.columns: list[Column] = [self.text] if self.text else []
+        self.columns += [] if schema.fields else [Objects(directory, self.timeline)]
+        is_packable = not (twins or self.columns) and geometry.cells > 1
+        self.pack = compile_packer(schema, self.offsets) if is_packable else None
+        # How often `update` has changed each field, for whoever keeps what follows from them.
+        self._edits = directory.array("edits", (len(schema.fields),), np.int64)
+        self._numbers = {key: number for number, key in enumerate(schema.fields)}
+        of_rule = [self._numbers[key] for key in self.rule.keys]
+        self.episodes = EpisodeIndex(self.timeline, self._edits, of_rule)
         self._spans = self._spans_of(self._host_offsets)
         rule = self.rule.for_kernels(schema, self._host_offsets)
         self._state = self._host, self.timeline.edges, clock, rule
@@ -106,46 +120,59 @@ class Table:
     def nbytes(self) -> int:
         return sum(getattr(array, "nbytes", 0) for array in self.directory.arrays.values())
 
+    def edits(self, keys: Iterable[Key]) -> int:
+        """Goes up when ``update`` changes one of these fields."""
+        return sum(self._edits.item(self._numbers[key]) for key in keys)
+
     def encode(self, columns: Columns) -> Columns:
-        """Columns as they are stored: strings as ids, and everything where the records are."""
-        if self.text is not None:
-            intern = self.text.intern
-            columns = {
-                key: torch.from_numpy(intern(column)) if key in self.text_keys else column
-                for key, column in columns.items()
-            }
-        return self._moved(columns)
+        """Columns as they are stored: with handles for values, and where the records are."""
+        for column in self.columns:
+            own = {key: column.encode(columns[key]) for key in column.keys if key in columns}
+            columns = columns | own
+        return self._moved(columns) if self.offsets else columns
 
     def _moved(self, columns: Columns) -> Columns:
         return {key: column if column.is_cpu else column.cpu() for key, column in columns.items()}
 
-    def append_record(self, change: Change, record: bytes, stream: int) -> int:
-        """Add one packed row, and return its slot."""
-        (records, edges, clock, rule), length = self._state, self.timeline.length
-        kernel, scratch = copying.append_record, self._scratch
-        change.run(kernel, records, edges, clock, rule, scratch, record, stream, length)
-        return stream * length + clock.item(stream, HEAD) % length
+    def append_record(self, record: bytes, stream: int) -> tuple[tuple[Any, ...], int]:
+        """The step that adds one packed row, and the slot that it will have."""
+        length, kernel = self._ring[1], copying.append_record
+        step = kernel, *self._state, self._scratch, record, stream, length
+        if not kernel.overloads:
+            Change().run(*step)
+        return step, stream * length + self._state[2].item(stream, HEAD) % length
 
     def make_room(
-        self, change: Change, streams: np.ndarray, sources: np.ndarray, count: int
+        self,
+        change: Change,
+        columns: Columns,
+        streams: np.ndarray,
+        sources: np.ndarray,
+        count: int,
+        cuts: np.ndarray | None,
     ) -> Placement:
-        """Where ``count`` rows for each stream go, from its ``sources`` row of some columns on.
+        """Where ``count`` rows for each stream go, from its ``sources`` row of the columns on.
 
         Of more rows than fit, the newest are kept, and begin at the slot where the head was;
-        unless frame stacks still need rows from before the write, which must stay in step.
+        unless views still need rows from before the write, which must stay in step.
         """
-        timeline = self.timeline
+        timeline, origins = self.timeline, None
         kept, heads = min(count, timeline.cells), timeline.clock[:, HEAD].take(streams)
         if count > timeline.length:
-            sources = sources + (count - kept)
             afresh = (timeline.clock[streams, FLOOR] == heads) | (kept == timeline.cells)
             heads[afresh] += -(kept - timeline.length) % timeline.length
             timeline.restart(change, streams[afresh], heads[afresh])
-        return Placement(streams, sources, np.array((kept,)).repeat(len(streams)), heads)
+        if kept == timeline.cells:
+            rows = sources[:, None] + np.arange(count - kept + 1)
+            known = self.rule, timeline, self.read_field
+            origins = heads - steps_before(*known, columns, streams, rows, cuts)
+        sources = sources + (count - kept) if count > kept else sources
+        counts = np.array((kept,)).repeat(len(streams))
+        return Placement(streams, sources, counts, heads, cuts, origins)
 
     def append(self, change: Change, columns: Columns, placement: Placement) -> None:
         """Add encoded rows."""
-        streams, sources, counts, positions, cuts = placement
+        streams, sources, counts, positions, cuts, origins = placement
         on_host = [columns[key] for key in self._host_offsets]
         on_host = on_host if self.device is None else [column.cpu() for column in on_host]
         change.keep((columns, on_host))
@@ -153,9 +180,15 @@ class Table:
             self.twins.spill(change, columns, streams, sources, counts)
         rows = self._spans, addresses(on_host), streams, sources, counts
         change.run(copying.append_columns, *self._state, *rows, self.timeline.length)
-        if cuts is not None:
-            ids = self.timeline.ids_of(Runs(positions * self.timeline.streams + streams, counts))
-            self.timeline.cut_before(change, ids[cuts[ranges(sources, counts)]])
+        if origins is not None:
+            change.put(self.timeline.clock, (streams, ORIGIN), origins)
+        if cuts is not None or self.columns:
+            runs = Runs(positions * self.timeline.streams + streams, counts)
+            for column in self.columns:
+                column.append(change, runs, columns, sources[0])
+            if cuts is not None:
+                ids = self.timeline.ids_of(runs)
+                self.timeline.cut_before(change, ids[cuts[ranges(sources, counts)]])
         if self.twins is not None:
             self.twins.join(change, columns, streams, sources, counts)
 
@@ -166,8 +199,8 @@ class Table:
 
         def prepare(change: Change) -> None:
             stream = np.zeros(1, np.int64)
-            placement = self.make_room(change, stream, stream + source, count)
-            self.append(change, columns, placement._replace(cuts=cuts))
+            placement = self.make_room(change, columns, stream, stream + source, count, cuts)
+            self.append(change, columns, placement)
 
         atomically(prepare)
 
@@ -187,6 +220,8 @@ class Table:
         data = [as_bytes(columns[key]).cpu().numpy().ravel() for key in keys]
         patch = np.concatenate([header.view(np.uint8), *data, np.zeros(8, "u1")])
         patch = patch[: len(patch) & ~7].view(np.int64)
+        edited = [self._numbers[key] for key in columns]
+        change.put(self._edits, edited, self._edits[edited] + 1)
         if self.directory.arena.shared:
             self._journal(change, patch)
         change.run(copying.apply_patch, self._host, patch)
@@ -222,9 +257,9 @@ class Table:
         if self.twins is None or spill_at < 0:
             return field.from_bytes(self.read_records(ids, slice(offset, offset + field.nbytes)))
         column = torch.empty((len(ids), *field.shape), dtype=field.dtype, device="cpu")
-        move = copying.Move(0, offset, spill_at, False, field.nbytes, 0, 0, field.nbytes)
+        move = gathering.Move(0, offset, spill_at, False, field.nbytes, 0, 0, field.nbytes)
         unused = torch.empty(len(ids), dtype=torch.int64, device="cpu")
-        self.gather(ids, None, np.array([move], np.int64), [column, unused, unused], 0)
+        self.gather(np.array([move], np.int64), ids, gathering.NO_TRAIL, [column, unused, unused])
         return column
 
     def read_records(self, ids: np.ndarray, span: slice = slice(None)) -> np.ndarray:
@@ -234,52 +269,48 @@ class Table:
         return self.records[cells, span]
 
     def place_of(self, key: Key) -> tuple[int, int]:
-        """A field's ``record_at`` and ``spill_at``; see ``copying.Move``."""
+        """A field's ``record_at`` and ``spill_at``; see ``gathering.Move``."""
         if key in self.offsets or self.twins is None:
             return self.offsets[key], -1
         return self.offsets[key[1:]], self.twins.offsets[key[1:]]
 
+    def kernel_for(self, moves: np.ndarray) -> Any:
+        """``gathering.gather`` with its first arguments, or None if those can change."""
+        return None if self.twins else self._bound(moves)
+
+    def _bound(self, moves: np.ndarray) -> Any:
+        spill = gathering.NO_SPILL if self.twins is None else (self.twins.pool, self.twins.links)
+        return functools.partial(gathering.gather, self.records, *spill, *self._ring, moves)
+
     def gather(
-        self, ids: np.ndarray, trail: Any, moves: np.ndarray, leaves: list[Any], nbytes: int
+        self,
+        moves: np.ndarray,
+        ids: np.ndarray,
+        trail: np.ndarray,
+        leaves: list[Any],
+        nbytes: int = 0,
+        at: int = 0,
     ) -> None:
-        """Fill ``leaves``; see ``copying.gather``."""
-        spill = _NO_SPILL if self.twins is None else (self.twins.pool, self.twins.links)
-        job = (
-            self.records,
-            *spill,
-            ids,
-            _NO_TRAIL if trail is None else trail,
-            moves,
-            addresses(leaves),
-        )
-        if nbytes < 2 * _BYTES_PER_THREAD or torch.get_num_threads() == 1:
-            copying.gather(*job, *self._ring, 0, len(ids))
-            return
-        shares = min(torch.get_num_threads(), nbytes // _BYTES_PER_THREAD)
-
-        def fill(share: int, alive: tuple[Any, ...] = tuple(leaves)) -> None:
-            # `alive` outlasts this call, even on a thread that nobody waits for after a Ctrl-C.
-            bounds = len(ids) * share // shares, len(ids) * (share + 1) // shares
-            copying.gather(*job, *self._ring, *bounds)
-
-        helpers = [in_background(fill, share) for share in range(1, shares)]
-        fill(0)
-        for helper in helpers:
-            helper.result()
+        """Fill the leaves from row ``at`` on; see ``gathering.gather``."""
+        gathering.gather_in_threads(self._bound(moves), ids, trail, leaves, nbytes, at)
 
     def kept_ids(self) -> Iterable[np.ndarray]:
         for _, starts, stops in self.timeline.chunks(max(_SCAN_ROWS // self.timeline.streams, 1)):
             yield self.timeline.ids_between(starts, stops)
 
-    def text_ids(self, ids: np.ndarray) -> np.ndarray:
-        found = [self.read_field(key, ids).numpy().ravel() for key in self.text_keys]
-        return np.unique(np.concatenate(found))
+    def handles(self, column: Column, ids: np.ndarray) -> np.ndarray:
+        """All that these rows have in the column, flat."""
+        stored = [key for key in column.keys if key in self.offsets]
+        return np.concatenate(
+            [self.read_field(key, ids).numpy().ravel() for key in stored] or [ids]
+        )
 
-    def sweep_text(self) -> None:
-        """Forget the strings that no row holds. No result changes by it."""
-        if self.text is not None:
-            in_use = {i for ids in self.kept_ids() for i in self.text_ids(ids).tolist()}
-            self.text.sweep(in_use, len(self.timeline))
+    def sweep(self, always: bool) -> None:
+        """Let the columns forget values that no row holds. No result changes by it."""
+        for column in self.columns:
+            if always or column.is_overgrown:
+                in_use = (self.handles(column, ids) for ids in self.kept_ids())
+                column.sweep(in_use, len(self.timeline))
 
     def clear(self, change: Change) -> None:
         """Drop every row. Positions jump ahead, so slots begin at 0 again and ids are new."""
@@ -288,6 +319,8 @@ class Table:
         timeline.restart(change, np.arange(timeline.streams), heads + -heads % timeline.length)
         if self.twins:
             self.twins.clear(change)
+        for column in self.columns:
+            column.clear(change)
 
     def repair(self) -> None:
         """Make the table whole after a process was killed in the middle of a change."""

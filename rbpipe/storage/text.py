@@ -5,10 +5,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 
+from rbpipe.arguments import Key
 from rbpipe.atomic import Change, atomically
+from rbpipe.batch import new_strings
 from rbpipe.storage.arena import Directory
+from rbpipe.storage.columns import Column
 
 # The log opens with its end, its count of strings and the count at which to sweep; each entry is
 # an id, a length and that many bytes of UTF-8.
@@ -26,14 +30,14 @@ def _entry(text_id: int, string: str) -> bytes:
     return _ENTRY.pack(text_id, len(encoded)) + encoded
 
 
-class TextTable:
+class Text(Column):
     """An append-only log in the arena, read into a dict by each process that needs it.
 
     An id is the string's hash, so it means the same in every buffer, process and checkpoint.
     """
 
-    def __init__(self, directory: Directory) -> None:
-        self._directory = directory
+    def __init__(self, directory: Directory, keys: list[Key]) -> None:
+        self._directory, self.keys = directory, keys
         self._strings: dict[int, str] = {}
         self._swept: dict[int, str] = {}  # a batch in flight may still refer to these
         self._read_to = 0
@@ -47,9 +51,6 @@ class TextTable:
     def _header(self) -> np.ndarray:
         return self._log[:_HEADER].view(np.int64)
 
-    def __len__(self) -> int:
-        return int(self._header[_COUNT])
-
     def _catch_up(self) -> None:
         end = int(self._header[_END])
         fresh, at = self._log[_HEADER + self._read_to : _HEADER + end].tobytes(), 0
@@ -59,9 +60,9 @@ class TextTable:
             self._strings[text_id] = fresh[at - size : at].decode("utf-8", "surrogatepass")
         self._read_to = end
 
-    def intern(self, strings: np.ndarray) -> np.ndarray:
+    def encode(self, values: np.ndarray) -> torch.Tensor:
         self._catch_up()
-        items = strings.ravel().tolist()
+        items = values.ravel().tolist()
         ids = {string: xxhash.xxh3_64_intdigest(_encode(string)) >> 1 for string in set(items)}
         fresh: dict[int, str] = {}
         for string, text_id in ids.items():
@@ -72,7 +73,8 @@ class TextTable:
                 raise ValueError(f"{string!r} has the same hash as {known!r}. Alter one of them.")
         if fresh:
             self._append(b"".join(map(_entry, fresh, fresh.values())), len(fresh))
-        return np.array([ids[string] for string in items], np.int64).reshape(strings.shape)
+        handles = np.array([ids[string] for string in items], np.int64)
+        return torch.from_numpy(handles.reshape(values.shape))
 
     def _append(self, entries: bytes, count: int) -> None:
         start = _HEADER + int(self._header[_END])
@@ -86,27 +88,36 @@ class TextTable:
         log[: len(content)] = content
         return log
 
-    def lookup(self, ids: np.ndarray) -> Any:
-        """The strings, in nested lists shaped like ``ids``."""
+    def fetch(self, handles: np.ndarray) -> Any:
+        """The strings, in nested lists shaped like ``handles``."""
         self._catch_up()
         strings, swept = self._strings, self._swept
         try:
-            found = [strings[i] if i in strings else swept[i] for i in ids.ravel().tolist()]
+            found = [strings[i] if i in strings else swept[i] for i in handles.ravel().tolist()]
         except KeyError as error:
             raise ValueError(
                 f"{error} is not the id of a string in this buffer. An id can be decoded while a "
                 "row holds it, so decode a batch before its rows are overwritten."
             ) from None
-        return found if ids.ndim == 1 else np.array(found, object).reshape(ids.shape).tolist()
+        if handles.ndim == 1:
+            return found
+        return np.array(found, object).reshape(handles.shape).tolist()
+
+    def decode(self, fetched: Any, shape: torch.Size) -> Any:
+        return new_strings(fetched, shape)
+
+    def export(self, handles: np.ndarray) -> dict[str, Any]:
+        distinct = np.unique(handles)
+        return {"text": dict(zip(distinct.tolist(), self.fetch(distinct), strict=True))}
 
     @property
-    def overgrown(self) -> bool:
+    def is_overgrown(self) -> bool:  # type: ignore[override]
         return bool(self._header[_COUNT] > self._header[_LIMIT])
 
-    def sweep(self, in_use: Iterable[int], rows: int) -> None:
+    def sweep(self, in_use: Iterable[np.ndarray], rows: int) -> None:
         """Drop unused strings. The next sweep waits for enough new ones to pay for its scan."""
         self._catch_up()
-        kept = {text_id: self._strings[text_id] for text_id in in_use}
+        kept = {i: self._strings[i] for ids in in_use for i in np.unique(ids).tolist()}
         limit = 2 * len(kept) + rows // 16 + 8
         if len(kept) == len(self._strings):
             self._header[_LIMIT] = limit

@@ -21,20 +21,25 @@ from rbpipe.values import addresses
 _NEVER_SHARED = (*END_FLAGS, "reward")
 
 
-def twin_keys(schema: Schema, share_next: bool | Sequence[Key]) -> list[Key]:
-    """The fields whose twin under ``"next"`` is not stored."""
+def twinned(schema: Schema) -> list[Key]:
+    """The fields that are observed twice, the second time under ``"next"``."""
 
     def has_twin(key: Key) -> bool:
         field, twin = schema.fields[key], schema.fields.get(("next", *key))
         alike = twin is not None and twin.describe() == field.describe()
         return alike and not field.text and key[0] != "next" and key[-1] not in _NEVER_SHARED
 
+    return list(filter(has_twin, schema.fields))
+
+
+def twin_keys(schema: Schema, share_next: bool | Sequence[Key]) -> list[Key]:
+    """The fields whose twin under ``"next"`` is not stored."""
     if isinstance(share_next, bool):
-        keys = [key for key in schema.fields if has_twin(key)] if share_next else []
+        keys = twinned(schema) if share_next else []
         lacking = ["any field"] if share_next and not keys else []
     else:
         keys = list(dict.fromkeys(schema.field(key, "share_next").key for key in share_next))
-        lacking = [spell(key) for key in keys if not has_twin(key)]
+        lacking = [spell(key) for key in keys if key not in twinned(schema)]
     if lacking:
         raise ValueError(
             f"share_next finds no twin for {', '.join(lacking)}. It pairs a numeric field such as "
@@ -81,6 +86,7 @@ def _spill(
     free: np.ndarray,
     sizes: np.ndarray,
     clock: np.ndarray,
+    edges: np.ndarray,
     length: int,
     following: np.ndarray,
     streams: np.ndarray,
@@ -91,7 +97,7 @@ def _spill(
     """Link the cells that the rows are about to fill."""
     cells = len(links) // len(clock)
     for k, stream in enumerate(streams):
-        evict(clock, stream, counts[k], length, cells)
+        evict(clock, edges, stream, counts[k], length)
         offset = clock[stream, HEAD] % cells
         for row in range(sources[k], sources[k] + counts[k]):
             cell = stream * cells + offset
@@ -172,7 +178,8 @@ class Twins:
         return self._directory.arrays["spill_free"]
 
     def _state(self) -> tuple[np.ndarray, ...]:
-        return self.pool, self.links, self._free, self._sizes, self._timeline.clock
+        timeline = self._timeline
+        return self.pool, self.links, self._free, self._sizes, timeline.clock, timeline.edges
 
     def _pointers(self, columns: Columns, *prefix: str) -> np.ndarray:
         return addresses([columns[(*prefix, *key)] for key in self.keys])
@@ -197,8 +204,7 @@ class Twins:
 
     def join(self, change: Change, columns: Columns, *placed: np.ndarray) -> None:
         """After the rows are appended."""
-        edges, current = self._timeline.edges, self._pointers(columns)
-        change.run(_join, *self._state(), edges, current, *placed, self._jumped)
+        change.run(_join, *self._state(), self._pointers(columns), *placed, self._jumped)
         if not self.warned:
             change.afterwards(self._warn_of_jumps)
 

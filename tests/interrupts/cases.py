@@ -118,8 +118,8 @@ def holds_no_lock(buffer, folder):
     def use():
         len(buffer)
         done.append(
-            buffer.internals._sampling is None
-            or buffer.internals._sampling._turns.hold_within(9, bool, 1)
+            buffer.internals.sampling is None
+            or buffer.internals.sampling._turns.hold_within(9, bool, 1)
         )
 
     other = threading.Thread(target=use, daemon=True)

@@ -1,10 +1,9 @@
-"""What a view can say with taps, beyond what NStep and FrameStack do."""
+"""What a view can say with taps, beyond what the built-in ones do."""
 
 import pytest
 import torch
 
-from rbpipe import FrameStack, LazyTensorStorage, ReplayLoader, SliceSampler
-from rbpipe.sampling.taps import Tap, View
+from rbpipe import FrameStack, LazyTensorStorage, ReplayLoader, SliceSampler, Tap, View
 from tests.support import TorchStorage, filled, plain, transitions
 
 
@@ -19,18 +18,13 @@ class Tapping(View):
 class Later(View):
     """Another step of the episode, from this one on, and how far off it is."""
 
-    def steps(self, rows, ids, rng):
-        return rng.integers(0, (rows.episode(ids)[1] - ids) // rows.streams + 1)
-
-    def pick(self, rows, ids, rng):
-        return ids + self.steps(rows, ids, rng) * rows.streams
+    def choose(self, rows, ids, rng):
+        steps = rng.integers(0, (rows.episode(ids)[1] - ids) // rows.streams + 1)
+        return {"steps": steps, "ids": ids + steps * rows.streams}
 
     def taps(self, fields):
-        later = fields["observation"].at(self.pick)
-        return {"later": later, (self, "steps"): Tap.computed(self.steps)}
-
-    def finish(self, batch):
-        batch["steps"] = batch[self, "steps"]
+        later = fields["observation"].at(self.choose, "ids")
+        return {"later": later, "steps": Tap.computed(self.choose, "steps")}
 
 
 def read(taps, storage=LazyTensorStorage):
@@ -55,13 +49,98 @@ def test_a_shift_stops_at_the_episodes_ends_and_the_head(steps, pad, expected, s
     assert batch["new", "x"].tolist() == expected
 
 
-def test_stacks_take_offsets_in_any_order_and_say_how_far_they_went():
-    def window(tap):
-        return Tap.stack([tap.shifted(offset) for offset in (2, -1, 0, 1)])
+def test_stacks_take_offsets_in_any_order_and_say_where_they_fell_short():
+    def taps(fields):
+        offsets = 2, -1, 0, 1
+        shifted = Tap.stack([fields["x"].shifted(offset) for offset in offsets])
+        return {"x": shifted, "pad": Tap.stack([Tap.is_pad(offset) for offset in offsets])}
 
-    batch = read(lambda fields: {"x": window(fields["x"]), "went": window(Tap.distance())})
+    batch = read(taps)
     assert batch["x"][[1, 3]].tolist() == [[4, 2, 3, 4], [7, 5, 5, 6]]
-    assert batch["went"][[1, 3]].tolist() == [[1, -1, 0, 1], [2, 0, 0, 1]]
+    assert batch["pad"][[1, 3]].int().tolist() == [[1, 0, 0, 0], [0, 1, 0, 0]]
+
+
+def test_reach_counts_the_steps_of_its_own_shift_alone():
+    ahead, back = Tap.reach(2, [10, 11, 12]), Tap.reach(-1, [20, 21])
+    taps = {
+        "ahead": ahead,
+        "back": back,
+        "later": ahead.shifted(1),
+        "or 0": ahead.shifted(1, "zero"),
+    }
+    batch = read(lambda fields: taps)
+    assert batch["ahead"].tolist() == [12, 11, 10, 12, 12, 11, 10]
+    assert batch["back"].tolist() == [21, 21, 21, 20, 21, 21, 21]
+    assert batch["later"].tolist() == [11, 10, 10, 12, 11, 10, 10]
+    assert batch["or 0"].tolist() == [11, 10, 0, 12, 11, 10, 0]
+
+
+def test_combined_values_shift_and_stack_with_one_call_and_fixed_ones_stay():
+    calls = []
+
+    def plus_anchor(x, anchor):
+        calls.append(len(x))
+        return x + 100 * anchor
+
+    def taps(fields):
+        both = Tap.combine(plus_anchor, fields["x"], fields["x"].fixed())
+        return {"y": Tap.stack([both.shifted(step, "zero") for step in range(2)])}
+
+    assert read(taps)["y"][1:4].tolist() == [[303, 304], [404, 0], [505, 506]]
+    assert calls == [14]
+
+
+def test_values_over_episodes_are_computed_once_until_the_episode_or_the_field_changes():
+    seen = []
+
+    def doubled(values, steps_left):
+        seen.append(values.tolist())
+        return 2 * values + steps_left
+
+    view = Tapping(lambda fields: {"y": fields["x"].over_episodes(doubled)})
+    buffer = filled(transitions(7), 20, views=view)
+    assert [buffer.read([3, 6])["y"].tolist() for _ in range(2)] == [[7, 12]] * 2
+    buffer.add(transitions(1, 7)[0])
+    assert buffer.read([3, 6])["y"].tolist() == [7, 13]
+    buffer.update_rows({"row_id": [3], "x": [50]}, "x")
+    assert buffer.read([3])["y"].tolist() == [101]
+    assert seen == [[0, 1, 2, 3, 4, 5, 6], [5, 6, 7], [0, 1, 2, 50, 4]]
+
+
+def test_finish_gets_the_whole_batch_and_must_return_one():
+    class Renaming(View):
+        needs_episodes = False
+
+        def finish(self, batch):
+            return batch.set("sum", batch["next", "reward"].squeeze(1) + batch["row_id"])
+
+    class Forgetful(View):
+        def finish(self, batch):
+            batch["y"] = batch["x"]
+
+    assert filled(transitions(2), views=Renaming()).read([0, 1])["sum"].tolist() == [1, 3]
+    with pytest.raises(TypeError, match=r"Forgetful.finish must return the batch"):
+        filled(transitions(2), views=Forgetful()).sample(1)
+
+
+def test_a_checkpoint_keeps_the_plain_attributes_of_a_view(tmp_path):
+    class Ahead(View):
+        def __init__(self):
+            self.steps = 1
+
+        def taps(self, fields):
+            return {"y": fields["x"].shifted(self.steps)}
+
+    first, second = (
+        filled(transitions(50, episode=50), views=(view := Ahead()), batch_size=4, prefetch=1)
+        for _ in "ab"
+    )
+    view.steps = 3
+    second.sample()
+    second.dumps(tmp_path)
+    first.loads(tmp_path)
+    assert [plain(first.sample()) for _ in range(4)] == [plain(second.sample()) for _ in range(4)]
+    assert first.read([0])["y"] == 3
 
 
 def test_computed_values_shift_like_stored_ones():
@@ -122,6 +201,16 @@ def test_a_changed_attribute_reaches_batches_that_workers_gather():
         (lambda fields: {"y": Tap.stack([fields["x"], fields["observation"]])}, "one type"),
         (lambda fields: {"y": fields["x"].at(lambda rows, ids, rng: ids + 99)}, "not held"),
         (lambda fields: {"y": Tap.computed(lambda rows, ids, rng: ids[:1])}, "one value for each"),
+        (lambda fields: {"y": Tap.computed(lambda rows, ids, rng: {"a": ids})}, "return an array"),
+        (lambda fields: {"y": Tap.computed(lambda rows, ids, rng: ids, "a")}, "an entry 'a'"),
+        (lambda fields: {"y": Tap.combine(torch.sum, fields["x"])}, "one value for each of 7"),
+        (lambda fields: {"y": Tap.combine(torch.sin, fields["x"], like=fields["x"])}, "with int64"),
+        (lambda fields: {"y": Tap.reach(2, [0, 1])}, "each count from 0 to 2"),
+        (lambda fields: {"y": fields["x"].shifted(1).over_episodes(min)}, "as it is stored"),
+        (lambda fields: {"y": fields["x"].over_episodes(lambda x, _: x[:1])}, "one value for each"),
+        (lambda fields: {"row_id": fields["x"]}, "another name"),
+        (lambda fields: {("x", "y"): fields["x"]}, "another name"),
+        (lambda fields: None, "must return a dict"),
     ],
 )
 def test_a_bad_tap_is_an_error_that_names_the_cause(taps, message):

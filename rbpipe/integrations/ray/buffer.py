@@ -20,9 +20,9 @@ from rbpipe.iteration.runner import Runner
 from rbpipe.iteration.source import BUFFER_ARGUMENTS, ReplaySource, choose_seed
 from rbpipe.paths import local_path
 from rbpipe.pipeline.stage import Transform
-from rbpipe.sampling.samplers import HOOKS, Sampler, is_own_code
-from rbpipe.sampling.taps import View
-from rbpipe.sampling.views import FrameStack, NStep
+from rbpipe.sampling.samplers import HOOKS, Sampler, is_own_code, weighs_every_step
+from rbpipe.sampling.view import View, finishes
+from rbpipe.sampling.views import FrameStack, NStep, Select
 from rbpipe.settings import Settable, Use, own
 from rbpipe.state.limiter import RateLimiter, check_capacity
 from rbpipe.state.setup import Setup
@@ -52,8 +52,19 @@ def _check_own_code(setup: Setup) -> None:
             f"{type(setup.sampler).__name__} would see one shard's rows at a time, and not the "
             "buffer. Use a built-in sampler, or a storage with shared=True in place of Ray."
         )
-    if any(type(view).taps not in (NStep.taps, FrameStack.taps) for view in setup.views):
-        raise TypeError("Ray's shards run only NStep and FrameStack. Use a stage for the rest.")
+    known = NStep.taps, FrameStack.taps, Select.taps
+    if any(
+        type(view).taps not in known or finishes(view) or view.skip_last for view in setup.views
+    ):
+        raise TypeError(
+            "An episode may be split over Ray's shards, so they run only NStep, FrameStack and "
+            "Select. Use a storage with shared=True in place of Ray."
+        )
+    if (setup.slices and setup.slices.cross_episodes) or weighs_every_step(setup.sampler):
+        raise ValueError(
+            "Ray's shards have neither cross_episodes nor max_fraction. Use a storage with "
+            "shared=True in place of Ray."
+        )
 
 
 class _CopiesOnShards:

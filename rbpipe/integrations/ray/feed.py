@@ -13,11 +13,11 @@ from rbpipe.integrations.ray.link import Link
 from rbpipe.integrations.ray.saver import ShardedSaver
 from rbpipe.integrations.ray.tickets import Ask, Bundle, Delivered, Ordered
 from rbpipe.integrations.ray.tuning import Tuning
-from rbpipe.iteration.feed import Feed, Overwritten, Ticket
-from rbpipe.iteration.schedule import SamplerSchedule
+from rbpipe.iteration.feed import Feed, Ticket
 from rbpipe.native import derive, kernel, random_fraction
-from rbpipe.sampling.orders import permute
-from rbpipe.sampling.plans import Order, Request
+from rbpipe.sampling.orders import SamplerSchedule
+from rbpipe.sampling.picking import permute
+from rbpipe.sampling.plans import Order, Overwritten, Request
 from rbpipe.schema import Schema
 from rbpipe.state.setup import Setup
 
@@ -55,7 +55,7 @@ class ShardedFeed(Feed):
     def __init__(self, setup: Setup, layout: Layout, link: Link) -> None:
         self.layout, self.link, self._prioritized = layout, link, setup.prioritized
         self._tuning = Tuning(link, setup.prioritized)
-        self.schedule = SamplerSchedule(setup, functools.partial(_order_now, link, setup))
+        self.schedule = SamplerSchedule(setup.sampler, functools.partial(_order_now, link, setup))
         self.gate = ShardedGate(link, setup.limiter)
         self.saver = ShardedSaver(setup, link, self.gate, self._tuning)
         self._schema: Schema | None = None
@@ -139,7 +139,7 @@ class ShardedFeed(Feed):
         if schema is None:  # every shard has died since the epoch began
             raise Overwritten
         again = functools.partial(self._place, request) if request.order is None else None
-        ticket = Ordered(spot, again, schema.bare, len(schema.nodes.get((), ())))
+        ticket = Ordered(spot, again, schema.bare, len(schema.batch_dims(())))
         with self.link.lock:
             self._tickets.add(ticket)
         if not ahead and not spot[0].pool().counts[:, spot[1]].any() and again is None:

@@ -25,7 +25,7 @@ from rbpipe.integrations.ray import wire
 from rbpipe.integrations.ray.layout import Layout
 from rbpipe.iteration.local import StoreFeed
 from rbpipe.sampling.planner import Planner
-from rbpipe.sampling.plans import NothingToSample, Order, Plan, Request
+from rbpipe.sampling.plans import NothingToSample, Order, Overwritten, Plan, Request
 from rbpipe.schema import Schema
 from rbpipe.state.limiter import Ledger, RateLimiter
 
@@ -172,7 +172,7 @@ class Shard:
         if self._store.table is None:
             return 0
         schema, local = self._store.laid_out().table.schema, self._layout.local_ids(self._life, ids)
-        row_dims = schema.nodes.get((), ())
+        row_dims = schema.batch_dims(())
         spread = np.broadcast_to(local.reshape(-1, *[1] * len(row_dims)), (len(ids), *row_dims))
         rows = {**wire.to_rows(schema, columns), ROW_ID: spread.copy()}
         return self._buffer.update_rows(rows, list(columns))
@@ -227,16 +227,20 @@ class Shard:
             request = Request(0, 0, len(ids), window, order)
         else:
             request = Request(ask[0], self._number, ask[1], window)
-        with contextlib.suppress(NothingToSample):  # emptied since the client last heard
+        with contextlib.suppress(
+            NothingToSample, Overwritten
+        ):  # emptied since the client last heard
             return self._store.plan(request) if request.anchors else None
         return None
 
     def _gather(self, planner: Planner, plan: Plan) -> tuple[wire.Form, list[np.ndarray]]:
-        draw = planner.draw
-        plan = planner.follow(plan) if draw.trails.is_needed else plan
-        batch = draw.assemble(draw.gather(plan, reuse=False))
+        plan = planner.follow(plan, Request(0, 0, 0, self._window))  # no view here is random
+        gathered = planner.draw.gather(plan, reuse=False)
+        batch = gathered.fetch()
         if planner.table.schema.bare:
-            batch = new_batch({wire.BARE: batch, **draw.info(plan)}, torch.Size(draw.lead(plan)))
+            batch = new_batch(
+                {wire.BARE: batch, **gathered.info()}, torch.Size(gathered.layout.lead)
+            )
         form, arrays = wire.take_apart(batch)
         for place, (parent, name, _) in enumerate(form.leaves):
             if (parent, name) == (0, INDEX):

@@ -11,7 +11,7 @@ from rbpipe.batch import INDEX, ROW_ID, WEIGHT, Batch
 from rbpipe.integrations.ray import wire
 from rbpipe.integrations.ray.link import Calls, Link
 from rbpipe.integrations.ray.shard import Drawn
-from rbpipe.iteration.feed import Overwritten, Ticket
+from rbpipe.sampling.plans import Overwritten
 
 
 class Ask(NamedTuple):
@@ -95,8 +95,10 @@ class Bundle:
         return form.build(arrays)
 
 
-class Delivered(Ticket):
+class Delivered:
     """A batch that has left the shards. Saved as data, it needs no Ray in a loader's worker."""
+
+    copies = 0
 
     def __init__(self, rows: int, batch: Batch | None, bare: bool, row_dims: int) -> None:
         self.rows, self._batch, self._bare, self._row_dims = rows, batch, bare, row_dims

@@ -102,8 +102,8 @@ class ShardedWriter:
 
     def update_priority(self, target: Any, priority: Any) -> None:
         self._setup.check_prioritized()
-        sliced = self._setup.slices is not None
-        rows, by_id, priorities = addressed_priorities(target, priority, self._written(), sliced)
+        sampler = self._setup.sampler
+        rows, by_id, priorities = addressed_priorities(target, priority, self._written(), sampler)
         ids = rows if by_id else self._ids_in(rows)
         shares = self._split(self._layout.shards_of(ids)).items()
         calls = {s: (ids[own], priorities[own]) for s, own in shares}
@@ -123,7 +123,7 @@ class ShardedWriter:
 
     def update_rows(self, batch: Any, keys: KeyLike | Sequence[KeyLike]) -> int:
         schema = self._written()
-        ids = row_ids(batch, schema.nodes.get((), ()))
+        ids = row_ids(batch, schema.batch_dims(()))
         fields = schema.fields_under(keys, "update_rows")
         columns = schema.conform(Leaves.pick(batch, fields), ids.shape, fields)
         arrays, ids = {key: to_array(column) for key, column in columns.items()}, ids.ravel()

@@ -1,0 +1,124 @@
+"""A mixture's batch between its planning and its hand-over."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from rbpipe.atomic import Result
+from rbpipe.batch import BOOKKEEPING, BUFFER_ID, ROW_ID
+from rbpipe.iteration.local import StoreFeed
+from rbpipe.iteration.runner import Runner
+from rbpipe.mixing.joining import gather_as_one, join, joined_info
+from rbpipe.native import derive
+from rbpipe.pipeline.engine import Pipeline
+from rbpipe.sampling.draw import Draw, Gathered
+from rbpipe.sampling.plans import Overwritten, Plan
+
+
+class Members:
+    """The buffers of a mixture."""
+
+    def __init__(self, runners: list[Runner]) -> None:
+        self.runners = runners
+        self.feeds = [runner.feed for runner in runners if isinstance(runner.feed, StoreFeed)]
+        self._innermost_first = sorted(self.feeds, key=lambda feed: -feed.store.identity)
+        self._on_disk = [feed.store for feed in self.feeds if feed.store.on_disk]
+
+    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
+        for feed in self._innermost_first:
+            action = functools.partial(feed.store.hold, action)
+        return action(*args)
+
+    def can_join(self, pieces: list[Any]) -> bool:
+        """Whether these draws' rows can be gathered into one batch."""
+        for runner in self.runners:
+            if runner.stages:
+                return False
+        return all(pieces) and all(draw.is_like(pieces[0][0]) for draw, _ in pieces)
+
+    def check_disk_copies(self) -> None:
+        for store in self._on_disk:
+            store.check_disk_copy()
+
+
+class Joined:
+    """A batch that was gathered in one piece as it was planned."""
+
+    copies = 0
+
+    def __init__(self, members: Members, numbers: list[int], pieces: list[tuple[Draw, Plan]]):
+        self._numbers, self._pieces, self.shares = numbers, pieces, [0] * len(members.feeds)
+        for member, (_, plan) in zip(numbers, pieces, strict=True):
+            self.shares[member] += len(plan.ids)
+        self.rows, self._gathered = sum(self.shares), gather_as_one(numbers, pieces, False)
+        members.check_disk_copies()
+
+    def fetch(self, pinned: bool = False) -> Any:
+        return self._gathered.fetch()
+
+    def info(self) -> dict[str, Any]:
+        each = [draw.info(plan) for draw, plan in self._pieces]
+        return joined_info(list(zip(self._numbers, each, strict=True)))
+
+
+class MixedTicket:
+    """A ticket of each buffer that has a share."""
+
+    def __init__(self, members: Members, key: int, pieces: list[tuple[int, Any]]) -> None:
+        self._members, self._key, self._pieces = members, key, pieces
+        self.shares = [0] * len(members.feeds)
+        for member, ticket in pieces:
+            self.shares[member] += ticket.rows
+        self.rows = sum(self.shares)
+        self._staged_info: dict[str, Any] | None = None  # stages may have moved or dropped rows
+
+    @property
+    def copies(self) -> int:
+        return sum(ticket.copies for _, ticket in self._pieces)
+
+    def fetch(self, pinned: bool = False) -> Any:
+        is_ahead = not isinstance(self._pieces[0][1], Gathered)
+        gathered = self._members.hold(self._gather_as_one, pinned) if is_ahead else None
+        batch = gathered and gathered.fetch()
+        return self._one_by_one() if batch is None or self.copies else batch
+
+    def _gather_as_one(self, pinned: bool) -> Gathered | None:
+        """None unless the pieces are all there, and alike."""
+        try:
+            pieces = [ticket.to_gather() for _, ticket in self._pieces]
+        except Overwritten:
+            return None
+        if not self._members.can_join(pieces):
+            return None
+        gathered = gather_as_one([member for member, _ in self._pieces], pieces, pinned)
+        self._members.check_disk_copies()
+        return gathered
+
+    def _one_by_one(self) -> Any:
+        batches = []
+        for piece, (member, ticket) in enumerate(self._pieces):
+            stages = Pipeline(self._members.runners[member].stages, defaultdict(float))
+            with contextlib.suppress(Overwritten):
+                batch = stages.run(ticket.fetch, derive(self._key, piece))
+                if isinstance(batch, TensorDictBase):
+                    batch[BUFFER_ID] = torch.full_like(batch[ROW_ID], member)
+                batches.append(batch)
+        if not batches:
+            raise Overwritten
+        batch = join(batches)
+        self._staged_info = batch.select(*BOOKKEEPING, strict=False).clone().to_dict()
+        return batch
+
+    def info(self) -> dict[str, Any]:
+        if self._staged_info is not None:
+            return self._staged_info
+        return joined_info([(member, ticket.info()) for member, ticket in self._pieces])
+
+    def save(self) -> dict[str, Any]:
+        pieces = [{"buffer": member, "ticket": ticket.save()} for member, ticket in self._pieces]
+        return {"key": self._key, "pieces": pieces}

@@ -1,0 +1,122 @@
+"""From a batch's taps to the leaves that must be gathered, and from those to its fields."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from rbpipe.arguments import Key, spell
+from rbpipe.sampling.taps import Computed, Tap
+from rbpipe.sampling.trails import name_of
+from rbpipe.schema import Schema, Shape
+
+
+class _Call(NamedTuple):
+    tap: Tap
+    inputs: list[int]  # as places among the values
+    key: Key  # of the field that it is for
+
+
+class Outputs:
+    """A batch's *values* are its stored leaves, the slots and ids, the derived ones, and then the
+    results of the taps that combine others."""
+
+    def __init__(self, schema: Schema, taps: Mapping[Key, Tap]) -> None:
+        self.stored: list[Tap] = []
+        self.derived: list[Tap] = []
+        self._calls: list[_Call] = []
+        for tap in taps.values():
+            self._list_leaves(tap)
+        self._stored_places = iter(range(len(self.stored)))
+        self._derived_places = iter(range(len(self.stored) + 2, self._leaves))
+        places = {key: self._place(tap, key) for key, tap in taps.items()}
+        self.keys, self._places = tuple(places), tuple(places.values())
+        # Those under a node with batch dimensions of its own, such as agents.
+        self._misfits = [
+            (key, tap.axes, dims)
+            for key, tap in taps.items()
+            if (dims := schema.batch_dims(key[:-1])) and not _fits(tap, dims)
+        ]
+        self.are_the_leaves = not (self.derived or self._calls or self._misfits)
+        self.form = [(key, _form(tap)) for key, tap in taps.items()]
+
+    @property
+    def _leaves(self) -> int:
+        return len(self.stored) + 2 + len(self.derived)
+
+    def _list_leaves(self, tap: Tap) -> None:
+        for each in tap.inputs:
+            self._list_leaves(each)
+        if tap.frames:
+            (self.stored if isinstance(tap.frames[0].source, tuple) else self.derived).append(tap)
+
+    def _place(self, tap: Tap, key: Key) -> int:
+        if tap.frames:
+            is_stored = isinstance(tap.frames[0].source, tuple)
+            return next(self._stored_places if is_stored else self._derived_places)
+        self._calls.append(_Call(tap, [self._place(each, key) for each in tap.inputs], key))
+        return self._leaves + len(self._calls) - 1
+
+    def fields(self, values: list[Any], lead: Shape) -> dict[Key, Any]:
+        for tap, places, key in self._calls:
+            assert tap.function is not None
+            inputs, outer = map(values.__getitem__, places), lead + tap.axes
+            if len(outer) > 1:
+                inputs = (each.flatten(0, len(outer) - 1) for each in inputs)  # type: ignore[assignment]
+            result = tap.function(*(given := list(inputs)))
+            _check_result(result, given[0].shape[0], tap, key)
+            values.append(result if len(outer) == 1 else result.unflatten(0, outer))
+        batch = dict(zip(self.keys, map(values.__getitem__, self._places)))  # noqa: B905
+        for key, axes, dims in self._misfits:
+            batch[key] = _under_node(batch[key], len(lead), len(axes), dims, key)
+        return batch
+
+
+def _fits(tap: Tap, dims: Shape) -> bool:
+    return not tap.axes and tap.shape is not None and tap.shape[: len(dims)] == dims
+
+
+def _form(tap: Tap) -> Any:
+    """Equal for taps of two buffers whose values can be finished as one batch."""
+    source = tap.frames[0].source if tap.frames else None
+    maker = getattr(source, "function", None)
+    return (
+        tap.axes,
+        tap.like and tap.like.describe(),
+        type(source),
+        (getattr(maker, "__func__", maker), source.name) if type(source) is Computed else maker,
+        tap.function,
+        list(map(_form, tap.inputs)),
+    )
+
+
+def _check_result(result: Any, rows: int, tap: Tap, key: Key) -> None:
+    if isinstance(result, torch.Tensor):
+        if tap.like is None and result.ndim and result.shape[0] == rows:
+            return
+        if tap.like and result.dtype is tap.like.dtype and result.shape == (rows, *tap.like.shape):
+            return
+        result = f"{result.dtype}{list(result.shape)}"
+    each = "one value" if tap.like is None else tap.like.describe()
+    raise ValueError(
+        f"For {spell(key)}, {name_of(tap.function)} must return a tensor with {each} for each of "
+        f"{rows} rows, not {result!r}."
+    )
+
+
+def _under_node(leaf: Any, lead: int, axes: int, dims: Shape, key: Key) -> torch.Tensor:
+    """``[*lead, *axes, *dims, ...]`` as ``[*lead, *dims, *axes, ...]``, repeated if need be."""
+    outer = lead + axes
+    if isinstance(leaf, torch.Tensor) and leaf.ndim == outer:
+        leaf = leaf.reshape(leaf.shape + (1,) * len(dims))
+    own = leaf.shape[outer : outer + len(dims)]
+    fits = len(own) == len(dims) and all(n in (1, dim) for n, dim in zip(own, dims, strict=True))
+    if not (fits and isinstance(leaf, torch.Tensor)):
+        raise ValueError(
+            f"A view puts {spell(key)} in a node with the batch dimensions {list(dims)}, so it "
+            "must be numbers whose shape begins with those. Give it another key."
+        )
+    leaf = leaf.expand(*leaf.shape[:outer], *dims, *leaf.shape[outer + len(dims) :])
+    return leaf.movedim(
+        tuple(range(outer, outer + len(dims))), tuple(range(lead, lead + len(dims)))
+    ).contiguous()

@@ -1,0 +1,85 @@
+"""Noticing that one stream holds the rows of several environments."""
+
+import warnings
+from collections import Counter
+
+import numpy as np
+
+from rbpipe.arguments import Key, spell
+from rbpipe.storage.table import Table
+from rbpipe.storage.twins import twinned
+from rbpipe.timeline import CUT, HEAD, TAIL
+from rbpipe.values import as_bytes
+
+MEND = "Give each environment its own stream: LazyTensorStorage(max_size, ndim=2)."
+MOST_ROWS = 1 << 14
+_MOST_BYTES = 8 << 20
+_PROBES, _LEAST_PROBES = 32, 8
+
+
+def newest_ids(table: Table, most: int = MOST_ROWS) -> np.ndarray:
+    tail, head = table.timeline.clock[0, [TAIL, HEAD]]
+    return np.arange(max(tail, head - most), head)
+
+
+def trajectories_resume(table: Table, ids: np.ndarray) -> bool:
+    """Whether a trajectory that no flag has ended goes on after rows of another."""
+    rule, timeline = table.rule, table.timeline
+    if rule.trajectory is None or not len(ids):
+        return False
+    after = np.append(timeline.edges[timeline.cells_of(ids[1:])], 2 * CUT)
+    last_rows = ids[after != 0]
+    columns = {key: table.read_field(key, last_rows) for key in rule.keys}
+    ended = rule.flagged(columns, len(last_rows)) | (after[after != 0] & CUT != 0)
+    names = np.unique(as_bytes(columns[rule.trajectory]).numpy(), axis=0, return_inverse=True)[1]
+    # A source of several files may number the episodes of each from 0.
+    files = np.append(0, np.cumsum(after[after != 0] & CUT != 0)[:-1])
+    runs = np.lexsort((names.ravel(), files))
+    same = (np.diff(names.ravel()[runs]) == 0) & (np.diff(files[runs]) == 0)
+    return bool((same & ~ended[runs[:-1]]).any())
+
+
+def _lag(table: Table, key: Key) -> int | None:
+    """How many rows later the ``next`` values turn up, if that is always the same and not 1."""
+    timeline = table.timeline
+    ids = newest_ids(table, min(MOST_ROWS, _MOST_BYTES // table.schema.fields[key].nbytes))
+    if len(ids) <= _LEAST_PROBES:
+        return None
+    now, then = (as_bytes(table.read_field(at, ids)).numpy() for at in (key, ("next", *key)))
+    now, then = (each.view(f"V{each.shape[1]}").ravel() for each in (now, then))
+    jumps = (then[:-1] != now[1:]) & (timeline.edges[timeline.cells_of(ids[1:])] == 0)
+    probes = np.flatnonzero(jumps)[:_PROBES]
+    lags = Counter(int(np.argmax(now[row + 1 :] == then[row])) + 1 for row in probes.tolist())
+    del lags[1]  # found nowhere
+    lag, agreeing = (lags.most_common(1) or [(0, 0)])[0]
+    return lag if agreeing >= max(_LEAST_PROBES, len(probes) / 2) else None
+
+
+class Interleaving:
+    """Warns once. It looks again each time that the count of rows written has doubled."""
+
+    def __init__(self, table: Table, by_trajectory: bool) -> None:
+        self._table, self._by_trajectory = table, by_trajectory
+        self._next_look = 0.0 if table.timeline.streams == 1 else np.inf
+
+    def look(self) -> None:
+        head = self._table.timeline.clock.item(0, HEAD)
+        if head >= self._next_look:
+            evidence = self._evidence()
+            self._next_look = np.inf if evidence else 2 * head
+            if evidence:
+                warnings.warn(
+                    f"These rows seem to come from several environments in turn: {evidence}. So "
+                    f"views and slices do not see whole episodes. {MEND}",
+                    stacklevel=2,
+                )
+
+    def _evidence(self) -> str | None:
+        table, fields = self._table, self._table.schema.fields
+        if self._by_trajectory and trajectories_resume(table, newest_ids(table)):
+            return f"a trajectory in {spell(table.rule.trajectory or ())} goes on after another's"
+        twins = [key for key in twinned(table.schema) if 0 < fields[key].nbytes <= _MOST_BYTES]
+        key = max(twins, key=lambda key: fields[key].nbytes, default=None)
+        if key is not None and (lag := _lag(table, key)):
+            return f"a row's next {spell(key)} is that of the row {lag} places later"
+        return None

@@ -1,0 +1,49 @@
+"""The last few observations, as one."""
+
+import functools
+from typing import Any, ClassVar
+
+from rbpipe.arguments import MOST_AT_ONCE, Key, KeyLike, as_key, count, spell
+from rbpipe.sampling.taps import Tap
+from rbpipe.sampling.view import Fields, View
+from rbpipe.settings import Setting, Use
+
+
+class FrameStack(View):
+    """Gives a field, and its twin under ``"next"``, an axis of the last ``n`` steps, oldest first.
+
+    At an episode's start the first frame repeats, as in Gymnasium's ``FrameStackObservation``.
+
+    Args:
+        key: The field, which holds one frame a row.
+        n: How many frames to stack.
+    """
+
+    _SETTINGS: ClassVar = {
+        "key": Setting(lambda _, key: as_key(key), Use.ROWS),
+        "n": Setting(functools.partial(count, most=MOST_AT_ONCE), Use.ROWS),
+    }
+    precedence = -2  # so that views which read other rows get those rows' stacks
+
+    def __init__(self, key: KeyLike, n: int) -> None:
+        self.key: Key = as_key(key)
+        self.n = n
+
+    def taps(self, fields: Fields) -> dict[Any, Tap]:
+        frame, key = fields[self.key], fields.key(self.key)
+        if frame.axes or frame.dtype is None or key[0] == "next" or key == ("reward",):
+            raise ValueError(
+                f"FrameStack cannot stack {spell(key)}. Name each numeric observation once; its "
+                "twin under 'next' is stacked with it."
+            )
+        frames = [frame.shifted(-back) for back in reversed(range(self.n))]
+        taps = {key: Tap.stack(frames)}
+        if (twin := ("next", *key)) in fields:
+            newest = fields[twin]
+            if (newest.dtype, newest.shape) != (frame.dtype, frame.shape):
+                raise ValueError(
+                    f"FrameStack needs {spell(key)} to have the same type and shape as its twin "
+                    "under 'next'."
+                )
+            taps[twin] = Tap.stack([*frames[1:], newest])
+        return taps

@@ -1,0 +1,31 @@
+"""Each step's number in its episode."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rbpipe.sampling.rows import Rows
+from rbpipe.sampling.taps import Tap
+from rbpipe.sampling.view import Fields, View
+
+
+def _timesteps(rows: Rows, ids: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return rows.timesteps(ids)
+
+
+class Timestep(View):
+    """Adds the step's number in its episode, from 0, also once the episode's start is overwritten.
+
+    Args:
+        out: Where to put it.
+    """
+
+    precedence = -3
+
+    def __init__(self, out: str | Sequence[str] = "timestep") -> None:
+        self.out = out
+
+    def taps(self, fields: Fields) -> dict[Any, Tap]:
+        out = fields.claim(self.out, "Choose another with Timestep(out=...).")
+        return {out: Tap.computed(_timesteps)}

@@ -1,0 +1,68 @@
+"""Chunks of actions, and histories of observations."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from rbpipe.sampling.taps import Tap
+from rbpipe.sampling.view import Fields, View
+
+_MOST_OFFSETS = 65_536
+
+
+def _checked(key: Any, offsets: Any) -> tuple[int, ...]:
+    try:
+        fits = 0 < len(offsets) <= _MOST_OFFSETS
+        steps = tuple(map(operator.index, offsets)) if fits else ()
+    except (TypeError, OverflowError):
+        steps = ()
+    if not steps or max(map(abs, steps)) > _MOST_OFFSETS:
+        raise ValueError(
+            f"The offsets of {key!r} must be 1 to {_MOST_OFFSETS:,} whole numbers of steps, none "
+            f"further off than that, such as [-1, 0] or range(16). They are {offsets!r:.80}."
+        )
+    return steps
+
+
+class Window(View):
+    """Gives fields an axis of the steps at some offsets from the batch's row.
+
+    Beside each goes ``<name>_is_pad``, which is true where the offset left the episode.
+
+    Args:
+        offsets: For each field or nested node, its offsets: ``{"action": range(16)}``.
+        pad: Beyond the episode, repeat its first or last step (``"edge"``), or give ``"zero"``.
+        skip_last: Never draw an episode's last so many rows.
+    """
+
+    precedence = 2  # it can read what any other built-in view adds
+
+    def __init__(
+        self,
+        offsets: Mapping[Any, Sequence[int]],
+        *,
+        pad: Literal["edge", "zero"] = "edge",
+        skip_last: int = 0,
+    ) -> None:
+        if not isinstance(offsets, Mapping) or not offsets:
+            raise ValueError(
+                f"Window needs offsets by key, as {{'action': [0, 1]}}, not {offsets!r}."
+            )
+        if pad not in ("edge", "zero"):
+            raise ValueError(f"pad is 'edge' or 'zero', not {pad!r}.")
+        # As pairs, since a change inside a dict would go unnoticed.
+        self.offsets = tuple((key, _checked(key, steps)) for key, steps in offsets.items())
+        self.pad, self.skip_last = pad, skip_last
+
+    def taps(self, fields: Fields) -> dict[Any, Tap]:
+        taps: dict[Any, Tap] = {}
+        for name, offsets in dict(self.offsets).items():
+            node, steps = fields.key(name), _checked(name, offsets)
+            for key in fields.under(node):
+                if key in taps:
+                    raise ValueError(f"Window has two lists of offsets for {key}. Keep one.")
+                taps[key] = Tap.stack([fields[key].shifted(step, self.pad) for step in steps])
+            mask = (*node[:-1], f"{node[-1]}_is_pad")
+            fields.claim(mask, "Rename yours, and give each field one Window.")
+            taps[mask] = Tap.stack([Tap.is_pad(step) for step in steps])
+        return taps

@@ -1,0 +1,213 @@
+"""Where a store lives: its arena, its lock and its table, here and in other processes."""
+
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rbpipe.atomic import Change, atomically
+from rbpipe.sampling.briefing import Briefing
+from rbpipe.sampling.planner import Planner
+from rbpipe.sampling.plans import empty_error
+from rbpipe.schema import Schema
+from rbpipe.state import forks
+from rbpipe.state.limiter import Ledger, Waiters
+from rbpipe.state.setup import Setup
+from rbpipe.storage import kinds
+from rbpipe.storage.arena import Arena, Directory
+from rbpipe.storage.counters import (
+    WRITTEN,
+)
+from rbpipe.storage.shared import SharedArena
+from rbpipe.storage.table import Table
+
+_OF_ONE_PROCESS = (
+    *("table", "planner", "ledger", "tickets", "waiters"),
+    *("hold", "_mutex", "_is_held_here", "_counters"),
+)
+
+
+class Housing:
+    """Read it inside ``hold``. ``table`` and ``planner`` exist from the first write on."""
+
+    def __init__(self, setup: Setup, batch_size: int | None) -> None:
+        if setup.storage.in_use:
+            raise ValueError("This storage serves another buffer. Create one for each.")
+        self.setup, self.window, self.closed = setup, setup.window(batch_size), False
+        self.identity = uuid.uuid4().int  # locks are taken in this order, in every process
+        self.briefing = Briefing(setup.sampler)
+        self.views_changed = False
+        self.latest_ids: np.ndarray | None = None  # of the batch that was planned last
+        self._arena = kinds.new_arena(setup.storage)
+        self.shared, self.on_disk = self._arena.shared, self._arena.on_disk
+        self._start()
+        given = kinds.given_rows(setup.storage, self._arena)
+        self.read_only = given is not None
+        if given is not None:
+            self._adopt(given)
+        if setup.prioritized:
+            setup.prioritized.exponents.attach(self._arena, fresh=True)
+        setup.storage.in_use = True
+
+    def _start(self) -> None:
+        self.table: Table | None = None
+        self.planner: Planner | None = None
+        self.hold: Callable[..., Any] = self._arena.lock.hold
+        self._is_held_here, self._counters = self._arena.lock.is_held_here, self._arena.counters
+        # If the arena is not shared, this is the whole lock. The quickest calls take it directly.
+        self._mutex = None if self.shared else self._arena.lock.mutex
+        self.ledger = Ledger(self.setup.limiter, self._counters) if self.setup.limiter else None
+        self._forget_threads()
+        if isinstance(self._arena, SharedArena):
+            self._arena.watch(self._reopen, self._repair)
+        forks.watch(self)
+
+    def before_fork(self) -> Callable[[bool], None]:
+        """Returns what to call after the fork, with whether that is in the child."""
+        arena = self._arena
+        arena.before_fork()
+
+        def after_fork(in_child: bool) -> None:
+            arena.after_fork(in_child)
+            if in_child:
+                self._forget_threads()
+
+        return after_fork
+
+    def _forget_threads(self) -> None:
+        self.waiters = Waiters(polls=self.shared)
+        # Batches that are planned but not yet handed out. Each must show the rows as they were.
+        self.tickets: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    # Tables
+
+    def _open(self, directory: Directory) -> Planner:
+        setup = self.setup
+        table = kinds.open_table(setup.storage, directory)
+        return Planner(table, setup.sampler, setup.views, setup.decodes)
+
+    def _reopen(self, directory: Directory) -> None:
+        planner = self._open(directory)
+        atomically(lambda change: change.assign(self, planner=planner, table=planner.table))
+
+    def _adopt(self, directory: Directory) -> None:
+        if self.setup.dtypes:
+            raise ValueError("A dataset's types are fixed. Convert them in a transform.")
+        rule = self.setup.rule_for(Schema.from_json(directory.meta["schema"])).to_json()
+        stored_rule, directory.meta["rule"] = directory.meta["rule"], rule
+        planner = self._open(directory)
+        if rule != stored_rule:
+            planner.table.mark_all_edges()
+        self._counters[WRITTEN] = len(planner.table.timeline)
+        atomically(planner.tune, self.window)
+        atomically(self._publish, planner)
+
+    def draft(self, change: Change, schema: Schema, streams: int) -> Planner:
+        """Over a new, empty table, which nobody sees unless the change publishes it."""
+        directory = Directory(self._arena, self.setup.lay_out(schema, streams))
+        change.afterwards(lambda: self._arena.discard(directory))
+        planner = self._open(directory)
+        atomically(planner.tune, self.window)
+        return planner
+
+    def _publish(self, change: Change, planner: Planner) -> None:
+        self._arena.publish(change, planner.table.directory)
+        change.assign(self, planner=planner, table=planner.table)
+
+    def lay_out(self, schema: Schema, streams: int) -> None:
+        """Fix the schema ahead of the first write."""
+        self.hold(
+            atomically, lambda change: self._publish(change, self.draft(change, schema, streams))
+        )
+
+    def _repair(self) -> None:
+        """Derive everything afresh from the rows, after a process was killed in a change."""
+        if self.planner is not None:
+            self.planner.table.repair()
+            if self.planner.tree is not None:
+                atomically(self.planner.tree.rebuild)
+
+    # Reading
+
+    def current(self) -> Planner | None:
+        """For a caller without the lock. Another process may have written first."""
+        return self.planner if not self.shared else self.hold(getattr, self, "planner")
+
+    def laid_out(self) -> Planner:
+        if self.planner is None:
+            self.check_open()
+            raise empty_error()
+        return self.planner
+
+    # Refusals
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("The buffer is closed. Use it before close(), or inside its `with`.")
+
+    def check_writable(self) -> None:
+        self.check_open()
+        if self.read_only:
+            raise RuntimeError(
+                "This buffer is a read-only dataset. Copy its rows into another with "
+                "other.extend(buffer[:]), or combine it with a live buffer in a Mixture."
+            )
+
+    def check_copy(self) -> None:
+        if self._arena.stale:
+            raise RuntimeError(
+                "The buffer has changed since this process got its copy, which is now stale. "
+                "Create the storage with shared=True, or use num_workers=0 with prefetch."
+            )
+
+    def check_disk_copy(self) -> None:
+        """After a read: a copy of a memmap sees the original's new bytes, but not its timeline."""
+        if self.on_disk and self._arena.stale_rows:
+            self.check_copy()
+
+    def check_not_interrupting(self) -> None:
+        """The interrupted call goes on afterwards, with what it has read of the old rows."""
+        if self._is_held_here():
+            raise RuntimeError(
+                "A sampler, a view or a signal handler has interrupted a call on the same buffer, "
+                "so it cannot change the rows or priorities. It may save, finish or close the "
+                "buffer. For anything else, set a flag and act on that in your loop."
+            )
+
+    # Ending, and copies in other processes
+
+    def close(self) -> None:
+        def prepare(change: Change) -> None:
+            # Dropping the arena gives back this process's share of its memory and files.
+            arena, limiter = Arena(), self.setup.limiter
+            arena.counters = counters = list(self._counters)
+            change.assign(self, closed=True, table=None, planner=None, _arena=arena)
+            change.assign(self, hold=arena.lock.hold, _is_held_here=arena.lock.is_held_here)
+            change.assign(self, _counters=counters, ledger=limiter and Ledger(limiter, counters))
+            change.assign(self.setup.storage, in_use=False)
+            if self.setup.prioritized:
+                self.setup.prioritized.exponents.detach(change)
+            self.waiters.wake(change)
+
+        self.hold(atomically, prepare)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {
+            name: value for name, value in self.__dict__.items() if name not in _OF_ONE_PROCESS
+        }
+        if self.table is not None and not self.shared:
+            state["directory"] = self.hold(self.table.directory.__getstate__)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved = state.pop("directory", None)
+        self.__dict__.update(state)
+        if self.setup.prioritized:
+            self.setup.prioritized.exponents.attach(self._arena, fresh=False)
+        self._start()
+        if saved is not None:
+            directory = Directory(self._arena, {})
+            directory.__dict__.update(saved)
+            self._reopen(directory)

@@ -1,0 +1,83 @@
+"""Each row's episode, found by a search among the episodes' starts and not by a walk through it."""
+
+import numpy as np
+
+from rbpipe.native import inlined, kernel
+from rbpipe.timeline import FLOOR, HEAD, ORIGIN, Timeline
+
+# For each stream: where its ring of starts begins, how many it has, and the next row to look at.
+_OLDEST, _COUNT, _SEEN = range(3)
+
+
+@inlined
+def _start(starts: np.ndarray, known: np.ndarray, stream: int, number: int) -> int:
+    at = known[stream, _OLDEST] + number
+    return starts[stream, at if at < starts.shape[1] else at - starts.shape[1]]
+
+
+@kernel
+def _catch_up(
+    clock: np.ndarray, edges: np.ndarray, starts: np.ndarray, known: np.ndarray, stream: int
+) -> None:
+    """List just the starts after the stream's floor."""
+    cells, floor = starts.shape[1], clock[stream, FLOOR]
+    while known[stream, _COUNT] and _start(starts, known, stream, 0) <= floor:
+        known[stream, _OLDEST] = (known[stream, _OLDEST] + 1) % cells
+        known[stream, _COUNT] -= 1
+    first = max(known[stream, _SEEN], floor + 1)
+    offset = first % cells
+    for position in range(first, clock[stream, HEAD]):
+        if edges[stream * cells + offset]:
+            starts[stream, (known[stream, _OLDEST] + known[stream, _COUNT]) % cells] = position
+            known[stream, _COUNT] += 1
+        offset = offset + 1 if offset + 1 < cells else 0
+    known[stream, _SEEN] = clock[stream, HEAD]
+
+
+@kernel
+def _bounds(
+    clock: np.ndarray,
+    edges: np.ndarray,
+    starts: np.ndarray,
+    known: np.ndarray,
+    ids: np.ndarray,
+    oldest: int,
+    bounds: np.ndarray,
+) -> None:
+    streams = len(clock)
+    for i, row in enumerate(ids):
+        position, stream = divmod(row, streams) if streams > 1 else (row, 0)
+        if known[stream, _SEEN] != clock[stream, HEAD]:
+            _catch_up(clock, edges, starts, known, stream)
+        before, left = 0, known[stream, _COUNT]  # how many starts lie at or before the row
+        while left:
+            half = left >> 1
+            is_before = _start(starts, known, stream, before + half) <= position
+            before += (left - half) * is_before
+            left = half
+        first = _start(starts, known, stream, before - 1) if before else clock[stream, ORIGIN]
+        after = clock[stream, HEAD]
+        if before < known[stream, _COUNT]:
+            after = _start(starts, known, stream, before)
+        bounds[0, i] = max(first, min(clock[stream, oldest], position)) * streams + stream
+        bounds[1, i] = (after - 1) * streams + stream
+
+
+class EpisodeIndex:
+    """Each process makes its own when it is first asked, and then looks only at new rows."""
+
+    def __init__(self, timeline: Timeline, edits: np.ndarray, fields: list[int]) -> None:
+        """``edits`` counts the updates of each field. Those of ``fields`` can move a start."""
+        self._timeline, self._edits, self._fields, self._listed_at = timeline, edits, fields, -1
+        self._starts = self._known = np.zeros((0, 0), np.int64)
+
+    def bounds(self, ids: np.ndarray, oldest: int) -> np.ndarray:
+        """The first and last id of each row's episode, going back as far as that clock column."""
+        timeline, edits = self._timeline, sum(map(self._edits.item, self._fields))
+        if edits != self._listed_at:
+            self._starts = np.empty((timeline.streams, timeline.cells), np.int64)
+            self._known = np.zeros((timeline.streams, 3), np.int64)
+            self._listed_at = edits
+        bounds = np.empty((2, len(ids)), np.int64)
+        _bounds(timeline.clock, timeline.edges, self._starts, self._known, ids, oldest, bounds)
+        return bounds
