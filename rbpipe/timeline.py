@@ -95,9 +95,12 @@ def ring_places(ids: np.ndarray, streams: int, size: int, places: np.ndarray) ->
     if streams > 1:
         for i, row in enumerate(ids):
             places[i] = row % streams * size + row // streams % size
-    else:
+    elif len(ids):
+        turn = ids[0] - ids[0] % size  # held rows are within a turn of it, which saves dividing
         for i in range(len(ids)):
-            places[i] = np.uint64(ids[i]) % np.uint64(size)
+            place = ids[i] - turn
+            place += size * (place < 0) - size * (place >= size)
+            places[i] = place if 0 <= place < size else ids[i] % size
 
 
 @kernel

@@ -1,5 +1,7 @@
 """From a batch's taps to the leaves that must be gathered, and from those to its fields."""
 
+import math
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -30,11 +32,12 @@ class Outputs:
         self._stored_places = iter(range(len(self.stored)))
         self._derived_places = iter(range(len(self.stored) + 2, self._leaves))
         places = {key: self._place(tap, key) for key, tap in taps.items()}
-        self.keys, self._places = tuple(places), tuple(places.values())
+        self.keys, ids = list(places), (len(self.stored), len(self.stored) + 1)
+        self._pick = operator.itemgetter(*places.values(), *ids)
         # Those under a node with batch dimensions of its own, such as agents.
         self._misfits = [
-            (key, tap.axes, dims)
-            for key, tap in taps.items()
+            (number, len(tap.axes), dims)
+            for number, (key, tap) in enumerate(taps.items())
             if (dims := schema.batch_dims(key[:-1])) and not _fits(tap, dims)
         ]
         self.are_the_leaves = not (self.derived or self._calls or self._misfits)
@@ -57,19 +60,20 @@ class Outputs:
         self._calls.append(_Call(tap, [self._place(each, key) for each in tap.inputs], key))
         return self._leaves + len(self._calls) - 1
 
-    def fields(self, values: list[Any], lead: Shape) -> dict[Key, Any]:
+    def fields(self, values: list[Any], lead: Shape) -> list[Any]:
+        """From the leaves, the values of ``keys``; and then the slots and ids."""
         for tap, places, key in self._calls:
-            assert tap.function is not None
-            inputs, outer = map(values.__getitem__, places), lead + tap.axes
+            inputs, outer = [values[place] for place in places], lead + tap.axes
             if len(outer) > 1:
-                inputs = (each.flatten(0, len(outer) - 1) for each in inputs)  # type: ignore[assignment]
-            result = tap.function(*(given := list(inputs)))
-            _check_result(result, given[0].shape[0], tap, key)
+                inputs = [each.flatten(0, len(outer) - 1) for each in inputs]
+            assert tap.function is not None
+            result = tap.function(*inputs)
+            _check_result(result, math.prod(outer), tap, key)
             values.append(result if len(outer) == 1 else result.unflatten(0, outer))
-        batch = dict(zip(self.keys, map(values.__getitem__, self._places)))  # noqa: B905
-        for key, axes, dims in self._misfits:
-            batch[key] = _under_node(batch[key], len(lead), len(axes), dims, key)
-        return batch
+        fields = list(self._pick(values))
+        for number, axes, dims in self._misfits:
+            fields[number] = _under_node(fields[number], len(lead), axes, dims, self.keys[number])
+        return fields
 
 
 def _fits(tap: Tap, dims: Shape) -> bool:

@@ -1,5 +1,6 @@
 """The second half of sampling: from a plan to a batch, in the same way for every kind of batch."""
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -25,8 +26,6 @@ from rbpipe.storage.pool import leaf_allocator
 from rbpipe.storage.table import Table
 
 _CACHED_LAYOUTS = 8
-_INDEX: Key = (INDEX,)
-_ROW_ID: Key = (ROW_ID,)
 _address = torch.Tensor.data_ptr
 
 
@@ -36,7 +35,7 @@ class Layout(NamedTuple):
     lead: Shape
     allocators: list[Callable[[], torch.Tensor]]  # of the stored leaves, and then of slots and ids
     row_bytes: int
-    nestings: dict[tuple[Key, ...] | None, Nesting]
+    nestings: dict[tuple[bool, bool], Nesting]  # by whether there are weights, and buffer ids
 
 
 class Gathered(NamedTuple):
@@ -83,7 +82,7 @@ class Draw:
             )
         fields = tapped.fields("The slice sampler")
         self._marks = SliceMarks(table.schema, fields, slices) if slices else None
-        taps = tapped.taps | (self._marks.taps if self._marks else {})
+        taps = self._marks.taps if self._marks else tapped.taps
         self._outputs = outputs = Outputs(table.schema, taps)
         self.trails = Trails(table, outputs.stored, outputs.derived)
         moves = [move for each in enumerate(outputs.stored) for move in self._moves_of(*each)]
@@ -181,44 +180,46 @@ class Draw:
         return at + len(ids)
 
     def assemble(self, plan: Plan, layout: Layout, leaves: list[Any]) -> Any:
-        if self._is_plain and plan.weights is None and plan.buffers is None:
-            return self._nested(None, leaves, layout)
+        extras = plan.weights is not None, plan.buffers is not None
+        if self._is_plain and extras == (False, False):
+            return self._nested(leaves, layout, extras)
         for leaf, column in self._decoded:
             leaves[leaf] = column.decode(*leaves[leaf])
         if not self._schema.fields:
             return RowList(leaves[0], self.info(plan))
         fields = self._fields(plan, layout.lead, leaves)
-        bare = self._schema.bare
-        batch = fields[()] if bare else self._nested(tuple(fields), fields.values(), layout)
+        batch = fields[0] if self._schema.bare else self._nested(fields, layout, extras)
         for finish in self._finishers:
             if (batch := finish(batch)) is None:
                 raise TypeError(f"{finish.__qualname__} must return the batch.")
         return batch
 
-    def _fields(self, plan: Plan, lead: Shape, leaves: list[Any]) -> dict[Key, Any]:
-        upload, info = self._upload, {_INDEX: leaves[-2], _ROW_ID: leaves[-1]}
-        for values in plan.derived or ():  # a ticket may be fetched again
-            own = values.copy()
-            leaves.append(upload(own if len(lead) == 1 else own.reshape(lead + own.shape[1:])))
-        fields = self._outputs.fields(leaves, lead)
+    def _fields(self, plan: Plan, lead: Shape, fields: list[Any]) -> list[Any]:
+        """The taps' values, then the bookkeeping, and then the marks that slices add."""
+        upload, outputs = self._upload, self._outputs
+        if not outputs.are_the_leaves:
+            for values in plan.derived or ():
+                own = values.copy()  # a ticket may be fetched again
+                fields.append(upload(own if len(lead) == 1 else own.reshape(lead + own.shape[1:])))
+            fields = outputs.fields(fields, lead)
         if plan.weights is not None or plan.buffers is not None or self._padded:
-            self._complete_info(info, plan, lead)
+            self._complete_info(fields, plan, lead)
         if self._row_dims:  # one value a row, repeated over the row's own batch dimensions
-            for key, values in info.items():
-                single = values.reshape(lead + (1,) * len(self._row_dims))
-                info[key] = single.expand(lead + self._row_dims).contiguous()
-        fields |= info
+            for number in range(len(outputs.keys), len(fields)):
+                single = fields[number].reshape(lead + (1,) * len(self._row_dims))
+                fields[number] = single.expand(lead + self._row_dims).contiguous()
         if self._marks is not None and plan.steps is not None:
             self._marks.apply(fields, plan.steps, lead, upload)
         return fields
 
-    def _nested(self, keys: tuple[Key, ...] | None, leaves: Iterable[Any], layout: Layout) -> Any:
-        if keys not in layout.nestings:
-            own = keys or (*self._outputs.keys, _INDEX, _ROW_ID)
-            layout.nestings[keys] = nesting_of(own, self._schema, layout.lead)
-        blanks, places, branches, sizes, names = layout.nestings[keys]
+    def _nested(self, fields: list[Any], layout: Layout, extras: tuple[bool, bool]) -> Any:
+        if extras not in layout.nestings:
+            keys = [*self._outputs.keys, *((name,) for name in _info_names(extras))]
+            keys += self._marks.added if self._marks else []
+            layout.nestings[extras] = nesting_of(keys, self._schema, layout.lead)
+        blanks, places, branches, sizes, names = layout.nestings[extras]
         nodes: list[dict[str, Any]] = list(map(dict.copy, blanks))
-        for (parent, name), leaf in zip(places, leaves):  # noqa: B905
+        for (parent, name), leaf in zip(places, fields):  # noqa: B905
             nodes[parent][name] = leaf
         for number, parent, name in branches:
             nodes[parent][name] = new_batch(nodes[number], sizes[number], self._table.device)
@@ -230,19 +231,24 @@ class Draw:
     def info(self, plan: Plan) -> dict[str, Any]:
         """The bookkeeping fields, as tensors of their own."""
         lead, slots = self._lead(plan), self._table.timeline.slots_of(plan.ids)
-        arrays = {_INDEX: slots, _ROW_ID: plan.ids.copy()}
-        info = {key: self._upload(values.reshape(lead)) for key, values in arrays.items()}
-        self._complete_info(info, plan, lead)
-        return {key[0]: values for key, values in info.items()}
+        fields = [self._upload(values.reshape(lead)) for values in (slots, plan.ids.copy())]
+        self._complete_info(fields, plan, lead)
+        names = _info_names((plan.weights is not None, plan.buffers is not None))
+        return dict(zip(names, fields, strict=True))
 
-    def _complete_info(self, info: dict[Any, Any], plan: Plan, lead: Shape) -> None:
+    def _complete_info(self, fields: list[Any], plan: Plan, lead: Shape) -> None:
+        """The last two fields are the slots and the ids."""
         upload, steps, weights = self._upload, plan.steps, plan.weights
-        if weights is not None:
-            each = weights.copy() if steps is None else weights.repeat(len(plan.ids) // len(steps))
-            info[(WEIGHT,)] = upload(each.reshape(lead) if self._by_time else each)
-        if plan.buffers is not None:
-            info[(BUFFER_ID,)] = upload(plan.buffers.reshape(lead).copy())
         if steps is not None and self._padded:
             padding = np.arange(len(plan.ids) // len(steps)) >= steps[:, None]
-            for key in (_INDEX, _ROW_ID):
-                info[key].masked_fill_(upload(padding.reshape(lead)), PADDING)
+            for values in fields[-2:]:
+                values.masked_fill_(upload(padding.reshape(lead)), PADDING)
+        if weights is not None:
+            each = weights.copy() if steps is None else weights.repeat(len(plan.ids) // len(steps))
+            fields.append(upload(each.reshape(lead) if self._by_time else each))
+        if plan.buffers is not None:
+            fields.append(upload(plan.buffers.reshape(lead)))
+
+
+def _info_names(extras: tuple[bool, bool]) -> list[str]:
+    return [INDEX, ROW_ID, *itertools.compress((WEIGHT, BUFFER_ID), extras)]

@@ -11,7 +11,7 @@ from rbpipe.sampling.dice import Dice
 from rbpipe.sampling.plans import Cursor, NothingToSample, Order, Plan, Request, empty_error
 from rbpipe.sampling.rows import Rows, held_ids
 from rbpipe.sampling.samplers import RandomSampler, Sampler, slice_length, slicing
-from rbpipe.sampling.slices import ShortEpisodes
+from rbpipe.sampling.shortage import ShortEpisodes
 from rbpipe.sampling.tree import Weighing
 from rbpipe.timeline import Timeline
 from rbpipe.values import on_host

@@ -13,8 +13,8 @@ from rbpipe.sampling.interleaving import Interleaving
 from rbpipe.sampling.orders import Picker
 from rbpipe.sampling.plans import Plan, Request
 from rbpipe.sampling.rows import Rows
-from rbpipe.sampling.samplers import PrioritizedSampler, Sampler, slicing
-from rbpipe.sampling.slices import ShortEpisodes
+from rbpipe.sampling.samplers import PrioritizedSampler, Sampler, is_own_code, slicing
+from rbpipe.sampling.shortage import ShortEpisodes
 from rbpipe.sampling.tree import Tree, Weighing
 from rbpipe.sampling.view import View
 from rbpipe.storage.table import Table
@@ -39,6 +39,8 @@ class Planner:
         self.tree: Tree | None = None
         if self._prioritized or ((slices or weighing.skip_last) and not sampler.exhausts):
             self.tree = Tree(table.directory, table.timeline, weighing)
+        # The tree gives only anchors of whole slices, so their edges need no second look.
+        self._are_whole = not (sampler.exhausts or weighing.padded or is_own_code(sampler, "draw"))
         self._dice, self._short = Dice(), ShortEpisodes(table, weighing)
         self.rows = Rows(table, self.tree, self._dice, self._short.explain_nothing)
         self.picker = Picker(table.timeline, sampler, weighing, self.rows, self._dice, self._short)
@@ -75,7 +77,7 @@ class Planner:
         return draw.gather(plan, reuse=False)
 
     def is_tuned(self, window: int) -> bool:
-        alpha = self._prioritized.alpha if self._prioritized else 0.0
+        alpha = self._prioritized.alpha if self._prioritized is not None else 0.0
         return self.tree is None or self.tree.is_tuned(alpha, window)
 
     def tune(self, change: Change, window: int) -> None:
@@ -103,8 +105,8 @@ class Planner:
 
     def _slice(self, anchors: np.ndarray, weights: np.ndarray | None, request: Request) -> Plan:
         assert self._slices is not None
-        window = request.window
-        ids, steps, all_whole = windows.slices(self._timeline, anchors, window, self._crossing)
+        window, unchecked = request.window, self._crossing or self._are_whole
+        ids, steps, all_whole = windows.slices(self._timeline, anchors, window, unchecked)
         if all_whole:
             return Plan(ids, steps, weights)
         if not self._slices.strict_length:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rbpipe.native import inlined, kernel
+from rbpipe.native import address_of, inlined, kernel, prefetch
 from rbpipe.timeline import FLOOR, HEAD, Timeline, ring_places
 
 # Columns of `follow`'s hops: which line of cells a hop starts from, how many steps it goes, and
@@ -84,6 +84,8 @@ def follow(
     size = len(edges) // len(clock)
     ring_places(ids, len(clock), size, cells[first])
     distances[first] = 0
+    for cell in cells[first]:
+        prefetch(address_of(edges) + cell)
     base, head, floor = -size, 0, 0
     for line in range(first + 1, stop):
         parent, steps = hops[line, PARENT], hops[line, STEPS]

@@ -93,7 +93,7 @@ class Store(Housing):
 
     def plan(self, request: Request) -> Plan:
         planner = self.planner or self.laid_out()
-        if planner.tree is not None:
+        if planner.tree is not None and not planner.is_tuned(request.window):
             self.tune(request.window)
         if self.briefing.is_needed:
             self.brief_sampler()

@@ -275,12 +275,12 @@ class Table:
         return self.offsets[key[1:]], self.twins.offsets[key[1:]]
 
     def kernel_for(self, moves: np.ndarray) -> Any:
-        """``gathering.gather`` with its first arguments, or None if those can change."""
-        return None if self.twins else self._bound(moves)
-
-    def _bound(self, moves: np.ndarray) -> Any:
-        spill = gathering.NO_SPILL if self.twins is None else (self.twins.pool, self.twins.links)
-        return functools.partial(gathering.gather, self.records, *spill, *self._ring, moves)
+        """``gathering.gather`` with its arguments up to the moves. None if it cannot be used."""
+        records, twins, rest = self.records, self.twins, (*self._ring, moves)
+        if twins is None:
+            return functools.partial(gathering.gather, records, *gathering.NO_SPILL, *rest)
+        # The pool is replaced as it grows.
+        return lambda *job: gathering.gather(records, twins.pool, twins.links, *rest, *job)
 
     def gather(
         self,
@@ -292,7 +292,7 @@ class Table:
         at: int = 0,
     ) -> None:
         """Fill the leaves from row ``at`` on; see ``gathering.gather``."""
-        gathering.gather_in_threads(self._bound(moves), ids, trail, leaves, nbytes, at)
+        gathering.gather_in_threads(self.kernel_for(moves), ids, trail, leaves, nbytes, at)
 
     def kept_ids(self) -> Iterable[np.ndarray]:
         for _, starts, stops in self.timeline.chunks(max(_SCAN_ROWS // self.timeline.streams, 1)):
