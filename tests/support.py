@@ -41,6 +41,18 @@ def transitions(count, start=0, episode=5):
     return TensorDict(fields, [count])
 
 
+def episodes_of(*lengths):
+    rows = transitions(sum(lengths), episode=10**6)
+    for flag in ("terminated", "done"):
+        rows["next", flag][torch.tensor(lengths).cumsum(0) - 1] = True
+    return rows
+
+
+def everything(buffer):
+    """The rows held, oldest first, through the views."""
+    return buffer.read(buffer[:]["row_id"].sort().values)
+
+
 def filled(rows, capacity=None, **keywords):
     keywords.setdefault("storage", LazyTensorStorage(capacity or len(rows)))
     keywords.setdefault("seed", 0)

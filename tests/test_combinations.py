@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 import rbpipe
@@ -26,9 +27,19 @@ SAMPLERS = [
     lambda: rbpipe.PrioritizedSliceSampler(slice_len=2),
 ]
 STACK, NSTEP = FrameStack("observation", 2), NStep(2, 0.5)
+OVER_TIME = [
+    rbpipe.Window({"timestep": [-1, 1], "return_to_go": [0, 1]}),
+    *(rbpipe.Timestep(), rbpipe.ReturnToGo(0.5), rbpipe.Select(["x", "next"])),
+]
+GOALS = [
+    rbpipe.Hindsight(torch.sub, achieved="observation", desired="observation"),
+    rbpipe.Goal("x", "goal", future=0.5, random=0.5),
+]
+VIEWS = {"none": [], "stack": [STACK], "sum": [NSTEP], "both": [STACK, NSTEP]}
+VIEWS |= {"time": OVER_TIME, "goals": GOALS}
 
 
-@pytest.mark.parametrize("views", [[], [STACK], [NSTEP], [STACK, NSTEP]], ids=str)
+@pytest.mark.parametrize("views", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_each_combination_gives_the_same_batches_or_is_refused(sampler, views, tmp_path):
     def make(storage, prefetch=0):

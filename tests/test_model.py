@@ -24,7 +24,8 @@ from tests.support import TorchStorage
 WINDOW, BATCH, GAMMA, FRAMES, ALPHA, BETA = 3, 6, 0.5, 3, 0.7, 0.5
 PRIORITIES = {"alpha": ALPHA, "beta": BETA, "eps": 0.0}
 SLICES = {"slice_len": WINDOW, "truncated_key": None}
-PADDED = {**SLICES, "strict_length": False}
+PADDED, CROSSING = {**SLICES, "strict_length": False}, {**SLICES, "cross_episodes": True}
+MIXED = {**PRIORITIES, "max_fraction": 0.75}
 SAMPLERS = {
     "uniform": lambda: rbpipe.RandomSampler(),
     "epochs": lambda: rbpipe.SamplerWithoutReplacement(),
@@ -35,7 +36,29 @@ SAMPLERS = {
     "tiles": lambda: rbpipe.SliceSamplerWithoutReplacement(overlap=False, **PADDED),
     "prioritized slices": lambda: rbpipe.PrioritizedSliceSampler(**PRIORITIES, **SLICES),
     "prioritized padded": lambda: rbpipe.PrioritizedSliceSampler(**PRIORITIES, **PADDED),
+    "crossing epochs": lambda: rbpipe.SliceSamplerWithoutReplacement(**CROSSING),
+    "prioritized mixed crossing": lambda: rbpipe.PrioritizedSliceSampler(**MIXED, **CROSSING),
+    "prioritized mixed padded": lambda: rbpipe.PrioritizedSliceSampler(**MIXED, **PADDED),
 }
+OFFSETS, SKIP, NO_GOAL = (1, -2, 0, 3), 2, -1
+
+
+def hits(achieved, desired):
+    return 64.0 * (achieved == desired)
+
+
+def timed(skip_last):
+    offsets = dict.fromkeys(["action", "timestep", "return_to_go"], OFFSETS)
+    window = rbpipe.Window(offsets, pad="zero" if skip_last else "edge", skip_last=skip_last)
+    return [window, rbpipe.Timestep(), rbpipe.ReturnToGo(GAMMA)]
+
+
+def with_goals():
+    return [
+        rbpipe.Hindsight(hits, achieved="achieved", desired="desired", fraction=0.7),
+        rbpipe.Goal("action", "goal", future=0.5, current=0.2, random=0.3),
+        rbpipe.Select(["serial", "observation", "desired", "next"]),
+    ]
 
 
 STORAGES = {
@@ -63,11 +86,13 @@ class Row:
 def as_fields(row):
     following = {
         "observation": row.following,
+        "achieved": row.serial,
         "reward": row.reward,
         "terminated": row.end == "terminated",
         "truncated": row.end == "truncated",
     }
     fields = {"serial": row.serial, "observation": row.observation, "text": row.text}
+    fields |= {"action": row.serial, "desired": NO_GOAL}
     return fields | {"next": following} | ({} if row.episode is None else {"episode": row.episode})
 
 
@@ -91,8 +116,10 @@ class Machine(RuleBasedStateMachine):
         text=st.booleans(),
         trajectories=st.booleans(),
         prefetch=st.sampled_from([0, 2]),
+        views=st.sampled_from(["", "timed", "skipping", "goals"]),
     )
-    def start(self, length, streams, storage, nstep, frames, text, trajectories, prefetch):
+    def start(self, length, streams, storage, nstep, frames, text, trajectories, prefetch, views):
+        self.views = views
         self.length, self.streams, self.frames, self.text = length, streams, frames, text
         self.wants_nstep, self.trajectories, self.prefetch = nstep, trajectories, prefetch
         self.history = [[] for _ in range(streams or 1)]
@@ -113,13 +140,27 @@ class Machine(RuleBasedStateMachine):
     def prioritized(self):
         return "prioritized" in self.sampler
 
+    @property
+    def padded(self):
+        return "padded" in self.sampler or self.sampler == "tiles"
+
+    @property
+    def crossing(self):
+        return "crossing" in self.sampler
+
+    @property
+    def skip(self):
+        return SKIP * (self.views == "skipping" and not (self.padded or self.crossing))
+
     def make(self, storage):
+        more = with_goals() if self.views == "goals" else timed(self.skip) if self.views else []
         shape = {"ndim": 2, "streams": self.streams} if self.streams else {}
         return rbpipe.ReplayBuffer(
             storage=STORAGES[storage](self.length * len(self.history), **shape),
             sampler=SAMPLERS[self.sampler](),
             views=[NStep(WINDOW, GAMMA)] * self.nstep
-            + [FrameStack("observation", FRAMES)] * self.frames,
+            + [FrameStack("observation", FRAMES)] * self.frames
+            + more,
             batch_size=BATCH,
             prefetch=self.prefetch,
             seed=0,
@@ -142,25 +183,33 @@ class Machine(RuleBasedStateMachine):
             return False
         return not rows[at].cut and not rows[at - 1].end
 
-    def run_from(self, rows, at, most):
+    def run_from(self, rows, at, most=10**6):
         run = [rows[at]]
         while len(run) < most and self.continues(rows, at + len(run)):
             run.append(rows[at + len(run)])
         return run
 
+    def slice_from(self, rows, at):
+        return rows[at : at + WINDOW] if self.crossing else self.run_from(rows, at, self.window)
+
     def anchors(self):
+        """Each with the priority of its slice."""
         found, held = {}, self.held()
         for serial, (rows, at) in held.items():
             into = 0
             while self.continues(rows, at - into) and rows[at - into - 1].serial in held:
                 into += 1
-            whole = len(self.run_from(rows, at, self.window)) == self.window
+            priorities = [row.priority for row in self.slice_from(rows, at)]
+            whole = len(priorities) == self.window
             if self.sampler == "tiles":
                 legal = into % WINDOW == 0
+            elif self.skip:
+                legal = len(self.run_from(rows, at)) >= self.window + SKIP
             else:
-                legal = whole or ("padded" in self.sampler and not into)
+                legal = whole or (self.padded and not into)
             if legal:
-                found[serial] = rows[at]
+                mixed = 0.75 * max(priorities) + 0.25 * sum(priorities) / len(priorities)
+                found[serial] = mixed if "mixed" in self.sampler else priorities[0]
         return found
 
     def new_row(self, stream, end, twist):
@@ -307,23 +356,38 @@ class Machine(RuleBasedStateMachine):
         held, expected = self.held(), []
         for serial in batch["serial"][:: self.window].tolist():
             rows, at = held[serial]
-            real = len(self.run_from(rows, at, self.window))
+            real = len(self.slice_from(rows, at))
             for step in range(self.window):
-                fields = self.expected(rows, at + min(step, real - 1))
+                place, seen = at + min(step, real - 1), batch[len(expected)]
+                goal = self.checked_goals(seen, rows, place, at + real - 1)
+                fields = self.expected(rows, place, goal)
                 fields["row_id"] = self.ids[fields["serial"]] if step < real else -1
-                if self.sampler in ("padded", "tiles", "prioritized padded"):
+                if self.padded:
                     fields["collector", "mask"] = step < real
+                if self.crossing:
+                    fields["is_init"] = [not step or not self.continues(rows, place)]
                 if self.prioritized:
-                    least = min(row.priority for row in anchors.values())
-                    weight = (least / rows[at].priority) ** (ALPHA * BETA)
+                    weight = (min(anchors.values()) / anchors[serial]) ** (ALPHA * BETA)
                     fields["priority_weight"] = pytest.approx(weight, rel=1e-5)
                 expected.append(fields)
         for key in expected[0]:
             assert batch.get(key).tolist() == [fields[key] for fields in expected], key
 
-    def expected(self, rows, at):
+    def checked_goals(self, seen, rows, at, slice_end):
+        """The views chose them, so the model says only what they may be. Returns Hindsight's."""
+        if self.views != "goals":
+            return NO_GOAL
+        assert "action" not in seen.keys() and "text" not in seen.keys()  # noqa: SIM118
+        future = [row.serial for row in self.run_from(rows, at)]
+        goal, steps, desired = (seen[key].item() for key in ("goal", "goal_steps", "desired"))
+        assert goal in self.held() if steps == -1 else goal == future[steps]
+        assert desired in (NO_GOAL, *future[min(slice_end - at, len(future) - 1) :])
+        return desired
+
+    def expected(self, rows, at, goal):
         run = self.run_from(rows, at, WINDOW if self.nstep else 1)
         last = run[-1]
+        rewards = [row.reward if goal == NO_GOAL else hits(row.serial, goal) for row in run]
 
         def frames(at):
             stack = [rows[at].observation]
@@ -338,15 +402,31 @@ class Machine(RuleBasedStateMachine):
             ("next", "observation"): (
                 [*frames(at + len(run) - 1)[1:], last.following] if self.frames else last.following
             ),
-            ("next", "reward"): sum(row.reward * GAMMA**k for k, row in enumerate(run)),
+            ("next", "reward"): sum(reward * GAMMA**k for k, reward in enumerate(rewards)),
             ("next", "terminated"): last.end == "terminated",
             ("next", "truncated"): last.end == "truncated",
         }
-        if self.text:
+        if self.text and self.views != "goals":
             fields["text"] = rows[at].text
         if self.nstep:
             fields["steps_to_next_obs"] = len(run)
             fields["discount"] = 0 if last.end == "terminated" else GAMMA ** len(run)
+        return fields | (self.windows(rows, at) if self.views in ("timed", "skipping") else {})
+
+    def windows(self, rows, at):
+        first = at
+        while self.continues(rows, first):
+            first -= 1
+        episode = self.run_from(rows, first)
+        wanted = [at - first + offset for offset in OFFSETS]
+        steps = [min(max(step, 0), len(episode) - 1) for step in wanted]
+        is_pad = [step != wish for step, wish in zip(steps, wanted, strict=True)]
+        sums = [sum(row.reward * GAMMA**k for k, row in enumerate(episode[t:])) for t in steps]
+        values = {"action": [episode[t].serial for t in steps], "timestep": steps}
+        fields = {}
+        for key, window in (values | {"return_to_go": sums}).items():
+            shown = [0 if pad and self.skip else v for v, pad in zip(window, is_pad, strict=True)]
+            fields |= {key: pytest.approx(shown), f"{key}_is_pad": is_pad}
         return fields
 
     def still_held(self, batch):
@@ -374,6 +454,10 @@ class Machine(RuleBasedStateMachine):
             batch["next", "truncated"] = torch.ones(len(batch), dtype=torch.bool)
             batch["next", "terminated"] = torch.zeros(len(batch), dtype=torch.bool)
             keys += [("next", "truncated"), ("next", "terminated")]
+        if self.views == "goals":
+            with pytest.raises(ValueError, match="Hindsight"):
+                self.buffer.update_rows(batch, keys)
+            return
         if self.nstep:
             with pytest.raises(ValueError, match="NStep"):
                 self.buffer.update_rows(batch, keys)
@@ -407,7 +491,9 @@ class Machine(RuleBasedStateMachine):
         assert len(set(self.ids.values())) == len(self.ids)
 
 
-@pytest.mark.filterwarnings("ignore:share_next", "ignore:.*sampling begins afresh")
+@pytest.mark.filterwarnings(
+    "error:These rows seem", "ignore:share_next", "ignore:.*sampling begins afresh"
+)
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @pytest.mark.parametrize("examples", [30, pytest.param(600, marks=pytest.mark.soak)])
 def test_the_buffer_behaves_like_a_list_of_rows(sampler, examples):

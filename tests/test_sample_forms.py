@@ -1,5 +1,9 @@
 """``read``, ``sample((groups, size))`` and ``sample(out=)``."""
 
+import re
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -99,3 +103,18 @@ def test_epochs_with_no_full_batch_for_a_group_are_an_error():
     sampler = rbpipe.SliceSamplerWithoutReplacement(num_slices=4)
     with pytest.raises(rbpipe.NothingToSample, match="no full batch"):
         filled(transitions(6, episode=6), sampler=sampler).sample((2, 16))
+
+
+def test_a_plain_sample_runs_through_the_five_files_of_the_architecture_tour():
+    package, visited = Path(rbpipe.__file__).parent, {}
+    buffer = filled(transitions(9), batch_size=4)
+    buffer.sample()
+    sys.setprofile(lambda frame, *_: visited.setdefault(Path(frame.f_code.co_filename)))
+    try:
+        buffer.sample()
+    finally:
+        sys.setprofile(None)
+    files = [str(path.relative_to(package)) for path in visited if package in path.parents]
+    tour = (package.parent / "docs/architecture.md").read_text().split("\n## ")[1]
+    assert files == re.findall(r"^\d\. \*\*\[`(.+?)`", tour, re.MULTILINE)
+    assert len(files) == 5

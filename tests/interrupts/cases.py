@@ -52,6 +52,11 @@ def flat(storage=LazyTensorStorage, sampler=rbpipe.PrioritizedSampler, **keyword
     )
 
 
+def over_time():
+    """The views that keep something between batches."""
+    return [rbpipe.ReturnToGo(0.5), rbpipe.Timestep(), rbpipe.Goal("x", "goal")]
+
+
 def doubled(batch):
     return batch.set("x", 2 * batch["x"])
 
@@ -76,6 +81,7 @@ KINDS = {
     "epochs": Kind(
         lambda: flat(sampler=rbpipe.SamplerWithoutReplacement, transform=doubled), steps
     ),
+    "timed": Kind(lambda: flat(views=over_time()), steps),
     "limited": Kind(lambda: flat(limiter=rbpipe.RateLimiter(1, 1, 1000)), steps),
 }
 

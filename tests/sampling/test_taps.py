@@ -1,8 +1,12 @@
 """What a view can say with taps, beyond what the built-in ones do."""
 
+import ast
+import inspect
+
 import pytest
 import torch
 
+import rbpipe
 from rbpipe import FrameStack, LazyTensorStorage, ReplayLoader, SliceSampler, Tap, View
 from tests.support import TorchStorage, filled, plain, transitions
 
@@ -216,3 +220,13 @@ def test_a_changed_attribute_reaches_batches_that_workers_gather():
 def test_a_bad_tap_is_an_error_that_names_the_cause(taps, message):
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         read(taps)
+
+
+@pytest.mark.parametrize(
+    "view", ["Select", "Window", "Goal", "Hindsight", "ReturnToGo", "Timestep"]
+)
+def test_the_built_in_views_import_only_public_names(view):
+    tree = ast.parse(inspect.getsource(inspect.getmodule(getattr(rbpipe, view))))
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    ours = {name.name for node in imports if "rbpipe" in node.module for name in node.names}
+    assert "View" in ours and ours <= set(rbpipe.__all__)
