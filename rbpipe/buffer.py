@@ -116,10 +116,8 @@ class ReplayBuffer(ReplaySource):
         table, single = self._store.table, stream is None if self._flat else type(stream) is int
         if single and mask is None and table is not None and table.pack is not None:
             number: Any = stream or 0
-            prioritizes = self._setup.prioritized and writes.priority_field(
-                self._setup, table.schema
-            )
-            record = None if prioritizes else table.pack(row)
+            has_priority = self._setup.prioritized and self._setup.priority_field(table.schema)
+            record = None if has_priority else table.pack(row)
             if record is not None and 0 <= number < table.timeline.streams:
                 try:
                     return self._store.append_record(table, record, number)

@@ -32,6 +32,11 @@ long_kernel = _compiler(nogil=True)
 inlined = _compiler(forceinline=True)
 
 
+def compiled(function: Any, arguments: tuple[Any, ...]) -> Any:
+    """A kernel for arguments of just these types. A call to it saves the time of checking them."""
+    return function.compile(tuple(map(numba.typeof, arguments)))
+
+
 @intrinsic
 def memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase, is_non_tensor, is_tensorclass
+from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensorclass
 
 from rbpipe.arguments import Key, KeyLike, as_key, listed, spell
 from rbpipe.batch import BOOKKEEPING, Batch
@@ -18,7 +18,7 @@ from rbpipe.values import as_array, as_dtype, cast, dtype_name
 
 MAX_DEPTH = 32
 MAX_FIELDS = 4096
-_ARRAYS = (torch.Tensor, np.ndarray)
+_ARRAYS, _NODES = (torch.Tensor, np.ndarray), (dict, TensorDict, Batch)
 
 Shape: TypeAlias = tuple[int, ...]
 Names: TypeAlias = tuple[str | None, ...]
@@ -109,7 +109,7 @@ class Leaves:
             raise ValueError(f"Rows may be nested {MAX_DEPTH} deep, and {key[0]!r} goes deeper.")
         if len(self.leaves) >= MAX_FIELDS or len(self.nodes) > MAX_FIELDS * MAX_DEPTH:
             raise ValueError(f"A row may have {MAX_FIELDS} fields. Stack some into one tensor.")
-        if isinstance(value, _ARRAYS) or is_non_tensor(value):
+        if isinstance(value, _ARRAYS) or (type(value) not in _NODES and is_non_tensor(value)):
             self.leaves[key] = as_array(key, value)
             return
         if not isinstance(value, Mapping):
@@ -284,10 +284,13 @@ class Schema:
         return cls(fields, nodes, {tuple(key): tuple(each) for key, each in data.get("names", ())})
 
 
+def spellings(key: Key) -> tuple[Key, Key]:
+    """``key`` itself, and its reading as a dotted path, the way YAML spells keys."""
+    return key, tuple(".".join(key).split("."))
+
+
 def lookup(key: Key, known: Mapping[Key, Any]) -> Key | None:
-    """``key`` if it is known, or else its reading as a dotted path, the way YAML spells keys."""
-    dotted = tuple(".".join(key).split("."))
-    return key if key in known else dotted if dotted in known else None
+    return next((spelling for spelling in spellings(key) if spelling in known), None)
 
 
 def find(key: Key, known: Mapping[Key, Any], wanted_by: str) -> Key:

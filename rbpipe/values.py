@@ -15,6 +15,7 @@ _NUMPY_NAMES = (
     "float16 float32 float64 complex64 complex128"
 )
 NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split()}
+_TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 _address = torch.Tensor.data_ptr
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
@@ -49,7 +50,7 @@ def dense(key: Key, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor._is_zerotensor():  # noqa: SLF001
             raise _unsupported(key, "a tensor whose memory has been freed")
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+    if tensor.requires_grad or tensor.is_neg() or (tensor.dtype.is_complex and tensor.is_conj()):
         return tensor.detach().resolve_conj().resolve_neg()
     return tensor
 
@@ -102,6 +103,8 @@ def as_array(key: Key, value: Any) -> tuple[Any, torch.dtype | None]:
     """A leaf as a tensor, with the dtype that a new column would get; or as strings, with None."""
     if isinstance(value, torch.Tensor):
         return dense(key, value), value.dtype
+    if type(value) is np.ndarray and value.dtype in _TORCH_DTYPES:
+        return _from_numpy(value), _TORCH_DTYPES[value.dtype]
     if is_non_tensor(value):
         value = value.tolist()
     from_python = not isinstance(value, np.ndarray | np.generic)
@@ -136,7 +139,8 @@ def _holds_arrays(value: Any) -> bool:
 
 
 def _from_numpy(array: np.ndarray) -> torch.Tensor:
-    array = np.asarray(array, dtype=np.dtype(array.dtype.name), order="C")
+    # By its size and kind, since torch takes neither another byte order nor an alias.
+    array = np.asarray(array, dtype=f"{array.dtype.kind}{array.itemsize}", order="C")
     if array.flags.writeable and min(array.strides, default=0) >= 0:
         return torch.from_numpy(array)
     if array.nbytes < 1 << 20 or min(array.strides) < 0:

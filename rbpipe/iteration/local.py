@@ -61,7 +61,7 @@ class StoreFeed(Feed):
         device, copy = self.on_device, saved["copy"]
         if device is not None:
             copy = map_tensors(copy, lambda tensor: tensor.to(device), device)
-        return self.store.hold(Planned, self.store, saved["request"], saved["plan"], copy)
+        return self.store.hold(Planned, self.store, saved["request"], saved["plan"], copy, True)
 
     def copy_version(self) -> int:
         return 0 if self.shared else self.store.row_version()

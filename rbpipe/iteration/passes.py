@@ -249,14 +249,13 @@ class Pass:
                 return END
             entry = planned[0]
             self._submit(planned, patience.started - self._left_at > _WORTH_A_HANDOVER)
-            if not feed.gate.await_turn(entry.ticket, patience):
+            if feed.gate.limits and not feed.gate.await_turn(entry.ticket, patience):
                 return END
             try:
                 batch = self._fetch(entry, out)
                 while not feed.gate.hand_over(entry.ticket, self._past(entry)):
-                    if not feed.gate.await_turn(
-                        entry.ticket, patience
-                    ):  # another consumer was quicker
+                    # Another consumer was quicker.
+                    if not feed.gate.await_turn(entry.ticket, patience):
                         return END
                 return batch, entry.ticket
             except Overwritten:

@@ -16,9 +16,11 @@ class Planned:
     cannot, so after one that took its rows it is planned again.
     """
 
-    def __init__(self, store: Store, request: Request, plan: Plan, copy: Any = None) -> None:
+    def __init__(
+        self, store: Store, request: Request, plan: Plan, copy: Any = None, revived: bool = False
+    ) -> None:
         self._store, self._request, self._plan, self._copy = store, request, plan, copy
-        self.rows = len(plan.ids)
+        self.rows, self._planned_at = len(plan.ids), None if revived else store.row_version()
         self._safe_until = -1, -1  # no write needs a look before this many loads and rows written
         store.tickets.add(self)
 
@@ -45,7 +47,7 @@ class Planned:
             self._copy = draw.gather(plan).fetch()
 
     def _as_planned(self) -> tuple[Draw, Plan]:
-        planner = self._store.laid_out()
+        planner = self._store.planner or self._store.laid_out()
         # It may be from format 1, or from before a load or a fork that changed a view.
         if self._plan.paths != planner.draw.trails.paths and planner.draw.trails.is_needed:
             self._plan = planner.follow(self._plan, self._request)
@@ -55,14 +57,16 @@ class Planned:
         """Under the lock, what to gather now. None if it has a copy."""
         if self._copy is not None:
             return None
-        if not self._store.laid_out().table.timeline.holds_all(self._reads()):
-            self._plan = self._store.plan(self._request)
+        store = self._store
+        is_untouched = store.row_version() == self._planned_at
+        if not (is_untouched or store.laid_out().table.timeline.holds_all(self._reads())):
+            self._plan = store.plan(self._request)
         return self._as_planned()
 
     def _gather(self, pinned: bool) -> Gathered | None:
         found = self.to_gather()
         gathered = found and found[0].gather(found[1], pinned)
-        if gathered is not None:
+        if self._store.on_disk and gathered is not None:
             self._store.check_disk_copy()
         return gathered
 

@@ -13,6 +13,7 @@ import numpy as np
 from rbpipe.atomic import Change
 from rbpipe.native import (
     address_of,
+    compiled,
     derive,
     inlined,
     kernel,
@@ -324,6 +325,7 @@ class Tree:
         legal = directory.array("tree_legal", (slots,), np.bool_)
         self._state = (self._nodes, self._low, legal, self._levels, self._settings)
         self._rows = (timeline.edges, timeline.clock, timeline.length)
+        self._admitting: tuple[Any, ...] | None = None
         self._for_draws = (self._nodes, self._low, self._levels, *self._rows[1:])
         if fresh:
             self._low[:] = np.inf
@@ -357,7 +359,11 @@ class Tree:
             self.rebuild(change)
 
     def admit(self, change: Change, streams: np.ndarray) -> None:
-        change.run(_admit, *self._state, *self._rows, self._admitted, streams)
+        """``streams`` is always a plain array of int64."""
+        if self._admitting is None:
+            fixed = *self._state, *self._rows, self._admitted
+            self._admitting = compiled(_admit, (*fixed, streams)), *fixed
+        change.append((*self._admitting, streams))
 
     def rebuild(self, change: Change) -> None:
         change.run(_weigh_all, *self._state, *self._rows)

@@ -27,7 +27,7 @@ def row_ids(batch: Any, row_dims: Shape = ()) -> np.ndarray:
 
 
 def own_row_ids(batch: Any, row_dims: Shape) -> np.ndarray:
-    if isinstance(batch, Batch | dict) and batch.get(BUFFER_ID, None) is not None:
+    if isinstance(batch, Batch | dict) and BUFFER_ID in batch.keys():  # noqa: SIM118
         raise ValueError(
             "This batch has rows of several buffers, whose ids overlap. Give it to the Mixture."
         )

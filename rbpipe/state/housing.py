@@ -56,7 +56,7 @@ class Housing:
         self.planner: Planner | None = None
         self.hold: Callable[..., Any] = self._arena.lock.hold
         self._is_held_here, self._counters = self._arena.lock.is_held_here, self._arena.counters
-        # If the arena is not shared, this is the whole lock. The quickest calls take it directly.
+        # If the arena is not shared, this is the whole lock. `take` uses it directly.
         self._mutex = None if self.shared else self._arena.lock.mutex
         self.ledger = Ledger(self.setup.limiter, self._counters) if self.setup.limiter else None
         self._forget_threads()

@@ -13,7 +13,7 @@ from rbpipe.sampling.samplers import PrioritizedSampler, RandomSampler, Sampler,
 from rbpipe.sampling.taps import history
 from rbpipe.sampling.view import Tapped, View, signature
 from rbpipe.sampling.views import NStep
-from rbpipe.schema import Schema, declared_dtypes
+from rbpipe.schema import Schema, declared_dtypes, spellings
 from rbpipe.settings import Settable
 from rbpipe.state.limiter import RateLimiter, check_capacity
 from rbpipe.storage import kinds
@@ -51,6 +51,7 @@ class Setup:
         self.decodes, self.priority_key = text == "str", as_key(priority_key)
         self.slices = slicing(self.sampler)
         self.prioritized = self.sampler if isinstance(self.sampler, PrioritizedSampler) else None
+        self._priority_keys = spellings(self.priority_key) if self.prioritized else ()
         self.needs_episodes = bool(self.slices) or any(view.needs_episodes for view in given)
         self.note_views()
         self.check()
@@ -101,6 +102,13 @@ class Setup:
                 f"max_capacity={capacity} is less than max_size={storage.max_size}. Leave it out: "
                 "the sampler takes its size from the storage."
             )
+
+    def priority_field(self, schema: Schema) -> Key | None:
+        """The field that gives written rows their priorities."""
+        for key in self._priority_keys:
+            if key in schema.fields:
+                return key
+        return None
 
     def check_prioritized(self) -> None:
         if self.prioritized is None:

@@ -160,9 +160,9 @@ class Store(Housing):
 
     def append_record(self, table: Table, record: bytes, stream: int) -> int:
         """Add a row that ``table`` has packed, and return its slot."""
-        if self._mutex is None or self.ledger is not None or self._is_held_here():
-            return self._when_allowed(self._try_record, table, record, stream)
-        with self._mutex: return self._try_record(table, record, stream)  # type: ignore[return-value]  # fmt: skip  # noqa: E701
+        if self.ledger is None and not self._is_held_here():  # the usual case, in fewer calls
+            return self.hold(self._try_record, table, record, stream)
+        return self._when_allowed(self._try_record, table, record, stream)
 
     def _try_record(self, table: Table, record: bytes, stream: int) -> int | None:
         change, planner = Change(), self.planner

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from tensordict import is_tensor_collection
 
-from rbpipe.arguments import Key
 from rbpipe.batch import cuts_of
 from rbpipe.episodes import EpisodeRule
-from rbpipe.schema import Columns, Leaves, Schema, Shape, is_one_array, is_record, lookup
+from rbpipe.schema import Columns, Leaves, Schema, Shape, is_one_array, is_record
 from rbpipe.state.addressing import choose_streams, priorities_for, stream_axes
 from rbpipe.state.setup import Setup
 from rbpipe.storage.objects import OBJECTS, independent
@@ -55,7 +54,7 @@ def checked_write(
     if not len(streams):
         return (0,)
     priorities = None
-    if key := priority_field(setup, schema):
+    if key := setup.priority_field(schema):
         rows = (sources[:, None] + np.arange(steps)).ravel()
         priorities = priorities_for(columns[key][rows], (len(rows),), schema.nodes[()])
     if known is None and not time_dims and setup.needs_episodes:
@@ -63,11 +62,6 @@ def checked_write(
     shape = (len(streams),) * stream_dims + (steps,) * time_dims
     total = 1 if flat or total is None else total
     return Write(schema, total, columns, streams, sources, steps, priorities, cuts_of(data), shape)
-
-
-def priority_field(setup: Setup, schema: Schema) -> Key | None:
-    """The field that gives written rows their priorities."""
-    return lookup(setup.priority_key, schema.fields) if setup.prioritized else None
 
 
 def _columns(

@@ -9,6 +9,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable
+from operator import setitem
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -55,7 +56,7 @@ class _ProcessLock(Lock):
         return _ProcessLock.of, (FileHandle(self.file),)
 
     def hold(self, action: Callable[..., Result], *args: Any) -> Result:
-        return super().hold(self._hold_file, action, args)
+        with self.mutex: return self._hold_file(action, args)  # fmt: skip  # noqa: E701
 
     def _hold_file(self, action: Callable[..., Result], args: tuple[Any, ...]) -> Result:
         if self._entered:  # by a call that this one may have interrupted before it had the file
@@ -146,7 +147,7 @@ class SharedArena(Arena):
         return action(*args)
 
     def guard(self, change: Change) -> None:
-        change.put(self.counters, DIRTY, 1)
+        change.append((setitem, self.counters, DIRTY, 1))
         change.put_last(self.counters, DIRTY, 0)
 
     def _append(self, size: int) -> int:

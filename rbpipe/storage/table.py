@@ -10,6 +10,7 @@ import torch
 from rbpipe.arguments import Key, spell
 from rbpipe.atomic import Change, atomically
 from rbpipe.episodes import EpisodeRule
+from rbpipe.native import compiled
 from rbpipe.schema import Columns, Schema
 from rbpipe.storage import copying, gathering
 from rbpipe.storage.arena import Directory
@@ -106,6 +107,7 @@ class Table:
         rule = self.rule.for_kernels(schema, self._host_offsets)
         self._state = self._host, self.timeline.edges, clock, rule
         self._ring, self.is_frozen = (geometry.streams, geometry.length), "digest" in meta
+        self._append_record: Any = None
         self._scratch = np.empty(len(rule), np.int64)
 
     def _elsewhere(self) -> list[Key]:
@@ -136,11 +138,14 @@ class Table:
 
     def append_record(self, record: bytes, stream: int) -> tuple[tuple[Any, ...], int]:
         """The step that adds one packed row, and the slot that it will have."""
-        length, kernel = self._ring[1], copying.append_record
-        step = kernel, *self._state, self._scratch, record, stream, length
-        if not kernel.overloads:
-            Change().run(*step)
-        return step, stream * length + self._state[2].item(stream, HEAD) % length
+        arguments, length = (
+            (*self._state, self._scratch, record, stream, self._ring[1]),
+            self._ring[1],
+        )
+        if self._append_record is None:
+            self._append_record = compiled(copying.append_record, arguments)
+        slot = stream * length + self._state[2].item(stream, HEAD) % length
+        return (self._append_record, *arguments), slot
 
     def make_room(
         self,

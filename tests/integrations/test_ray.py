@@ -21,6 +21,7 @@ from lightning.pytorch import LightningModule, Trainer
 from scipy.stats import chisquare
 from torch.utils.data import DataLoader
 
+import rbpipe
 from rbpipe import (
     BufferFinished,
     CheckpointError,
@@ -470,6 +471,9 @@ def test_a_limiter_holds_all_clients_to_one_ratio_until_the_end():
         ({"storage": LazyTensorStorage(10, shared=True)}, "Leave out shared=True"),
         ({"storage": LazyTensorStorage(10, ndim=2)}, "must say streams="),
         ({"storage": LazyTensorStorage(1)}, "leaves a shard without a row"),
+        ({"views": rbpipe.Timestep()}, "only NStep, FrameStack and Select"),
+        ({"sampler": rbpipe.SliceSampler(slice_len=2, cross_episodes=True)}, "neither cross"),
+        ({"sampler": PrioritizedSliceSampler(slice_len=2, max_fraction=1)}, "nor max_fraction"),
         ({"text": "ids"}, "Use text='str'"),
         ({"recovery_seconds": 5}, "needs a recovery_dir"),
         ({"address": "ray://127.0.0.1:1"}, "not the 'host:port'"),
@@ -493,7 +497,10 @@ def test_what_cannot_work_is_refused(settings, message):
 def test_every_kind_of_slice_is_that_of_a_single_buffer(sampler):
     def slices_of(kind, *shards):
         storage = LazyMemmapStorage(300, ndim=2, streams=3, share_next=True)
-        views, found = FrameStack("observation", 2), {}
+        views, found = (
+            [FrameStack("observation", 2), rbpipe.Select(["x", "observation", "next"])],
+            {},
+        )
         settings = {"storage": storage, "sampler": sampler(), "views": views, "batch_size": 24}
         with kind(*shards, **settings) as buffer:
             fill_unequally(buffer)

@@ -114,6 +114,7 @@ CASES = [
     *(("objects", call) for call in ("extend", "empty")),
     *(("device", call) for call in ("extend", "update_rows")),
     *(("prefetched", call) for call in ("extend", "sample", "sample another size", "loads")),
+    *(("timed", call) for call in ("sample", "update_rows")),
     ("async", "sample"),
     ("epochs", "sample"),
     *(("limited", call) for call in ("add", "sample with a timeout")),

@@ -1,4 +1,4 @@
-"""The samplers of docs/extending.md, and what any sampler of a user's can rely on."""
+"""The examples of docs/extending.md, and what any sampler of a user's can rely on."""
 
 import itertools
 import multiprocessing
@@ -41,7 +41,7 @@ def seen_by(buffer_with, look):
 
 
 def test_each_example_has_at_most_twenty_lines_and_imports_only_public_names():
-    assert len(EXAMPLES) == 3
+    assert len(EXAMPLES) == 4
     for example in EXAMPLES:
         assert len(example.splitlines()) <= 20
         assert set(re.findall(r"rbpipe\.(\w+)", example)) <= set(rbpipe.__all__)
@@ -53,6 +53,18 @@ def test_recent_is_uniform_over_the_newest_rows_of_a_wrapped_ring():
     counts = buffer.sample(20_000)["x"].bincount()
     assert len(counts) == 37 and not counts[:27].any()
     assert chisquare(counts[27:]).pvalue > 0.001
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_previous_action_is_right_for_every_row_and_leaves_the_draw_uniform(workers):
+    rows = transitions(23).set("action", torch.arange(23) + 100)
+    views = [page.PreviousAction(), rbpipe.Window({"previous_action": [0, 1]})]
+    buffer = filled(rows, 11, views=views, batch_size=11_000, prefetch=1)
+    batch = next(iter(ReplayLoader(buffer, num_workers=workers)))
+    x, (previous, following) = batch["x"], batch["previous_action"].T
+    assert previous.equal(torch.where(x % 5 == 0, 0, x + 99))
+    assert following.equal(torch.where((x % 5 == 4) | (x == 22), previous, x + 100))
+    assert chisquare(x.bincount()[12:]).pvalue > 0.001
 
 
 def test_by_rank_follows_the_power_law_and_weighs_against_it():

@@ -10,10 +10,13 @@ from rbpipe import (
     Mixture,
     NStep,
     ReplayBuffer,
+    ReplayLoader,
     ReturnToGo,
+    SamplerWithoutReplacement,
     SliceSampler,
     Window,
 )
+from tests.ranks import on_two_ranks
 from tests.support import TorchStorage, everything, filled, plain, transitions
 
 DRAWS = 40_000
@@ -178,6 +181,22 @@ def test_goals_never_come_from_another_episode_or_an_earlier_step_beside_writes(
         for goal in (batch["goal"], batch[DESIRED].flatten().long() - 1):
             assert (goal >= batch["x"]).all() and (goal // 10).equal(batch["x"] // 10)
     assert list(map(plain, first)) == list(map(plain, batches(4)))
+
+
+def goal_distances(rank):
+    sampler = SamplerWithoutReplacement(shuffle=False)
+    buffer = filled(
+        transitions(64, episode=999),
+        views=Goal("x", "goal", discount=0.5),
+        sampler=sampler,
+        batch_size=16,
+    )
+    return next(iter(ReplayLoader(buffer)))["goal_steps"].tolist()
+
+
+def test_ranks_draw_different_goals_in_an_epoch():
+    first, second = on_two_ranks(goal_distances)
+    assert first != second
 
 
 def test_each_buffer_of_a_mixture_has_its_own_goals():
