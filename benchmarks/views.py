@@ -1,6 +1,7 @@
 """Action chunks against a bare gather, and hindsight goals against their peers."""
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,13 +11,13 @@ from stable_baselines3 import HerReplayBuffer
 from tensordict import TensorDict
 
 import rbpipe
-from benchmarks.measure import in_turns
+from benchmarks.measure import Job, in_turns
 from benchmarks.results import Result, figure, listed, overhead, speedups
 from benchmarks.workloads import BATCH, ROWS, full_rbpipe, transitions
 
 BARE, CHUNK, IMAGE, ANCHORS, DEMONSTRATED = "a bare gather", 100, (480, 640, 3), 8, 400
 SIZES = {"observation": 25, "achieved_goal": 3, "desired_goal": 3}
-SB3, ENVIRONMENTS = "Stable-Baselines3", 100
+SB3 = "Stable-Baselines3"
 
 
 def _chunks() -> Result:
@@ -51,22 +52,30 @@ def _reaching(count: int, episode: int) -> TensorDict:
 
 
 def _reward(achieved: torch.Tensor, desired: torch.Tensor) -> torch.Tensor:
-    return -((achieved - desired).norm(dim=-1) > 0.05).float()
+    return -((achieved - desired).norm(dim=-1, keepdim=True) > 0.05).float()
 
 
-def _ours(size: int, episode: int) -> Any:
+class _Jobs(NamedTuple):
+    sample: Job
+    add: Job
+
+
+def _ours(episode: int) -> _Jobs:
     view = rbpipe.Hindsight(_reward, achieved="achieved_goal", desired="desired_goal")
-    return full_rbpipe(_reaching(100_000, episode), size, views=view).sample
+    buffer = full_rbpipe(_reaching(100_000, episode), views=view)
+    rows = itertools.cycle(_reaching(100, 100).unbind(0))
+    return _Jobs(buffer.sample, lambda: buffer.add(next(rows)))
 
 
-def _torchrl(size: int) -> Any:
+def _torchrl() -> _Jobs:
     buffer = torchrl.HERReplayBuffer(
         lambda rows: _reward(rows["achieved_goal"], rows["desired_goal"]),
-        storage=torchrl.LazyTensorStorage(size),
+        storage=torchrl.LazyTensorStorage(ROWS),
         batch_size=BATCH,
     )
-    buffer.extend(_reaching(size, 100))
-    return buffer.sample
+    buffer.extend(_reaching(ROWS, 100))
+    rows = itertools.cycle(_reaching(100, 100).unbind(0))
+    return _Jobs(buffer.sample, lambda: buffer.add(next(rows)))
 
 
 class _Judge:
@@ -76,30 +85,33 @@ class _Judge:
         return [-(np.linalg.norm(achieved - desired, axis=-1) > 0.05).astype(np.float32)]
 
 
-def _stable_baselines(size: int) -> Any:
+def _stable_baselines() -> _Jobs:
     observed = spaces.Dict({name: spaces.Box(-9, 9, (n,)) for name, n in SIZES.items()})
-    buffer = HerReplayBuffer(size, observed, spaces.Box(-9, 9, (4,)), _Judge(), "cpu", ENVIRONMENTS)
-    rows, infos = _reaching(ENVIRONMENTS, 1), [{}] * ENVIRONMENTS
-    before, after = ({name: node[name].numpy() for name in SIZES} for node in (rows, rows["next"]))
-    for step in range(1, size // ENVIRONMENTS + 1):
-        done = np.full(ENVIRONMENTS, step % 100 == 0)
-        buffer.add(before, after, rows["action"].numpy(), np.zeros(ENVIRONMENTS), done, infos)
-    return lambda: buffer.sample(BATCH)
+    buffer = HerReplayBuffer(ROWS, observed, spaces.Box(-9, 9, (4,)), _Judge(), "cpu")
+    row, steps = _reaching(1, 1), itertools.count(1)
+    before, after = ({name: node[name].numpy() for name in SIZES} for node in (row, row["next"]))
+    action, reward = row["action"].numpy(), np.zeros(1)
+
+    def add() -> None:
+        buffer.add(before, after, action, reward, np.array([next(steps) % 100 == 0]), [{}])
+
+    for _ in range(ROWS):
+        add()
+    return _Jobs(lambda: buffer.sample(BATCH), add)
 
 
 def _hindsight() -> list[Result]:
     short, long = "100-step episodes", "10,000-step episodes"
-    jobs = {"rbpipe": _ours(ROWS, 100), SB3: _stable_baselines(ROWS), "TorchRL": _torchrl(ROWS)}
-    times = in_turns(jobs | {long: _ours(ROWS, 10_000)})
-    by_length = {short: times["rbpipe"], long: times[long]}
-    few = 100_000
-    small = in_turns(
-        {"rbpipe": _ours(few, 100), SB3: _stable_baselines(few), "TorchRL": _torchrl(few)}
+    each = {"rbpipe": _ours(100), SB3: _stable_baselines(), "TorchRL": _torchrl()}
+    times = in_turns({name: job.sample for name, job in (each | {long: _ours(10_000)}).items()})
+    online = in_turns(
+        {name: lambda job=job: (job.add(), job.sample()) for name, job in each.items()}
     )
+    targets, by_length = {SB3: 10, "TorchRL": 10}, {short: times["rbpipe"], long: times[long]}
     return [
-        *speedups("Hindsight", times, {SB3: 10, "TorchRL": 10}),
+        *speedups("Add plus a Hindsight batch", online, targets),
+        *speedups("A Hindsight batch from fixed rows", times, targets),
         overhead(f"Hindsight with {long}", by_length, short, 1.5, long),
-        figure("Hindsight at 100k rows", listed(small)),
     ]
 
 

@@ -51,7 +51,10 @@ class Planned:
         # It may be from format 1, or from before a load or a fork that changed a view.
         if self._plan.paths != planner.draw.trails.paths and planner.draw.trails.is_needed:
             self._plan = planner.follow(self._plan, self._request)
-        return planner.draw, self._plan
+        if not self._plan.derived:
+            return planner.draw, self._plan
+        derived = [values.copy() for values in self._plan.derived]  # it may be fetched again
+        return planner.draw, self._plan._replace(derived=derived)
 
     def to_gather(self) -> tuple[Draw, Plan] | None:
         """Under the lock, what to gather now. None if it has a copy."""

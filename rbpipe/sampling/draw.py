@@ -21,7 +21,7 @@ from rbpipe.sampling.taps import Tap, history
 from rbpipe.sampling.trails import Trails, has_zeros
 from rbpipe.sampling.view import Tapped, View, finishes
 from rbpipe.schema import Shape
-from rbpipe.storage.gathering import BYTES_PER_THREAD, NO_TRAIL, Move
+from rbpipe.storage.gathering import BYTES_PER_THREAD, KEEP_IT, NEVER, NO_TRAIL, ZERO_IT, Move
 from rbpipe.storage.pool import leaf_allocator
 from rbpipe.storage.table import Table
 
@@ -106,11 +106,12 @@ class Draw:
     def _moves_of(self, leaf: int, tap: Tap) -> list[Move]:
         assert tap.like is not None
         size, moves = tap.like.nbytes, []
-        for number, frame in enumerate(tap.frames):
-            assert isinstance(frame.source, tuple)
-            place = self._table.place_of(frame.source)
-            origin = self.trails.lines[frame.path], *place, has_zeros(frame)
-            moves.append(Move(*origin, size, leaf, number * size, len(tap.frames) * size))
+        for number, own in enumerate(tap.frames):
+            for frame in filter(None, (own.otherwise, own)):
+                assert isinstance(frame.source, tuple)
+                no_row = KEEP_IT if frame.otherwise else ZERO_IT if has_zeros(frame) else NEVER
+                origin = self.trails.lines[frame.path], *self._table.place_of(frame.source), no_row
+                moves.append(Move(*origin, size, leaf, number * size, len(tap.frames) * size))
         return moves
 
     def is_like(self, other: "Draw") -> bool:
@@ -198,8 +199,7 @@ class Draw:
         """The taps' values, then the bookkeeping, and then the marks that slices add."""
         upload, outputs = self._upload, self._outputs
         if not outputs.are_the_leaves:
-            for values in plan.derived or ():
-                own = values.copy()  # a ticket may be fetched again
+            for own in plan.derived or ():
                 fields.append(upload(own if len(lead) == 1 else own.reshape(lead + own.shape[1:])))
             fields = outputs.fields(fields, lead)
         if plan.weights is not None or plan.buffers is not None or self._padded:

@@ -70,7 +70,9 @@ class Plan(NamedTuple):
     trail: np.ndarray | None = None  # where views read; see `windows.follow`
     paths: tuple[int, ...] | None = None  # what the trail was made for; see `Trails.paths`
     picked: np.ndarray | None = None  # the rows that views have picked, with the batch's own
-    derived: list[np.ndarray] | None = None  # the values of the taps that read no stored field
+    derived: list[np.ndarray] | None = (
+        None  # the values of unstored taps, which the batch takes over
+    )
     reach: np.ndarray | None = None  # in place of a trail: how many steps ahead each row had
     buffers: np.ndarray | None = None  # in a mixture, which buffer each row is from
 

@@ -17,14 +17,18 @@ from rbpipe.values import NUMPY_DTYPES, integers
 STATE = "state/"  # begins the names of a sampler's own arrays
 
 
+def not_held(row: int, given_by: str) -> IndexError:
+    return IndexError(
+        f"{given_by} gave the row id {row}, which is not held. Ids are not slots or ranks: take "
+        "them from rows.ids() or a batch's row_id."
+    )
+
+
 def held_ids(timeline: Timeline, ids: Any, given_by: str, oldest: int = TAIL) -> np.ndarray:
     """The ids as a new flat array, or an error that names who gave one that is not held."""
     ids = integers(ids, f"The row ids from {given_by}").flatten()
     if len(ids) and not timeline.holds_all(ids, oldest):
-        raise IndexError(
-            f"{given_by} gave the row id {ids[~timeline.holds(ids, oldest)][0]}, which is not "
-            "held. Ids are not slots or ranks: take them from rows.ids() or a batch's row_id."
-        )
+        raise not_held(ids[~timeline.holds(ids, oldest)][0], given_by)
     return ids
 
 

@@ -51,6 +51,7 @@ class Frame(NamedTuple):
     source: Key | Computed | OverEpisodes | Reach
     path: Path = ()
     fixed: bool = False
+    otherwise: "Frame | None" = None  # read in place of zeros
 
 
 def _shift(steps: Any, zero: bool = False) -> Shift:
@@ -61,6 +62,10 @@ def _shift(steps: Any, zero: bool = False) -> Shift:
 
 def _zeroed(values: torch.Tensor, is_pad: torch.Tensor) -> torch.Tensor:
     return values.masked_fill(is_pad.view(-1, *[1] * (values.ndim - 1)), 0)
+
+
+def _kept(values: torch.Tensor, is_row: torch.Tensor) -> torch.Tensor:
+    return _zeroed(values, ~is_row)
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,9 @@ class Tap:
         """Whether it is a field just as it was written."""
         if len(self.frames) != 1 or self.axes:
             return False
-        return isinstance(self.frames[0].source, tuple) and self.frames[0][1:] == ((), False)
+        return isinstance(self.frames[0].source, tuple) and self.frames[0] == Frame(
+            self.frames[0].source
+        )
 
     def shifted(self, steps: int, pad: Literal["edge", "zero"] = "edge") -> "Tap":
         """What the row that many steps later would show; earlier, if negative.
@@ -103,16 +110,28 @@ class Tap:
         shift = _shift(steps, pad == "zero")
         if shift.zero:
             _refuse_strings(self, "have no zero to pad with")
-            if self.function is not None or any(frame.fixed for frame in self.frames):
+            if self.function is not None or any(f.fixed or f.otherwise for f in self.frames):
                 return Tap.combine(_zeroed, self.shifted(steps), Tap.is_pad(steps), like=self)
         return _via(self, shift) if steps else self
 
     def at(self, pick: RowFunction, name: str | None = None) -> "Tap":
         """What the rows would show whose ids ``pick(rows, ids, rng)`` returns.
 
-        If it returns a dict, ``name`` says which entry has them.
+        If it returns a dict, ``name`` says which entry has them. The id -1 reads zeros.
         """
-        return _via(self, Computed(pick, name))
+        hop = Computed(pick, name)
+        if self.function is not None or any(frame.otherwise for frame in self.frames):
+            return Tap.combine(_kept, _via(self, hop), _via(_TRUE, hop), like=self)
+        return _via(self, hop)
+
+    def or_else(self, other: "Tap") -> "Tap":
+        """``other``'s value where this tap would read zeros. Both must read stored fields."""
+        frames = *self.frames, *other.frames
+        is_simple = all(isinstance(f.source, tuple) and not f.otherwise for f in frames)
+        if _kind(self) != _kind(other) or self.inputs or not is_simple:
+            raise ValueError("or_else needs two taps of stored fields, of one type and shape.")
+        pairs = zip(self.frames, other.frames, strict=True)
+        return replace(self, frames=tuple(own._replace(otherwise=its) for own, its in pairs))
 
     def fixed(self) -> "Tap":
         """The same values, which stay those of the batch's row when a later view shifts them."""
@@ -183,25 +202,42 @@ def _refuse_strings(tap: Tap, reason: str) -> None:
         raise ValueError(f"{spell(tap.like.key)} holds strings, which {reason}.")
 
 
+def picks_on(path: Path) -> int:
+    return sum(isinstance(hop, Computed) for hop in path)
+
+
 def _kind(tap: Tap) -> Any:
-    source = tap.function or tap.frames[0].source
     like = tap.like and (tap.like.dtype, tap.like.shape, tap.like.text)
-    return tap.axes, like, len(tap.inputs), None if isinstance(source, tuple) else source
+    if tap.function is not None:
+        return tap.axes, like, tap.function, len(tap.inputs)
+    source, path, *_ = tap.frames[0]
+    return tap.axes, like, None if isinstance(source, tuple) else (source, picks_on(path))
 
 
 def _mapped(tap: Tap, change: Callable[[Frame], Frame]) -> Tap:
+    def whole(frame: Frame) -> Frame:
+        changed = change(frame)
+        return changed._replace(otherwise=change(frame.otherwise)) if frame.otherwise else changed
+
     inputs = tuple(_mapped(each, change) for each in tap.inputs)
-    return Tap(tuple(map(change, tap.frames)), tap.like, tap.axes, tap.function, inputs)
+    return Tap(tuple(map(whole, tap.frames)), tap.like, tap.axes, tap.function, inputs)
 
 
 def _via(tap: Tap, hop: Shift | Computed) -> Tap:
     return _mapped(tap, lambda own: own if own.fixed else Frame(own.source, (hop, *own.path)))
 
 
+def every_frame(tap: Tap) -> list[Frame]:
+    own = [each for frame in tap.frames for each in (frame, frame.otherwise) if each]
+    return own + [frame for each in tap.inputs for frame in every_frame(each)]
+
+
 def history(tap: Tap) -> int:
     """How many rows before a batch's own it can read."""
-    backwards = [
+    return max(
         -sum(min(hop.steps, 0) for hop in frame.path if isinstance(hop, Shift))
-        for frame in tap.frames
-    ]
-    return max(*backwards, *map(history, tap.inputs), 0)
+        for frame in every_frame(tap)
+    )
+
+
+_TRUE = Tap.reach(0, np.ones(1, bool))

@@ -8,22 +8,40 @@ import numpy as np
 
 from rbpipe.sampling import windows
 from rbpipe.sampling.plans import Plan
-from rbpipe.sampling.rows import Rows, held_ids
+from rbpipe.sampling.rows import Rows, not_held
 from rbpipe.sampling.summaries import Summary
-from rbpipe.sampling.taps import Computed, Frame, OverEpisodes, Path, Reach, Shift, Tap
+from rbpipe.sampling.taps import (
+    Computed,
+    Frame,
+    OverEpisodes,
+    Path,
+    Reach,
+    Shift,
+    Tap,
+    every_frame,
+    picks_on,
+)
+from rbpipe.sampling.windows import CELLS, DISTANCES, IDS
 from rbpipe.storage.table import Table
-from rbpipe.timeline import FLOOR
 
 _NO_LIMIT = np.zeros(0, np.int64)
-_NO_RESULTS: dict[Any, Any] = {}
 
 
-class Leg(NamedTuple):
-    """The lines that set out from the batch's rows, or from those that one function picks."""
+class _Leg(NamedTuple):
+    """The lines that set out from the rows that one function picks."""
 
-    path: Path
+    name: str | None  # of the ids in the function's result
+    column: int  # which of the function's lines they are picked for
     first: int
     stop: int
+
+
+class _Call(NamedTuple):
+    """A function is called once for all its lines that lie behind the same number of picks."""
+
+    function: Any  # or the `OverEpisodes` that it stands for
+    lines: list[int]
+    legs: list[_Leg]
 
 
 def name_of(function: Any) -> str:
@@ -32,11 +50,7 @@ def name_of(function: Any) -> str:
 
 
 def has_zeros(frame: Frame) -> bool:
-    return any(isinstance(hop, Shift) and hop.zero for hop in frame.path)
-
-
-def _picks(path: Path) -> int:
-    return sum(isinstance(hop, Computed) for hop in path)
+    return any(isinstance(hop, Computed) or hop.zero for hop in frame.path)
 
 
 class Trails:
@@ -48,21 +62,29 @@ class Trails:
     def __init__(self, table: Table, stored: Sequence[Tap], derived: Sequence[Tap]) -> None:
         """The values of the ``derived`` taps are not stored, and are worked out here."""
         self._timeline = table.timeline
-        frames = [frame for tap in (*stored, *derived) for frame in tap.frames]
+        frames = [frame for tap in (*stored, *derived) for frame in every_frame(tap)]
         paths = dict.fromkeys(f.path[:end] for f in frames for end in range(1, len(f.path) + 1))
         self._onward: dict[Path, list[Any]] = defaultdict(list)
         for path in paths:
             self._onward[path[:-1]].append(path[-1])
         self.lines: dict[Path, int] = {}
         self._hops: list[tuple[int, int, bool]] = []
-        self._legs: list[Leg] = []
         self._starts: list[Path] = [()]
+        spans = {}
         for path in self._starts:  # grows meanwhile
-            first = self._add(path, (0, 0, False))
-            self._legs.append(Leg(path, first, len(self._hops)))
-        self._hop_table = np.array(self._hops, np.int64)
-        self._derived = [_Derived(tap, self.lines) for tap in derived]
-        self._plan_calls(table, frames)
+            parent = self.lines.get(path[:-1], 0)
+            spans[path] = self._add(path, (parent, 0, False)), len(self._hops)
+        self._hop_table, self._first_stop = np.array(self._hops, np.int64), spans[()][1]
+        self._firsts = [first for first, _ in spans.values()]
+        self._calls: list[_Call] = []
+        self._columns: dict[tuple[Any, int], tuple[int, int]] = {}  # by function and line
+        self._plan_calls(frames, spans)
+        self._derived = [_Derived(tap, self.lines, self._columns) for tap in derived]
+        over_episodes = {
+            call.function for call in self._calls if type(call.function) is OverEpisodes
+        }
+        self._summaries = {source: Summary(table, source) for source in over_episodes}
+        self.is_random = any(call.function not in over_episodes for call in self._calls)
         self.is_needed = len(self._hops) > 1 or bool(derived)
         # A trail is good only for the same paths through a table of the same size.
         self.paths = (table.timeline.cells, len(derived), *self._hop_table.ravel().tolist())
@@ -80,111 +102,103 @@ class Trails:
             latest[direction] = added, shift.steps
         return line
 
-    def _plan_calls(self, table: Table, frames: list[Frame]) -> None:
-        """A function is called once for all its lines that lie behind the same number of picks."""
-        wanted: list[Any] = [(leg.path[-1], leg.path[:-1]) for leg in self._legs[1:]]
-        wanted += [f[:2] for f in frames if isinstance(f.source, Computed | OverEpisodes)]
-        self._summaries = {
-            source: Summary(table, source) for source, _ in wanted if type(source) is OverEpisodes
-        }
-        calls: dict[int, dict[Any, set[int]]] = defaultdict(lambda: defaultdict(set))
-        for source, path in wanted:
-            calls[_picks(path)][_caller(source)].add(self.lines[path])
-        self._calls = {
-            picks: [(caller, sorted(lines)) for caller, lines in own.items()]
-            for picks, own in calls.items()
-        }
-        self.is_random = any(type(source) is Computed for source, _ in wanted)
+    def _plan_calls(self, frames: list[Frame], spans: dict[Path, tuple[int, int]]) -> None:
+        picks: list[Any] = [(path[-1], path[:-1]) for path in spans if path]
+        wanted = picks + [f[:2] for f in frames if isinstance(f.source, Computed | OverEpisodes)]
+        numbers: dict[tuple[Any, int], int] = {}
+        for source, path in sorted(wanted, key=lambda each: picks_on(each[1])):
+            function, line = _function(source), self.lines[path]
+            number = numbers.setdefault((function, picks_on(path)), len(numbers))
+            if number == len(self._calls):
+                self._calls.append(_Call(function, [], []))
+            if (function, line) not in self._columns:
+                self._columns[function, line] = number, len(self._calls[number].lines)
+                self._calls[number].lines.append(line)
+        for pick, path in picks:
+            number, column = self._columns[pick.function, self.lines[path]]
+            self._calls[number].legs.append(_Leg(pick.name, column, *spans[*path, pick]))
 
     def follow(self, plan: Plan, rows: Rows, rng: Any) -> Plan:
         """The plan with its trail and derived values, which later writes cannot change."""
-        timeline, ids, hops = self._timeline, plan.ids, self._hop_table
-        cells = np.empty((len(hops), len(ids)), np.int64)
-        distances, results, picked = np.empty_like(cells), _NO_RESULTS, None
+        timeline, ids, picked = self._timeline, plan.ids, None
+        trail = np.empty((3, len(self._hops), len(ids)), np.int64)
+        fixed = timeline.edges, timeline.clock, self._hop_table, trail
         reach = _NO_LIMIT if plan.reach is None else plan.reach
-        stop = self._legs[0].stop
-        windows.follow(timeline.edges, timeline.clock, ids, reach, hops, 0, stop, cells, distances)
-        if self._calls:
-            results, picked = self._call_functions(ids, cells, distances, rows, rng)
-        derived = [each.values(cells, distances, results) for each in self._derived]
-        return Plan(ids, plan.steps, plan.weights, cells, self.paths, picked, derived)
+        windows.follow(*fixed, ids, reach, 0, self._first_stop)
+        results = [self._call(call, fixed, rows, rng) for call in self._calls]
+        if len(self._firsts) > 1:
+            picked = trail[IDS].take(self._firsts, 0).ravel()
+            if timeline.history:  # such a row lasts as long as the one that it was reached from
+                picked = picked[timeline.holds(picked)]
+        derived = [each.values(trail, results) for each in self._derived]
+        return Plan(ids, plan.steps, plan.weights, trail[CELLS], self.paths, picked, derived)
 
-    def _call_functions(
-        self, ids: np.ndarray, cells: np.ndarray, distances: np.ndarray, rows: Rows, rng: Any
-    ) -> tuple[dict[Any, Any], np.ndarray | None]:
-        """Follow the other legs. Returns the results by caller and line, and the rows picked."""
-        timeline, results, starts = self._timeline, dict[Any, Any](), [ids]
-        places = ids + distances * timeline.streams  # as yet, right for the first leg alone
-        for picks in range(max(self._calls) + 1):
-            for caller, lines in self._calls.get(picks, ()):
-                at = places[lines].ravel()
-                summary = self._summaries.get(caller)
-                found = caller(rows, at, rng) if summary is None else summary.of(at, rows)
-                for name, values in found.items() if isinstance(found, dict) else [(None, found)]:
-                    by_line = _by_line(values, len(lines), len(ids), caller)
-                    results.update(zip([(caller, name, n) for n in lines], by_line, strict=True))
-            for path, first, stop in self._legs[1:]:
-                if _picks(path) == picks + 1:
-                    pick: Any = path[-1]
-                    given = _result(results, pick, self.lines[path[:-1]])
-                    starts.append(own := held_ids(timeline, given, name_of(pick.function), FLOOR))
-                    fixed = timeline.edges, timeline.clock, own, _NO_LIMIT, self._hop_table
-                    windows.follow(*fixed, first, stop, cells, distances)
-                    places[first:stop] = own + distances[first:stop] * timeline.streams
-        if len(starts) == 1:
-            return results, None
-        picked = np.concatenate(starts)
-        # A row of the history lasts as long as the batch's row that it was reached from.
-        return results, picked[timeline.holds(picked)] if timeline.history else picked
+    def _call(self, call: _Call, fixed: Any, rows: Rows, rng: Any) -> dict[Any, np.ndarray]:
+        """The function's arrays by name, as ``[rows, lines, ...]``. Then its picks are followed."""
+        (function, lines, legs), trail = call, fixed[-1]
+        ids = trail[IDS].take(lines, 0).T.ravel()
+        summary = self._summaries.get(function)
+        found = function(rows, ids, rng) if summary is None else summary.of(ids, rows)
+        results = {}
+        for name, given in found.items() if isinstance(found, dict) else [(None, found)]:
+            values = np.array(given)
+            if values.shape[:1] != ids.shape or values.dtype.kind not in "biufc":
+                raise ValueError(
+                    f"{name_of(function)} returned {values.dtype}{list(values.shape)} for "
+                    f"{len(ids)} rows. It must give numbers, one value for each."
+                )
+            results[name] = values.reshape(trail.shape[2], len(lines), *values.shape[1:])
+        for name, column, first, stop in legs:
+            picks = _named(results, name, function)
+            if picks.ndim != 2 or picks.dtype.kind not in "iu":
+                raise TypeError(f"{name_of(function)} must return one row id for each row.")
+            picks = picks[:, column].astype(np.int64)
+            if (stray := windows.follow(*fixed, picks, _NO_LIMIT, first, stop)) >= 0:
+                raise not_held(picks[stray], name_of(function))
+        return results
 
 
-def _caller(source: Any) -> Any:
+def _function(source: Any) -> Any:
     return source.function if type(source) is Computed else source
 
 
-def _by_line(values: Any, lines: int, count: int, function: Any) -> np.ndarray:
-    values = np.array(values)
-    if values.shape[:1] != (lines * count,) or values.dtype.kind not in "biufc":
-        raise ValueError(
-            f"{name_of(function)} returned {values.dtype}{list(values.shape)} for {lines * count} "
-            "rows. It must give numbers, one value for each."
-        )
-    return values.reshape(lines, count, *values.shape[1:])
-
-
-def _result(results: dict[Any, Any], source: Any, line: int) -> np.ndarray:
-    name = getattr(source, "name", None)
-    if (_caller(source), name, line) not in results:
+def _named(results: dict[Any, np.ndarray], name: str | None, function: Any) -> np.ndarray:
+    if name not in results:
         wanted = "an array, since its tap names no entry" if name is None else f"an entry {name!r}"
-        raise ValueError(f"{name_of(source.function)} must return {wanted}.")
-    return results[_caller(source), name, line]
+        raise ValueError(f"{name_of(function)} must return {wanted}.")
+    return results[name]
 
 
 class _Derived:
     """A tap whose values come from the trail or from a function."""
 
-    def __init__(self, tap: Tap, lines: dict[Path, int]) -> None:
-        self._source, self._axes = tap.frames[0].source, tap.axes
-        self._lines = [lines[frame.path] for frame in tap.frames]
-        self._has_zeros = any(map(has_zeros, tap.frames))
+    def __init__(self, tap: Tap, lines: dict[Path, int], columns: dict[Any, Any]) -> None:
+        self._source: Any = tap.frames[0].source
+        self._axes, self._has_zeros = tap.axes, any(map(has_zeros, tap.frames))
+        self._lines = np.array([lines[frame.path] for frame in tap.frames])
         if isinstance(self._source, Reach):
             hops: list[Any] = [frame.path[-1] for frame in tap.frames]
-            self._steps = np.array([hop.steps for hop in hops])[:, None]
-            parents = [lines[frame.path[:-1]] for frame in tap.frames]
-            self._parents = parents if any(parents) else None
-            self._is_simple = not (tap.axes or self._parents or hops[0].steps < 0)
-
-    def values(self, cells: np.ndarray, distances: np.ndarray, results: Any) -> np.ndarray:
-        """``[rows, *axes, ...]``."""
-        source, lines = self._source, self._lines
-        if not isinstance(source, Reach):
-            each = [_result(results, source, line) for line in lines]
-            values = np.stack(each) if self._axes or self._has_zeros else each[0][None]
-        elif self._is_simple and source.values is not None:
-            return source.values.take(distances[lines[0]], 0)
+            self._steps = np.array([hop.steps for hop in hops])
+            self._parents = np.array([lines[frame.path[:-1]] for frame in tap.frames])
+            is_direct = not (tap.axes or self._parents.any() or hops[0].steps < 0)
+            self._direct = (
+                int(self._lines[0]) if is_direct and self._source.values is not None else None
+            )
         else:
-            gone = distances[lines] - (distances[self._parents] if self._parents else 0)
+            places = [columns[_function(self._source), line] for line in self._lines.tolist()]
+            self._call, self._columns = places[0][0], np.array([column for _, column in places])
+
+    def values(self, trail: np.ndarray, results: list[Any]) -> np.ndarray:
+        """``[rows, *axes, ...]``."""
+        source = self._source
+        if not isinstance(source, Reach):
+            named = _named(results[self._call], getattr(source, "name", None), source.function)
+            values = named.take(self._columns, 1)
+        elif self._direct is not None:
+            return source.values.take(trail[DISTANCES, self._direct], 0)  # type: ignore[union-attr]
+        else:
+            gone = (trail[DISTANCES, self._lines] - trail[DISTANCES, self._parents]).T.copy()
             values = gone != self._steps if source.values is None else source.values[abs(gone)]
         if self._has_zeros:
-            values[cells[lines] < 0] = 0
-        return values.swapaxes(0, 1).reshape(cells.shape[1], *self._axes, *values.shape[2:])
+            values[trail[CELLS, self._lines].T < 0] = 0
+        return values.reshape(len(values), *self._axes, *values.shape[2:])

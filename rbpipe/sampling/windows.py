@@ -8,6 +8,9 @@ from rbpipe.timeline import FLOOR, HEAD, Timeline, ring_places
 # Columns of `follow`'s hops: which line of cells a hop starts from, how many steps it goes, and
 # whether a hop that falls short reads zeros.
 PARENT, STEPS, ZERO = range(3)
+# What `follow` finds for each line and row.
+CELLS, DISTANCES, IDS = range(3)
+NO_ROW = -1
 
 
 @inlined
@@ -68,24 +71,32 @@ def slices(
 def follow(
     edges: np.ndarray,
     clock: np.ndarray,
+    hops: np.ndarray,
+    trail: np.ndarray,
     ids: np.ndarray,
     reach: np.ndarray,
-    hops: np.ndarray,
     first: int,
     stop: int,
-    cells: np.ndarray,
-    distances: np.ndarray,
-) -> None:
+) -> int:
     """Fill line ``first`` of the trail from ``ids``, and the lines up to ``stop`` by their hops.
 
-    ``cells`` gets ``~cell`` for zeros, and ``distances`` the steps from ``ids``. If ``reach``
-    is not empty, each row sees only that many steps ahead, itself included.
+    A negative cell stands for zeros, and distances are the steps from ``ids``. If ``reach`` is not
+    empty, each row sees only that many steps ahead, itself included. Returns the place of an id
+    that is not kept, or -1.
     """
-    size = len(edges) // len(clock)
-    ring_places(ids, len(clock), size, cells[first])
+    cells, distances, starts = trail[CELLS], trail[DISTANCES], trail[IDS, first]
+    streams, size = len(clock), len(edges) // len(clock)
+    for i, row in enumerate(ids):
+        starts[i] = trail[IDS, 0, i] if first and row == NO_ROW else row
+        position, stream = divmod(starts[i], streams) if streams > 1 else (starts[i], 0)
+        if first and not clock[stream, FLOOR] <= position < clock[stream, HEAD]:
+            return i
+    ring_places(starts, streams, size, cells[first])
     distances[first] = 0
-    for cell in cells[first]:
-        prefetch(address_of(edges) + cell)
+    for i in range(len(ids)):
+        prefetch(address_of(edges) + cells[first, i])
+        if first and (ids[i] == NO_ROW or cells[hops[first, PARENT], i] < 0):
+            cells[first, i] = NO_ROW
     base, head, floor = -size, 0, 0
     for line in range(first + 1, stop):
         parent, steps = hops[line, PARENT], hops[line, STEPS]
@@ -104,3 +115,5 @@ def follow(
                 cell, moved = cell - 1 if cell > base else base + size - 1, moved - 1
             cells[line, i] = ~cell if hops[line, ZERO] and cell >= 0 and moved != steps else cell
             distances[line, i] = went + moved
+            trail[IDS, line, i] = starts[i] + (went + moved) * streams
+    return -1

@@ -34,6 +34,24 @@ def _catch_up(
     known[stream, _SEEN] = clock[stream, HEAD]
 
 
+@inlined
+def _starts_up_to(
+    starts: np.ndarray, known: np.ndarray, stream: int, position: int, share: float
+) -> int:
+    """How many lie at or before the position. The search widens from that ``share`` of them."""
+    count, step = known[stream, _COUNT], 1
+    low = high = int(share * count)
+    while low > 0 and _start(starts, known, stream, low - 1) > position:
+        low, high, step = max(low - step, 0), low - 1, 2 * step
+    while high < count and _start(starts, known, stream, high) <= position:
+        low, high, step = high + 1, min(high + step, count), 2 * step
+    while low < high:
+        middle = (low + high) >> 1
+        is_before = _start(starts, known, stream, middle) <= position
+        low, high = (middle + 1, high) if is_before else (low, middle)
+    return low
+
+
 @kernel
 def _bounds(
     clock: np.ndarray,
@@ -44,21 +62,20 @@ def _bounds(
     oldest: int,
     bounds: np.ndarray,
 ) -> None:
-    streams = len(clock)
+    streams, latest, first, after = len(clock), -1, 0, 0
     for i, row in enumerate(ids):
         position, stream = divmod(row, streams) if streams > 1 else (row, 0)
-        if known[stream, _SEEN] != clock[stream, HEAD]:
-            _catch_up(clock, edges, starts, known, stream)
-        before, left = 0, known[stream, _COUNT]  # how many starts lie at or before the row
-        while left:
-            half = left >> 1
-            is_before = _start(starts, known, stream, before + half) <= position
-            before += (left - half) * is_before
-            left = half
-        first = _start(starts, known, stream, before - 1) if before else clock[stream, ORIGIN]
-        after = clock[stream, HEAD]
-        if before < known[stream, _COUNT]:
-            after = _start(starts, known, stream, before)
+        if stream != latest or not first <= position < after:
+            floor, head, latest = clock[stream, FLOOR], clock[stream, HEAD], stream
+            if known[stream, _SEEN] != head:
+                _catch_up(clock, edges, starts, known, stream)
+            before = _starts_up_to(
+                starts, known, stream, position, (position - floor) / (head - floor)
+            )
+            first = _start(starts, known, stream, before - 1) if before else clock[stream, ORIGIN]
+            after = (
+                _start(starts, known, stream, before) if before < known[stream, _COUNT] else head
+            )
         bounds[0, i] = max(first, min(clock[stream, oldest], position)) * streams + stream
         bounds[1, i] = (after - 1) * streams + stream
 

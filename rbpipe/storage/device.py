@@ -9,7 +9,7 @@ from rbpipe.arguments import Key, spell_bytes
 from rbpipe.atomic import Change
 from rbpipe.schema import Columns
 from rbpipe.storage.arena import Directory
-from rbpipe.storage.gathering import Move
+from rbpipe.storage.gathering import KEEP_IT, Move
 from rbpipe.storage.table import Placement, Table
 from rbpipe.timeline import Runs, ranges
 from rbpipe.values import as_bytes
@@ -113,9 +113,11 @@ class DeviceTable(Table):
             rows = leaves[move.target].view(-1).view(torch.uint8)
             rows = rows.view(leaves[-1].numel(), move.target_step)
             target = rows[own, move.target_at : move.target_at + move.size]
-            if move.size == move.target_step:
+            no_row = self.upload(cells[move.line, :, None] < 0) if move.no_row else None
+            if no_row is not None:
+                values = source.index_select(0, where[move.line])
+                target[:] = torch.where(no_row, target if move.no_row == KEEP_IT else 0, values)
+            elif move.size == move.target_step:
                 torch.index_select(source, 0, where[move.line], out=target)
             else:
                 target[:] = source.index_select(0, where[move.line])
-            if move.zeros:
-                target.masked_fill_(self.upload(cells[move.line, :, None] < 0), 0)

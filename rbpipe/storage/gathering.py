@@ -19,20 +19,23 @@ _PREFETCH_BYTES = 512
 _CACHE_LINE = 64
 
 
+NEVER, ZERO_IT, KEEP_IT = range(3)
+
+
 class Move(NamedTuple):
     """One copy that a gather makes for each row."""
 
     line: int  # of the trail, which says what cell to copy from
     record_at: int  # where the bytes are in a record
     spill_at: int  # for a twin, where they are in a spill entry, if not in the next record; else -1
-    zeros: bool  # whether the line can say to read zeros
+    no_row: int  # what to do where the line has no cell: NEVER, ZERO_IT or KEEP_IT
     size: int
     target: int  # which leaf they go to
     target_at: int  # where in its row
     target_step: int  # the size of its row
 
 
-LINE, RECORD_AT, SPILL_AT, ZEROS, SIZE, TARGET, TARGET_AT, TARGET_STEP = range(len(Move._fields))
+LINE, RECORD_AT, SPILL_AT, NO_ROW, SIZE, TARGET, TARGET_AT, TARGET_STEP = range(len(Move._fields))
 
 
 @inlined
@@ -105,10 +108,13 @@ def gather(
                     sources[i] = (cell + 1 - cells * is_last) * width
                     if links[cell]:
                         sources[i] = pool + (links[cell] - 1) * spill.shape[1]
-            copy_each(to, step, source, sources, 1, count, size)
-            for i in range(count if moves[m, ZEROS] else 0):
-                if found[i] < 0:
+            if moves[m, NO_ROW] != KEEP_IT:
+                copy_each(to, step, source, sources, 1, count, size)
+            for i in range(count if moves[m, NO_ROW] else 0):
+                if found[i] < 0 and moves[m, NO_ROW] == ZERO_IT:
                     memzero(to + i * step, size)
+                elif found[i] >= 0 and moves[m, NO_ROW] == KEEP_IT:
+                    memcpy(to + i * step, source + sources[i], size)
     return True
 
 

@@ -262,7 +262,9 @@ class Table:
         if self.twins is None or spill_at < 0:
             return field.from_bytes(self.read_records(ids, slice(offset, offset + field.nbytes)))
         column = torch.empty((len(ids), *field.shape), dtype=field.dtype, device="cpu")
-        move = gathering.Move(0, offset, spill_at, False, field.nbytes, 0, 0, field.nbytes)
+        move = gathering.Move(
+            0, offset, spill_at, gathering.NEVER, field.nbytes, 0, 0, field.nbytes
+        )
         unused = torch.empty(len(ids), dtype=torch.int64, device="cpu")
         self.gather(np.array([move], np.int64), ids, gathering.NO_TRAIL, [column, unused, unused])
         return column

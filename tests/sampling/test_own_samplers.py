@@ -16,7 +16,7 @@ from scipy.stats import chisquare
 import rbpipe
 from rbpipe import LazyTensorStorage, NothingToSample, NStep, ReplayBuffer, ReplayLoader, Sampler
 from tests.ranks import on_two_ranks
-from tests.support import filled, flat, numbered, plain, transitions
+from tests.support import episodes_of, filled, flat, numbered, plain, transitions
 
 PAGE = Path(__file__).parents[2] / "docs" / "extending.md"
 EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
@@ -368,3 +368,11 @@ def test_an_out_that_does_not_fit_costs_a_sampler_with_state_no_batch():
     with pytest.raises(ValueError, match="does not fit"):
         buffer.sample(out=buffer[:2])
     assert buffer.sample()["x"].tolist() == [0, 1, 2, 3]
+
+
+def test_episode_bounds_are_found_among_very_unequal_episodes():
+    lengths = np.random.default_rng(0).geometric(np.linspace(0.01, 1, 300))
+    lasts, ids = np.cumsum(lengths) - 1, np.random.default_rng(1).permutation(lengths.sum())
+    bounds = seen_by(lambda s: filled(episodes_of(*lengths), sampler=s), lambda r: r.episode(ids))
+    assert bounds[0].tolist() == np.repeat(lasts - lengths + 1, lengths)[ids].tolist()
+    assert bounds[1].tolist() == np.repeat(lasts, lengths)[ids].tolist()

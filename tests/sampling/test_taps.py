@@ -3,6 +3,7 @@
 import ast
 import inspect
 
+import numpy as np
 import pytest
 import torch
 
@@ -92,6 +93,32 @@ def test_combined_values_shift_and_stack_with_one_call_and_fixed_ones_stay():
 
     assert read(taps)["y"][1:4].tolist() == [[303, 304], [404, 0], [505, 506]]
     assert calls == [14]
+
+
+@pytest.mark.parametrize("storage", [LazyTensorStorage, TorchStorage])
+def test_no_row_reads_zeros_or_another_tap(storage):
+    def newest_for_even(rows, ids, rng):
+        return np.where(ids % 2, -1, rows.ids(-1))
+
+    def taps(fields):
+        x = fields["x"]
+        picked, negated = x.at(newest_for_even), Tap.combine(lambda x: 1 - x, x)
+        return {
+            "zeros": picked,
+            "own": picked.or_else(x),
+            "later": picked.or_else(x).shifted(1, "zero"),
+            "combined": negated.at(newest_for_even),
+            "behind zeros": picked.shifted(1, "zero"),
+            "first": x.shifted(-1, "zero").or_else(x.shifted(2)),
+        }
+
+    batch = read(taps, storage)
+    assert batch["zeros"].tolist() == [8, 0, 8, 0, 8, 0, 8]
+    assert batch["own"].tolist() == [8, 3, 8, 5, 8, 7, 8]
+    assert batch["later"].tolist() == [3, 8, 0, 8, 7, 8, 0]
+    assert batch["combined"].tolist() == [-7, 0, -7, 0, -7, 0, -7]
+    assert batch["behind zeros"].tolist() == [0, 8, 0, 8, 0, 8, 0]
+    assert batch["first"].tolist() == [1, 2, 3, 7, 5, 6, 7]
 
 
 def test_values_over_episodes_are_computed_once_until_the_episode_or_the_field_changes():
@@ -209,6 +236,11 @@ def test_a_changed_attribute_reaches_batches_that_workers_gather():
         (lambda fields: {"y": Tap.computed(lambda rows, ids, rng: ids, "a")}, "an entry 'a'"),
         (lambda fields: {"y": Tap.combine(torch.sum, fields["x"])}, "one value for each of 7"),
         (lambda fields: {"y": Tap.combine(torch.sin, fields["x"], like=fields["x"])}, "with int64"),
+        (lambda fields: {"y": fields["x"].or_else(fields["observation"])}, "one type and shape"),
+        (
+            lambda fields: {"y": fields["x"].at(lambda rows, ids, rng: ids / 1)},
+            "one row id for each",
+        ),
         (lambda fields: {"y": Tap.reach(2, [0, 1])}, "each count from 0 to 2"),
         (lambda fields: {"y": fields["x"].shifted(1).over_episodes(min)}, "as it is stored"),
         (lambda fields: {"y": fields["x"].over_episodes(lambda x, _: x[:1])}, "one value for each"),

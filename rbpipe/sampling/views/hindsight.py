@@ -15,16 +15,16 @@ REWARD, TERMINATED = ("next", "reward"), ("next", "terminated")
 TRUNCATED, DONE = ("next", "truncated"), ("next", "done")
 
 
-def _where(chosen: torch.Tensor, new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
-    return torch.where(chosen.view(-1, *[1] * (old.ndim - 1)), new.to(old.dtype), old)
-
-
-def _done(done: Any, was_terminated: Any, terminated: Any, truncated: Any = None) -> torch.Tensor:
+def _done(chosen: Any, done: Any, was_terminated: Any, terminated: Any, *truncated: Any) -> Any:
     """The episode may have ended for a reason that the new goal does not change."""
-    otherwise = done.bool() & ~was_terminated.bool().view(done.shape)
-    if truncated is not None:
-        otherwise |= truncated.bool().view(done.shape)
-    return (otherwise | terminated.bool().view(done.shape)).to(done.dtype)
+    new = done.bool() & ~was_terminated.bool().view(done.shape)
+    for flag in (terminated, *truncated):
+        new |= flag.bool().view(done.shape)
+    return _where(chosen, new.to(done.dtype), done)
+
+
+def _where(chosen: torch.Tensor, new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    return torch.where(chosen.view(-1, *[1] * (old.ndim - 1)), new, old)
 
 
 @dataclass(frozen=True)
@@ -35,19 +35,25 @@ class _Judged:
     function: Callable[..., Any]
 
     def __call__(self, chosen: Any, achieved: Any, goals: Any, old: torch.Tensor) -> torch.Tensor:
-        new = torch.as_tensor(self.function(achieved, goals), device=old.device)
-        if new.shape != old.shape and not (new.numel() == len(old) == old.numel() and new.ndim):
-            raise ValueError(
-                f"Hindsight's {self.name} returned shape {list(new.shape)} for {len(old)} rows, "
-                f"and the field has {list(old.shape)}. Give one value for each row: reduce over "
-                "the goal's own axes only, as with dim=-1."
-            )
-        if not old.is_floating_point() and (new.to(old.dtype) != new).any():
-            raise ValueError(
-                f"Hindsight's {self.name} returned values that its {old.dtype} field cannot hold. "
-                "Store that field as floats, with dtypes=."
-            )
-        return _where(chosen, new.reshape(old.shape), old)
+        new = self.function(achieved, goals)
+        if not isinstance(new, torch.Tensor):
+            new = torch.as_tensor(new, device=old.device)
+        if new.shape != old.shape:
+            if not (new.ndim and new.numel() == len(old) == old.numel()):
+                raise ValueError(
+                    f"Hindsight's {self.name} returned shape {list(new.shape)} for {len(old)} "
+                    f"rows, and the field has {list(old.shape)}. Give one value for each row: "
+                    "reduce over the goal's own axes only, as with dim=-1."
+                )
+            new = new.reshape(old.shape)
+        if new.dtype is not old.dtype:
+            if not old.is_floating_point() and (new.to(old.dtype) != new).any():
+                raise ValueError(
+                    f"Hindsight's {self.name} returned values that its {old.dtype} field cannot "
+                    "hold. Store that field as floats, with dtypes=."
+                )
+            new = new.to(old.dtype)
+        return _where(chosen, new, old)
 
 
 class Hindsight(View):
@@ -93,34 +99,32 @@ class Hindsight(View):
         self._check()
         path = (self.achieved,) if isinstance(self.achieved, str) else self.achieved
         achieved, desired = fields["next", *path], fields.key(self.desired)
-        if not (fields[desired].is_stored and achieved.shape == fields[desired].shape):
+        twins = [key for key in (desired, ("next", *desired)) if key in fields]
+        kinds = {(tap.dtype, tap.shape) for tap in (achieved, *map(fields.__getitem__, twins))}
+        if len(kinds) > 1 or not all(fields[key].is_stored for key in twins):
             raise ValueError(
-                "Hindsight needs an achieved and a desired goal of one shape, which no other view "
-                f"has changed. They have the shapes {achieved.shape} and {fields[desired].shape}."
+                "Hindsight needs achieved and desired goals of one shape and type, which no other "
+                f"view has changed. They are {sorted(map(str, kinds))}; dtypes= can set the types."
             )
         chosen = Tap.computed(self._choose, "chosen").fixed()
         goal = achieved.at(self._choose, "ids").fixed()
-        twins = [key for key in (desired, ("next", *desired)) if key in fields]
-        taps = {
-            key: Tap.combine(_where, chosen, goal, fields[key], like=fields[key]) for key in twins
-        }
+        taps = {key: goal.or_else(fields[key]) for key in twins}
         for key, function in ((REWARD, self.reward), (TERMINATED, self.terminated)):
             if function is not None:
-                inputs = chosen, achieved, goal, fields[key]
+                inputs = chosen, achieved, taps[desired], fields[key]
                 taps[key] = Tap.combine(_Judged(key[1], function), *inputs, like=fields[key])
         if self.terminated is not None and DONE in fields:
             flags = [fields[DONE], fields[TERMINATED], taps[TERMINATED]]
             flags += [fields[TRUNCATED]] if TRUNCATED in fields else []
-            done = Tap.combine(_done, *flags, like=fields[DONE])
-            taps[DONE] = Tap.combine(_where, chosen, done, fields[DONE], like=done)
+            taps[DONE] = Tap.combine(_done, chosen, *flags, like=fields[DONE])
         return taps
 
     def _choose(self, rows: Rows, ids: np.ndarray, rng: np.random.Generator) -> dict[str, Any]:
-        """The steps of a slice share one goal, from its last step on."""
-        steps, goals = rows.slice_len, rows.episode(ids)[1]
-        luck, places = rng.random((2, len(ids) // steps)).repeat(steps, axis=1)
+        (luck, places), goals = rng.random((2, len(ids))), rows.episode(ids)[1]
+        if (steps := rows.slice_len) > 1:  # they share one goal, from the slice's last step on
+            last = np.arange(len(ids)) // steps * steps + steps - 1
+            luck, places, ids = luck[last], places[last], np.minimum(ids[last], goals)
         if self.strategy == "future":
-            starts = np.minimum(ids[steps - 1 :: steps].repeat(steps), goals)
-            choices = (goals - starts) // rows.streams + 1
-            goals = starts + (places * choices).astype(np.int64) * rows.streams
-        return {"ids": goals, "chosen": luck < self.fraction}
+            goals -= (places * ((goals - ids) // rows.streams + 1)).astype(np.int64) * rows.streams
+        chosen = luck < self.fraction
+        return {"ids": np.where(chosen, goals, -1), "chosen": chosen}

@@ -236,7 +236,7 @@ def test_relabelled_rows_are_not_written_back_and_stored_ones_are():
         (lambda: Hindsight(sparse, fraction=4), "from 0 to 1"),
         (lambda: Hindsight(sparse, strategy="episode"), "'future' or 'final'"),
         (lambda: Hindsight(sparse, achieved="state"), "Hindsight names the field .*'state'"),
-        (lambda: Hindsight(sparse, desired="x"), "of one shape"),
+        (lambda: Hindsight(sparse, desired="x"), "of one shape and type"),
         (lambda: Hindsight(lambda a, d: (a - d).norm()), r"reward returned shape \[\] for 4 rows"),
         (lambda: Hindsight(lambda a, d: a - d.T), r"reward returned shape \[4, 4\]"),
         (lambda: Hindsight(sparse, terminated=lambda a, d: a + 0.5), "cannot hold"),

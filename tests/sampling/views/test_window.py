@@ -26,6 +26,7 @@ def test_offsets_that_leave_the_episode_are_padded_and_marked(pad, first, fourth
     view = Window({"x": [-1, 0, 1, 2]}, pad=pad)
     batch = filled(transitions(15, 5), storage=storage(15), views=view).read([5, 8])
     assert batch["x"].tolist() == [first, fourth]
+    assert batch["x_is_pad"].is_contiguous()
     assert batch["x_is_pad"].int().tolist() == [[1, 0, 0, 0], [0, 0, 0, 1]]
 
 
