@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rbpipe.arguments import optional_count
+from rbpipe.integrations.infos import InfoKeys, InfoReader
 from rbpipe.integrations.spaces import Fields, overwrite, to_fields
 
 EnvSource = str | gymnasium.Env | VectorEnv | Callable[[], gymnasium.Env | VectorEnv]
@@ -20,6 +21,7 @@ class Step(NamedTuple):
     rows: dict[str, Fields]
     valid: np.ndarray  # False where the environment spent the step on a reset.
     restarted: np.ndarray  # True where the current observation now opens an episode.
+    extra_keys: tuple[str, ...] = ()  # Of the fields that the policy added.
 
 
 class Environments:
@@ -31,6 +33,7 @@ class Environments:
         num_envs: int | None,
         env_kwargs: dict[str, Any] | None,
         wrappers: Sequence[EnvWrapper],
+        info_keys: InfoKeys = (),
     ) -> None:
         num_envs = optional_count("num_envs", num_envs)
         self._envs = _build(env, num_envs, env_kwargs or {}, tuple(wrappers))
@@ -44,14 +47,21 @@ class Environments:
         self.num_envs = self._envs.num_envs
         self.action_space = self._envs.single_action_space
         self._observation_space = self._envs.single_observation_space
+        self.info_reader = InfoReader(info_keys, self.num_envs)
 
     def reset(self, seeds: np.random.SeedSequence) -> None:
         # The Atari emulator takes int32 seeds, to which it adds the environment's position.
         env_seed, action_seed = (int(seed) >> 2 for seed in seeds.generate_state(2))
         self._envs.action_space.seed(action_seed)
-        observation, _ = self._envs.reset(seed=env_seed)
+        observation, info = self._envs.reset(seed=env_seed)
         self.observation = to_fields(self._observation_space, observation)
+        self._info = self.info_reader.read_first(info)
         self._resetting = np.zeros(self.num_envs, dtype=bool)
+
+    @property
+    def info(self) -> Fields:
+        """The chosen keys of the info that came with ``observation``."""
+        return self.info_reader.fields(self._info)
 
     def random_actions(self) -> Any:
         return self._envs.action_space.sample()
@@ -63,7 +73,7 @@ class Environments:
         valid = ~self._resetting
         done = (terminated | truncated) & valid
         successor = to_fields(self._observation_space, observation)
-        rows = {
+        rows: dict[str, Fields] = {
             "observation": self.observation,
             "action": action_fields,
             "next": {
@@ -74,24 +84,61 @@ class Environments:
                 "done": done[:, None],
             },
         }
+        if self.info_reader.has_keys:
+            rows["info"], rows["next"]["info"] = self._advance_info(info, done)
         self.observation = successor
         if self._mode is AutoresetMode.NEXT_STEP:
             restarted, self._resetting = self._resetting, done
             return Step(rows, valid, restarted)
-        if done.any():
-            if self._mode is AutoresetMode.DISABLED:
-                observation, _ = self._envs.reset(options={"reset_mask": done.copy()})
-            else:
-                for position in np.flatnonzero(done).tolist():
-                    final = info["final_obs"][position]
-                    overwrite(self._observation_space, successor, position, final)
+        if done.any() and self._mode is AutoresetMode.DISABLED:
+            self._reset_some(done)
+        elif done.any():
+            for position in np.flatnonzero(done).tolist():
+                final = info["final_obs"][position]
+                overwrite(self._observation_space, successor, position, final)
             self.observation = to_fields(self._observation_space, observation)
         return Step(rows, valid, done)
+
+    def reset_early(self) -> np.ndarray:
+        """Resets those that would spend the next step on it, if that is safe. Returns which."""
+        ended, nobody = self._resetting, np.zeros(self.num_envs, dtype=bool)
+        if not ended.any() or not _can_reset_early(self._envs):
+            return nobody
+        self._reset_some(ended)
+        self._resetting = nobody
+        return ended
+
+    def _reset_some(self, envs: np.ndarray) -> None:
+        observation, info = self._envs.reset(options={"reset_mask": envs.copy()})
+        self.observation = to_fields(self._observation_space, observation)
+        reader = self.info_reader
+        self._info = reader.choose(envs, reader.read(info, envs), self._info)
+
+    def _advance_info(self, info: dict[str, Any], done: np.ndarray) -> tuple[Fields, Fields]:
+        """Returns the info before the step, and the step's own."""
+        reader, before = self.info_reader, self._info
+        if done.any() and self._mode is AutoresetMode.SAME_STEP:
+            own, self._info = reader.read_same_step(info, done)
+        else:
+            own = reader.read(info)
+            # A final action mask may allow nothing, yet the policy is asked during a reset step.
+            self._info = reader.choose(done, before, own)
+        reader.check_found()
+        return reader.fields(before), reader.fields(own)
 
     def close(self) -> None:
         """An environment that was handed over ready-made stays open for its owner."""
         if self._owned:
             self._envs.close()
+
+
+def _can_reset_early(envs: VectorEnv) -> bool:
+    """Whether a ``reset_mask`` is known to take the place of the reset in the next step.
+
+    Others may ignore the mask, as CartPole's own vector environment does, or clear the statistics
+    of every environment, as vector wrappers do. Without shared memory, a worker would reset twice.
+    """
+    return type(envs) is SyncVectorEnv or (type(envs) is AsyncVectorEnv and envs.shared_memory)
 
 
 def _build(

@@ -8,10 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
 from rbpipe.arguments import amount, count, optional_count
 from rbpipe.integrations.environments import Environments, EnvSource, EnvWrapper, Step
-from rbpipe.integrations.rollout import Policy, Rollout
+from rbpipe.integrations.infos import InfoError, InfoKeys, info_defaults
+from rbpipe.integrations.player import Player
+from rbpipe.integrations.policies import Policy
+from rbpipe.integrations.rollouts import RolloutGrid
 from rbpipe.integrations.spaces import map_leaves
 from rbpipe.settings import FixedArguments
 
@@ -21,16 +25,17 @@ _RECENT_EPISODES = 20
 class GymCollector(FixedArguments):
     """Steps Gymnasium environments with a policy and writes the transitions to a buffer.
 
-    Give it to `ReplayDataModule(collector=...)`, or call `collect` from a loop of your own.
-    A step is one transition of one environment, so it is one row.
+    Give it to `ReplayDataModule(collector=...)`, or call `collect` or `rollout` from a loop of
+    your own. A step is one transition of one environment, so it is one row.
 
     Args:
         env: An environment id, an environment (single or vector), or a function that builds one.
         num_envs: How many copies to run side by side. An id then goes to `gymnasium.make_vec`.
         env_kwargs: Keywords for `gymnasium.make`, `gymnasium.make_vec` or the function.
         wrappers: Applied in order to each single environment.
-        policy: Maps a batch of observations, one per environment, to a batch of actions. Under
-            a `ReplayDataModule` the default is the LightningModule's `act` method.
+        policy: Maps a batch of observations, one per environment, to a batch of actions, or to a
+            dict of `"action"` and further fields for the rows. Under a `ReplayDataModule` the
+            default is the LightningModule's `act` method.
         warmup_steps: How many steps are taken at random before the policy acts.
         steps_per_batch: Steps per training batch under a `ReplayDataModule`; may be a fraction.
         frame_stack: Show the policy this many recent observations, as `FrameStack` does in a
@@ -38,6 +43,9 @@ class GymCollector(FixedArguments):
         state_shape: The shape of a recurrent policy's state. It is then called as
             `action, state = policy(observation, state)`, with zeros at the start of an episode,
             and rows hold the state that it was given as `recurrent_state`.
+        info_keys: Keys of the environments' `info`, which rows hold under `info` and
+            `("next", "info")`. A policy with a parameter `info` is given them. As a dict, it also
+            has each key's value for steps that do not report it; that is otherwise zero.
         stream: The streams of an `ndim=2` storage to write to, one per environment. The default
             is all of them.
         seed: Seeds the environments and the random steps. The default is drawn from torch's
@@ -46,7 +54,7 @@ class GymCollector(FixedArguments):
 
     _fixed_arguments = (
         *("env", "num_envs", "env_kwargs", "wrappers", "policy", "warmup_steps"),
-        *("steps_per_batch", "frame_stack", "state_shape", "stream", "seed"),
+        *("steps_per_batch", "frame_stack", "state_shape", "info_keys", "stream", "seed"),
     )
 
     def __init__(
@@ -61,11 +69,12 @@ class GymCollector(FixedArguments):
         steps_per_batch: float = 1.0,
         frame_stack: int | None = None,
         state_shape: Sequence[int] | None = None,
+        info_keys: InfoKeys = (),
         stream: int | Sequence[int] | None = None,
         seed: int | None = None,
     ) -> None:
         num_envs = optional_count("num_envs", num_envs)
-        self._env_arguments = (env, num_envs, env_kwargs, tuple(wrappers))
+        self._env_arguments = (env, num_envs, env_kwargs, tuple(wrappers), info_defaults(info_keys))
         self._policy = policy
         self._warmup_steps = count("warmup_steps", warmup_steps, least=0)
         self._steps_per_batch = amount("steps_per_batch", steps_per_batch)
@@ -77,12 +86,15 @@ class GymCollector(FixedArguments):
 
         self._steps = 0
         self._steps_owed = 0.0
+        self._dropped_steps = 0
         self._episodes = 0
         self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT_EPISODES)
 
-        self._rollout: Rollout | None = None
+        self._envs: Environments | None = None
+        self._player: Player | None = None
         self._buffer: Any = None
         self._training: tuple[Any, Policy] | None = None
+        self._rollout_policy: Policy | None = None
 
     def collect(self, buffer: Any, steps: int, policy: Policy | None = None) -> int:
         """Writes `steps` rows to `buffer`, and returns how many it wrote.
@@ -97,32 +109,89 @@ class GymCollector(FixedArguments):
                 "GymCollector has no policy for the steps after its warm-up. Pass policy=, or "
                 "raise warmup_steps to act at random throughout."
             )
-        rollout = self._attach(buffer)
+        player = self._attach(buffer)
         written = 0
         while written < steps:
-            step = rollout.step(policy if self._steps >= self._warmup_steps else None)
+            try:
+                step = player.step(policy if self._steps >= self._warmup_steps else None)
+            except InfoError:
+                self._close_envs()  # they took a step that no row can hold
+                raise
+            if step.extra_keys and self._warmup_steps:
+                self._buffer = None
+                raise ValueError(
+                    f"The policy adds {list(step.extra_keys)} to its rows, which the random steps "
+                    "of the warm-up cannot have. Set warmup_steps=0, and let the policy explore."
+                )
             # Should the write fail, the next call must not bridge the gap that it leaves.
             self._buffer = None
             self._write(buffer, step)
             self._buffer = buffer
-            written += self._tally(rollout, step)
+            self._count_episodes(player, step)
+            rows = int(np.count_nonzero(step.valid))
+            self._steps += rows
+            written += rows
         return written
+
+    def rollout(self, steps: int, policy: Policy | None = None) -> TensorDict:
+        """The next `steps` transitions of each environment, shaped `[envs, steps]`.
+
+        All are made in this call, and episodes go on from one call to the next. Where resets cost
+        some environments a step, the others run on meanwhile. Those steps are dropped, and the
+        row before them is marked as truncated. `policy` replaces the collector's own for this call.
+        """
+        steps = count("steps", steps)
+        if policy is None:
+            policy = self._policy if self._rollout_policy is None else self._rollout_policy
+        if policy is None:
+            raise ValueError("GymCollector has no policy for a rollout. Pass policy=.")
+        if self._steps < self._warmup_steps:
+            raise ValueError(
+                "Every step of a rollout is the policy's, and the random warm-up is not over. "
+                "Leave warmup_steps out, or collect() those steps first."
+            )
+        player = self._playing()
+        grid = RolloutGrid(player.envs.num_envs, steps)
+        self._buffer = None  # these steps are missing from it
+        try:
+            while not grid.is_full:
+                step = player.rollout_step(policy)
+                grid.add(step)
+                self._count_episodes(player, step)
+            rollout = grid.finish()
+        except BaseException:
+            self._close_envs()  # no episode may go on past the steps that are lost
+            raise
+        self._steps += rollout.numel()
+        self._dropped_steps += int(grid.dropped.sum())
+        return rollout
+
+    def count_envs(self) -> int:
+        """How many environments there are. It builds them if it has to."""
+        return self._built().num_envs
 
     def start(self, buffer: Any, policy: Policy | None = None, *, rank: int = 0) -> None:
         """Prepares for `before_batch`: resets the environments and finishes the warm-up.
 
         The collector's own policy wins over `policy`. Each `rank` gets other episodes.
         """
-        policy = policy if self._policy is None else self._policy
-        if policy is None:
-            raise ValueError(
-                "GymCollector has no policy. Give the LightningModule an act(observation) method "
-                "that returns actions, or pass GymCollector(policy=...)."
-            )
-        self.close()
-        self._rank = rank
+        policy = self._begin_training(policy, rank)
         self.collect(buffer, max(self._warmup_steps - self._steps, 0), policy)
         self._training = (buffer, policy)
+
+    def start_rollouts(self, policy: Policy | None = None, *, rank: int = 0) -> None:
+        """As `start`, for training by `rollout`, which then needs no policy of its own."""
+        given = {
+            "warmup_steps": self._warmup_steps > 0,
+            "steps_per_batch": self._steps_per_batch != 1,
+            "stream": self._streams is not None,
+        }
+        if unused := [name for name, is_given in given.items() if is_given]:
+            raise ValueError(
+                f"The collector's {' and '.join(unused)} would have no effect: the policy makes "
+                "each rollout in one go, and it fills the whole buffer. Leave that out."
+            )
+        self._rollout_policy = self._begin_training(policy, rank)
 
     def before_batch(self) -> None:
         """Takes one training batch's share of steps."""
@@ -136,6 +205,8 @@ class GymCollector(FixedArguments):
     def stats(self) -> dict[str, float]:
         """Totals, and the mean return and length of the last 20 episodes once one has ended."""
         stats = {"env_steps": float(self._steps), "episodes": float(self._episodes)}
+        if self._dropped_steps:
+            stats["dropped_steps"] = float(self._dropped_steps)
         if self._recent:
             returns, lengths = zip(*self._recent, strict=True)
             stats |= {"episode_return": fmean(returns), "episode_length": fmean(lengths)}
@@ -147,24 +218,25 @@ class GymCollector(FixedArguments):
             "seed": self._seed,
             "steps": self._steps,
             "steps_owed": self._steps_owed,
+            "dropped_steps": self._dropped_steps,
             "episodes": self._episodes,
             "recent": list(self._recent),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores the counters. Environments cannot be saved, so they start new episodes."""
-        self.close()
+        self._leave_episodes()
         self._seed = state["seed"]
         self._steps = state["steps"]
         self._steps_owed = state["steps_owed"]
+        self._dropped_steps = state.get("dropped_steps", 0)
         self._episodes = state["episodes"]
         self._recent = deque(state["recent"], maxlen=_RECENT_EPISODES)
 
     def close(self) -> None:
         """Closes the environments that the collector built. A later call builds them again."""
-        if self._rollout is not None:
-            self._rollout.envs.close()
-        self._rollout = self._buffer = self._training = None
+        self._close_envs()
+        self._training = self._rollout_policy = None
 
     def __enter__(self) -> Self:
         return self
@@ -172,22 +244,49 @@ class GymCollector(FixedArguments):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _attach(self, buffer: Any) -> Rollout:
-        if self._rollout is None:
+    def _begin_training(self, policy: Policy | None, rank: int) -> Policy:
+        policy = policy if self._policy is None else self._policy
+        if policy is None:
+            raise ValueError(
+                "GymCollector has no policy. Give the LightningModule an act(observation) method "
+                "that returns actions, or pass GymCollector(policy=...)."
+            )
+        self._leave_episodes()
+        self._rank = rank
+        return policy
+
+    def _leave_episodes(self) -> None:
+        """Environments that were only counted are kept, since building them can be slow."""
+        if self._player is not None:
+            self.close()
+
+    def _close_envs(self) -> None:
+        envs, self._envs = self._envs, None
+        self._player = self._buffer = None
+        if envs is not None:
+            envs.close()
+
+    def _built(self) -> Environments:
+        if self._envs is None:
+            self._envs = Environments(*self._env_arguments)
+        return self._envs
+
+    def _playing(self) -> Player:
+        if self._player is None:
             # The streams are part of the seed so that forked actors do not play the same episodes.
             key = (self._rank, self._steps, *(self._streams or ()))
-            self._rollout = Rollout(
-                Environments(*self._env_arguments),
-                np.random.SeedSequence(self._seed, spawn_key=key),
-                self._frame_stack,
-                self._state_shape,
-            )
+            seeds = np.random.SeedSequence(self._seed, spawn_key=key)
+            self._player = Player(self._built(), seeds, self._frame_stack, self._state_shape)
+        return self._player
+
+    def _attach(self, buffer: Any) -> Player:
+        player = self._playing()
         if buffer is not self._buffer:
-            self._check_layout(buffer, self._rollout.envs.num_envs)
+            self._check_layout(buffer, player.envs.num_envs)
             # What the buffer already holds is not continued by the rows to come.
             buffer.end_episodes(stream=self._streams)
             self._buffer = buffer
-        return self._rollout
+        return player
 
     def _check_layout(self, buffer: Any, num_envs: int) -> None:
         if buffer.storage.ndim == 2:
@@ -215,13 +314,10 @@ class GymCollector(FixedArguments):
         else:
             buffer.extend(map_leaves(lambda leaf: _select(leaf, step.valid), step.rows))
 
-    def _tally(self, rollout: Rollout, step: Step) -> int:
+    def _count_episodes(self, player: Player, step: Step) -> None:
         for position in np.flatnonzero(step.rows["next"]["done"]):
             self._episodes += 1
-            self._recent.append((float(rollout.returns[position]), int(rollout.lengths[position])))
-        written = int(np.count_nonzero(step.valid))
-        self._steps += written
-        return written
+            self._recent.append((float(player.returns[position]), int(player.lengths[position])))
 
 
 def _select(leaf: Any, mask: np.ndarray) -> Any:

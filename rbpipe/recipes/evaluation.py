@@ -12,7 +12,9 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from rbpipe.arguments import count, optional_count
 from rbpipe.integrations.environments import Environments, EnvSource, EnvWrapper
-from rbpipe.integrations.rollout import Policy, Rollout
+from rbpipe.integrations.infos import InfoKeys, info_defaults
+from rbpipe.integrations.player import Player
+from rbpipe.integrations.policies import Policy
 from rbpipe.recipes.learning_curve import save_learning_curve, spell_return
 from rbpipe.settings import FixedArguments
 
@@ -28,18 +30,19 @@ def evaluate(
     wrappers: Sequence[EnvWrapper] = (),
     frame_stack: int | None = None,
     state_shape: Sequence[int] | None = None,
+    info_keys: InfoKeys = (),
 ) -> np.ndarray:
     """Plays whole episodes and gives their returns. The keywords are those of `GymCollector`."""
     episodes = count("episodes", episodes)
     frame_stack = optional_count("frame_stack", frame_stack)
-    with closing(Environments(env, num_envs, env_kwargs, wrappers)) as envs:
-        rollout = Rollout(envs, np.random.SeedSequence(seed), frame_stack, state_shape)
+    with closing(Environments(env, num_envs, env_kwargs, wrappers, info_keys)) as envs:
+        player = Player(envs, np.random.SeedSequence(seed), frame_stack, state_shape)
         # Each environment has a fixed share: taking the first to end would favour short episodes.
         remaining = np.bincount(np.arange(episodes) % envs.num_envs, minlength=envs.num_envs)
         returns: list[float] = []
         while remaining.any():
-            ended = rollout.step(policy).rows["next"]["done"][:, 0] & (remaining > 0)
-            returns.extend(rollout.returns[ended])
+            ended = player.step(policy).rows["next"]["done"][:, 0] & (remaining > 0)
+            returns.extend(player.returns[ended])
             remaining -= ended
     return np.array(returns)
 
@@ -63,11 +66,12 @@ class Evaluation(FixedArguments, Callback):
         wrappers: As for `GymCollector`.
         frame_stack: As for `GymCollector`.
         state_shape: As for `GymCollector`.
+        info_keys: As for `GymCollector`.
     """
 
     _fixed_arguments = (
         *("env", "every_n_batches", "episodes", "final_episodes", "stop_at_return", "seed"),
-        *("num_envs", "env_kwargs", "wrappers", "frame_stack", "state_shape"),
+        *("num_envs", "env_kwargs", "wrappers", "frame_stack", "state_shape", "info_keys"),
     )
 
     def __init__(
@@ -84,6 +88,7 @@ class Evaluation(FixedArguments, Callback):
         wrappers: Sequence[EnvWrapper] = (),
         frame_stack: int | None = None,
         state_shape: Sequence[int] | None = None,
+        info_keys: InfoKeys = (),
     ) -> None:
         self._env = env
         self._every_n_batches = count("every_n_batches", every_n_batches)
@@ -97,6 +102,7 @@ class Evaluation(FixedArguments, Callback):
             "wrappers": tuple(wrappers),
             "frame_stack": optional_count("frame_stack", frame_stack),
             "state_shape": state_shape,
+            "info_keys": info_defaults(info_keys),
         }
         self._batches = 0
         self._last_counted = -1  # by the trainer's count, since a resume may repeat some batches

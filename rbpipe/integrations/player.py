@@ -1,0 +1,150 @@
+"""Runs a policy in environments, keeping what it must remember within an episode."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from rbpipe.integrations.environments import Environments, Step
+from rbpipe.integrations.policies import Decision, Policy, takes_info, to_decision
+from rbpipe.integrations.spaces import Fields, map_leaves, to_numpy
+
+
+class Player:
+    """Holds each environment's recent frames, recurrent state and running return."""
+
+    def __init__(
+        self,
+        envs: Environments,
+        seeds: np.random.SeedSequence,
+        frame_stack: int | None,
+        state_shape: Sequence[int] | None,
+    ) -> None:
+        envs.reset(seeds)
+        self.envs = envs
+        self.returns = np.zeros(envs.num_envs)
+        self.lengths = np.zeros(envs.num_envs, dtype=np.int64)
+        self._ended = np.zeros(envs.num_envs, dtype=bool)
+        self._frames = None
+        if frame_stack is not None:
+            self._frames = map_leaves(lambda leaf: _repeat(leaf, frame_stack), envs.observation)
+        self._state = None
+        if state_shape is not None:
+            self._state = np.zeros((envs.num_envs, *state_shape), dtype=np.float32)
+        self._inspected: Policy | None = None
+        self._inspected_takes_info = False
+
+    def step(self, policy: Policy | None) -> Step:
+        """Acts at random without a policy. `returns` and `lengths` then include this step."""
+        state = self._state
+        decision = Decision(self.envs.random_actions(), {}) if policy is None else self._act(policy)
+        step = self.envs.step(decision.actions)
+        if decision.extras:
+            step = step._replace(rows=step.rows | decision.extras, extra_keys=(*decision.extras,))
+        if state is not None:
+            step.rows["recurrent_state"] = state
+        if self._frames is not None:
+            self._frames = map_leaves(_push, self._frames, self.envs.observation)
+        self._forget(step.restarted)
+        outcome = step.rows["next"]
+        self.returns[self._ended] = self.lengths[self._ended] = 0
+        self.returns += outcome["reward"][:, 0] * step.valid
+        self.lengths += step.valid
+        self._ended = outcome["done"][:, 0]
+        return step
+
+    def rollout_step(self, policy: Policy) -> Step:
+        """Spends no step on a reset that it can avoid. The rows hold whole stacks of frames."""
+        self._forget(self.envs.reset_early())
+        if self._frames is None:
+            return self.step(policy)
+        seen = map_leaves(_copy, self._frames)
+        step = self.step(policy)
+        outcome = step.rows["next"]
+        step.rows["observation"] = seen
+        outcome["observation"] = map_leaves(_push, map_leaves(_copy, seen), outcome["observation"])
+        return step
+
+    def _forget(self, restarted: np.ndarray) -> None:
+        """The current observations of these environments open an episode."""
+        if not restarted.any():
+            return
+        if self._state is not None:
+            self._state = self._state.copy()  # a row may hold the old one
+            self._state[restarted] = 0
+        if self._frames is not None:
+            self._frames = map_leaves(
+                lambda stack, leaf: _refill(stack, leaf, restarted),
+                self._frames,
+                self.envs.observation,
+            )
+
+    @torch.no_grad()
+    def _act(self, policy: Policy) -> Decision:
+        fields = self.envs.observation if self._frames is None else self._frames
+        observation = _to_torch(fields, self.envs.num_envs)
+        if self._state is None:
+            output = self._call(policy, observation)
+        else:
+            pair = self._call(policy, observation, torch.from_numpy(self._state.copy()))
+            if isinstance(pair, Mapping):
+                raise TypeError(
+                    "With state_shape, the policy must return a pair, and it returned only a "
+                    'dict. Return ({"action": ..., ...}, state).'
+                )
+            output, state = pair
+            if tuple(state.shape) != self._state.shape:
+                raise ValueError(
+                    f"The policy returned a state of shape {list(state.shape)}, but was given "
+                    f"{list(self._state.shape)}. Set state_shape to one environment's state."
+                )
+            self._state = to_numpy(state).astype(np.float32)
+        return to_decision(self.envs.action_space, output, self.envs.num_envs)
+
+    def _call(self, policy: Policy, *arguments: Any) -> Any:
+        envs = self.envs
+        if not envs.info_reader.has_keys:
+            return policy(*arguments)
+        if policy is not self._inspected:
+            self._inspected, self._inspected_takes_info = policy, takes_info(policy)
+        if not self._inspected_takes_info:
+            return policy(*arguments)
+        try:
+            return policy(*arguments, info=_to_torch(envs.info, envs.num_envs))
+        except KeyError:
+            envs.info_reader.check_found()  # names the likely cause
+            raise
+
+
+def _to_torch(fields: Fields, num_envs: int) -> Any:
+    # Copied, so that a policy that normalises in place cannot change what is stored.
+    leaves = map_leaves(
+        lambda leaf: list(leaf) if isinstance(leaf, list) else torch.from_numpy(leaf.copy()), fields
+    )
+    return TensorDict(leaves, batch_size=[num_envs]) if isinstance(leaves, dict) else leaves
+
+
+def _repeat(leaf: Any, count: int) -> Any:
+    """Text is not stacked."""
+    return leaf if isinstance(leaf, list) else np.repeat(leaf[:, None], count, axis=1)
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.copy()
+
+
+def _push(stack: Any, leaf: Any) -> Any:
+    if isinstance(leaf, list):
+        return leaf
+    stack[:, :-1] = stack[:, 1:]
+    stack[:, -1] = leaf
+    return stack
+
+
+def _refill(stack: Any, leaf: Any, restarted: np.ndarray) -> Any:
+    if isinstance(leaf, list):
+        return leaf
+    stack[restarted] = leaf[restarted, None]
+    return stack

@@ -1,0 +1,54 @@
+"""Environments whose every step can be told from its observation, in each kind of vector."""
+
+from functools import partial
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+
+
+class Game(gymnasium.Env):
+    """Observes (length, episode, step). Even episodes terminate and odd ones are truncated.
+
+    Its mask allows the one action ``step % 3``, and none at the end. Only steps report a score, and
+    only last steps a success.
+    """
+
+    observation_space = spaces.Box(0, 10_000, (3,), np.int64)
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, length=3):
+        self.length, self.episode = length, -1
+
+    def observe(self):
+        return np.array([self.length, self.episode, self.time])
+
+    def mask(self):
+        return (np.arange(3) == self.time % 3) & (self.time < self.length)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.time = self.episode + 1, 0
+        return self.observe(), {"action_mask": self.mask()}
+
+    def step(self, action):
+        self.time += 1
+        ended, odd = self.time == self.length, self.episode % 2 == 1
+        info = {"action_mask": self.mask(), "game": {"score": self.time / 2}}
+        if ended:
+            info["success"] = np.bool_(not odd)
+        return self.observe(), self.time, ended and not odd, ended and odd, info
+
+
+def games(mode=AutoresetMode.NEXT_STEP, kind=SyncVectorEnv, lengths=(2, 5), env=Game, **keywords):
+    return kind([partial(env, length) for length in lengths], autoreset_mode=mode, **keywords)
+
+
+def wrapped_games(**keywords):
+    """Behind a wrapper, an environment has to spend a step on its reset."""
+    return VectorWrapper(games(**keywords))
+
+
+def legal_action(observation):
+    return observation[:, 2] % 3

@@ -1,0 +1,174 @@
+"""What rows hold beyond the transition: the policy's own fields, and chosen keys of the info."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
+from tensordict import TensorDict
+
+from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer
+from rbpipe.recipes.evaluation import evaluate
+from tests.integrations.games import Game, games, legal_action, wrapped_games
+
+KEYS = {"action_mask": None, "game.score": None, "success": False}
+
+
+def collected(env, policy, steps=30, **keywords):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(100))
+    GymCollector(env, **keywords).collect(buffer, steps, policy)
+    return buffer[:]
+
+
+def rolled_out(env, policy, steps=15, **keywords):
+    return GymCollector(env, **keywords).rollout(steps, policy).reshape(-1)
+
+
+def by_mask(observation, info):
+    return torch.multinomial(info["action_mask"].float(), 1)[:, 0]  # fails if none is allowed
+
+
+def reporting(report):
+    """A game whose steps have the info ``report(step)``."""
+
+    class Reporting(Game):
+        def step(self, action):
+            return *super().step(action)[:4], report(self.time)
+
+    return Reporting
+
+
+@pytest.mark.parametrize("gather", [collected, rolled_out])
+@pytest.mark.parametrize("container", [dict, TensorDict])
+def test_fields_that_the_policy_adds_are_stored_with_their_step(gather, container):
+    def policy(observation):
+        critic = {"value": observation[:, 1:].bfloat16()}
+        fields = {"log_prob": -observation[:, 2].float(), "critic": critic}
+        return container({"action": legal_action(observation), **fields})
+
+    rows = gather(games(), policy)
+    observation = rows["observation"]
+    assert torch.equal(rows["action"], legal_action(observation))
+    assert torch.equal(rows["log_prob"], -observation[:, 2].float())
+    assert torch.equal(rows["critic", "value"], observation[:, 1:].float())
+
+
+def test_a_recurrent_policy_can_add_fields_and_read_the_info():
+    def policy(observation, state, info):
+        return {"action": by_mask(observation, info), "memory": state[:, 0]}, state + 1
+
+    rows = collected(games(), policy, state_shape=[1], info_keys="action_mask")
+    assert torch.equal(rows["memory"], rows["observation"][:, 2].float())
+    assert torch.equal(rows["action"], legal_action(rows["observation"]))
+
+
+def test_a_dict_space_with_an_action_of_its_own_keeps_its_meaning():
+    class Nested(Game):
+        action_space = spaces.Dict(action=spaces.Discrete(3))
+
+    plain = collected(Nested, lambda _: {"action": [2], "unused": [0.5]})
+    assert plain["action", "action"].unique().tolist() == [2]
+    assert "unused" not in plain
+    added = collected(Nested, lambda _: {"action": {"action": [1]}, "value": [0.5]})
+    assert added["action", "action"].unique().tolist() == [1]
+    assert added["value"].unique().tolist() == [0.5]
+
+
+@pytest.mark.parametrize("gather", [collected, rolled_out])
+@pytest.mark.parametrize(
+    "build",
+    [Game, wrapped_games, *(lambda mode=mode: games(mode) for mode in AutoresetMode)],
+    ids=["single", "wrapped", *(mode.name for mode in AutoresetMode)],
+)
+def test_the_info_belongs_to_its_observation_also_at_an_episodes_ends(gather, build):
+    rows = gather(build(), by_mask, info_keys=KEYS)
+    assert torch.equal(rows["action"], legal_action(rows["observation"]))
+    for part in (rows, rows["next"]):
+        length, episode, step = part["observation"].unbind(-1)
+        allowed = (torch.arange(3) == step[:, None] % 3) & (step < length)[:, None]
+        assert torch.equal(part["info", "action_mask"], allowed)
+        assert torch.equal(part["info", "game", "score"], step.double() / 2)
+        assert torch.equal(part["info", "success"], (step == length) & (episode % 2 == 0))
+    assert rows["next", "info", "success"].any()
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_a_vector_wrappers_report_goes_to_the_step_that_ended(mode):
+    envs = RecordEpisodeStatistics(games(mode))
+    rows = collected(envs, legal_action, info_keys={("episode", "l"): -1})
+    lengths = torch.where(rows["next", "done"][:, 0], rows["observation"][:, 0], -1)
+    assert torch.equal(rows["next", "info", "episode", "l"], lengths)
+    assert rows["info", "episode", "l"].unique().tolist() == [-1]
+
+
+def test_only_a_policy_that_names_info_gets_it_and_only_with_info_keys():
+    class Network(torch.nn.Module):
+        def forward(self, observation, info=None):
+            return torch.tensor([int(info is not None)])
+
+    assert collected(Game, Network(), info_keys=["action_mask"])["action"].all()
+    assert not collected(Game, Network())["action"].any()
+    assert "info" not in collected(Game, legal_action)
+    assert "info" in collected(Game, legal_action, info_keys=["action_mask"])
+
+
+def test_taxis_mask_keeps_an_evaluation_from_illegal_moves():
+    def policy(observation, info):
+        return info["action_mask"].flip(-1).argmax(-1).neg() + 5
+
+    taxi = next(name for name in gymnasium.registry if name.startswith("Taxi"))
+    limit = {"env_kwargs": {"max_episode_steps": 5}}
+    assert evaluate(policy, taxi, 3, info_keys=["action_mask"], **limit).min() >= -5
+    assert evaluate(lambda _: [5], taxi, 3, **limit).max() == -50
+
+
+@pytest.mark.parametrize(
+    ("policy", "keywords", "message"),
+    [
+        (lambda _: {"move": [0]}, {}, r"keys \['move'\].*as \"action\""),
+        (lambda _: ([0], {"value": [0.0]}), {}, "tuple.*return a dict"),
+        (lambda _: {"action": [0], "value": 0.5}, {}, r"'value' of shape \[\]"),
+        (lambda _: {"action": [0], "note": ["hm"]}, {}, "'note' as list"),
+        (lambda _: {"action": [0], "next": [1]}, {}, "'next', which the collector"),
+        (lambda *_: {"action": [0], "value": [0]}, {"state_shape": [1]}, "return a pair"),
+        (lambda _: {"action": [0], "value": [0]}, {"warmup_steps": 1}, "warmup_steps=0"),
+        (legal_action, {"info_keys": ["mask"]}, "no 'mask' so far, only: 'action_mask'"),
+        (legal_action, {"info_keys": ["success"]}, "info_keys={'success': "),
+        (lambda _, info: info["mask"], {"info_keys": ["mask"]}, "no 'mask' so far"),
+        (legal_action, {"info_keys": ["game"]}, r"name its parts: \('game', 'score'\)"),
+        (legal_action, {"info_keys": {"game.score": 0}}, "int64.*cannot hold these float64"),
+        (legal_action, {"info_keys": {"action_mask": True}}, r"values of shape \[3\]"),
+        (legal_action, {"info_keys": {"success": "no"}}, "must be a number"),
+        (legal_action, {"info_keys": [3]}, "A key is a string"),
+    ],
+)
+def test_bad_fields_are_named(policy, keywords, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        collected(Game, policy, **keywords)
+
+
+def test_an_info_of_text_is_refused():
+    with pytest.raises(ValueError, match="'level' must be a number"):
+        collected(reporting(lambda _: {"level": "one"}), legal_action, info_keys=["level"])
+
+
+def test_a_same_step_environment_with_no_final_info_is_refused():
+    class Forgetful(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            *outcome, info = self.env.step(actions)
+            return *outcome, {key: value for key, value in info.items() if key != "final_info"}
+
+    with pytest.raises(ValueError, match="no final_info"):
+        collected(Forgetful(games(AutoresetMode.SAME_STEP)), by_mask, info_keys=["action_mask"])
+
+
+def test_no_row_spans_a_step_whose_info_was_refused():
+    env = reporting(lambda step: {"x": np.zeros(1 + (step == 2))})(5)
+    buffer = ReplayBuffer(storage=LazyTensorStorage(10))
+    collector = GymCollector(env, policy=legal_action, info_keys=["x"])
+    with pytest.raises(ValueError, match="cannot hold"):
+        collector.collect(buffer, 3)
+    collector.collect(buffer, 1)
+    assert buffer[:]["next", "observation"][:, 1:].tolist() == [[0, 1], [1, 1]]
