@@ -186,6 +186,11 @@ class Epochs:
         return self._runner.feed.shared
 
     @property
+    def view_kinds(self) -> list[str]:
+        """The class names of a single buffer's views."""
+        return [view["kind"] for view in self._runner.feed.saver.signature()["views"]]
+
+    @property
     def live(self) -> bool:
         """Whether the buffer is written during training, so that a checkpoint needs its rows."""
         return self._runner.feed.saver.live

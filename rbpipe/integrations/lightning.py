@@ -9,9 +9,10 @@ from typing import Any, Literal, Self
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
-from rbpipe.arguments import amount
+from rbpipe.arguments import amount, count
 from rbpipe.datasets import load_dataset, split_dataset
 from rbpipe.integrations.gymnasium import GymCollector
+from rbpipe.integrations.trainer.collecting import Pace, RolloutPerEpoch, StepsPerBatch
 from rbpipe.integrations.trainer.hooks import attach
 from rbpipe.integrations.trainer.resume import is_state
 from rbpipe.integrations.trainer.supply import Supply
@@ -48,6 +49,10 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         dataset_options: Further keywords for ``load_dataset``, such as ``keys`` or ``root``.
         val_fraction: The share of the dataset's episodes to keep for validation.
         collector: Steps environments before each batch, by the module's ``act`` method.
+        rollout_steps: Train on-policy. Each of the trainer's epochs then collects this many steps
+            in each environment, passes them to the module's ``prepare_rollout`` method if it has
+            one, and puts them in the buffer in place of its rows.
+        rollout_epochs: How often an epoch goes over its rollout; once by default.
         batches_per_epoch: As for ``ReplayLoader``, and so are the next four.
         num_workers: Processes that gather batches and run the stages.
         pin_memory: Put batches in pinned memory.
@@ -65,7 +70,7 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
     """
 
     _fixed_arguments = (
-        *("dataset", "dataset_options", "val_fraction"),
+        *("dataset", "dataset_options", "val_fraction", "rollout_steps", "rollout_epochs"),
         *LoaderOptions._fields,
         *("batch_size", "sampler", "prefetch", "transform", "views", "seed", "text"),
     )
@@ -79,6 +84,8 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         dataset_options: dict[str, Any] | None = None,
         val_fraction: float = 0.0,
         collector: GymCollector | None = None,
+        rollout_steps: int | None = None,
+        rollout_epochs: int | None = None,
         batches_per_epoch: int | None = None,
         num_workers: int = 0,
         pin_memory: bool | None = None,
@@ -116,7 +123,7 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
             multiprocessing_context=multiprocessing_context,
             shard=shard,
         )
-        self._supply = Supply(self, loader_options)
+        self._supply = Supply(self, loader_options, _pace(rollout_steps, rollout_epochs))
         has_own_setup = type(self).setup is not ReplayDataModule.setup
         if buffer is not None or dataset is not None or not has_own_setup:
             self._check_arguments()
@@ -129,7 +136,8 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _supply=Supply(twin, self._supply.options))
+        supply = Supply(twin, self._supply.options, self._supply.pace)
+        vars(twin).update(vars(self), _supply=supply)
         return twin
 
     @functools.cached_property
@@ -201,6 +209,15 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
 
     def on_exception(self, exception: BaseException) -> None:
         self._supply.close()
+
+
+def _pace(rollout_steps: int | None, rollout_epochs: int | None) -> Pace:
+    if rollout_steps is not None:
+        passes = 1 if rollout_epochs is None else count("rollout_epochs", rollout_epochs)
+        return RolloutPerEpoch(count("rollout_steps", rollout_steps), passes)
+    if rollout_epochs is not None:
+        raise ValueError("rollout_epochs goes with rollout_steps. Set that too, or leave it out.")
+    return StepsPerBatch()
 
 
 def _given(**keywords: Any) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from rbpipe import (
     ReplayLoader,
     SamplerWithoutReplacement,
 )
+from tests.integrations.on_policy import train_and_resume_as_a_rank
 from tests.integrations.training import (
     SETUPS,
     Learner,
@@ -274,16 +275,31 @@ def ddp_runs(rank, folder):
         saved = folder / setup / "batch-step=2.ckpt"
         assert fit(folder, setup, seed=5, resume=saved, **ddp()) == (whole[0][2:], whole[1])
         results[setup] = [rows for _, rows in whole[0]]
+    results["rollouts"] = train_and_resume_as_a_rank(folder / "rollouts")
     return results
 
 
-def test_two_ranks_share_epochs_or_keep_their_own_rows_and_resume_exactly(tmp_path):
-    first, second = on_two_ranks(ddp_runs, tmp_path, method="spawn")
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    """Starting the ranks is slow, so one pair does all the runs."""
+    folder = tmp_path_factory.mktemp("ddp")
+    return folder, *on_two_ranks(ddp_runs, folder, method="spawn")
+
+
+def test_two_ranks_train_on_rollouts_of_their_own_and_resume_them(two_ranks):
+    _, first, second = two_ranks
+    (weights, rows), (other_weights, other_rows) = first["rollouts"], second["rollouts"]
+    assert weights == other_weights
+    assert (len(rows), len(other_rows), rows & other_rows) == (20, 20, set())
+
+
+def test_two_ranks_share_epochs_or_keep_their_own_rows_and_resume_exactly(two_ranks):
+    folder, first, second = two_ranks
     assert sorted(x for rows in first["sharded"][:3] + second["sharded"][:3] for x in rows) == list(
         range(17)
     )
     assert max(first["own"][0]) < 100 <= min(second["own"][0])
-    (token,) = (tmp_path / "own" / "batch-step=2.ckpt.replay").iterdir()
+    (token,) = (folder / "own" / "batch-step=2.ckpt.replay").iterdir()
     assert sorted(rank.name for rank in token.iterdir()) == ["rank0", "rank1"]
 
 

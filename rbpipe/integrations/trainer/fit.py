@@ -13,6 +13,7 @@ from rbpipe.checkpoint import CheckpointError
 from rbpipe.integrations.gymnasium import GymCollector
 from rbpipe.integrations.trainer import loops, resume
 from rbpipe.integrations.trainer.batches import ENDLESS, Batches
+from rbpipe.integrations.trainer.collecting import Pace
 from rbpipe.integrations.trainer.interrupts import HeldInterrupt
 from rbpipe.integrations.trainer.journal import Journal
 from rbpipe.integrations.trainer.loops import Phase
@@ -20,7 +21,6 @@ from rbpipe.integrations.trainer.random_state import RandomState
 from rbpipe.integrations.trainer.resume import Loaded
 from rbpipe.integrations.trainer.saved_rows import find_rows, new_token, own_part
 from rbpipe.loader import ReplayLoader, Steering, from_all_ranks, rank_and_world, steer
-from rbpipe.mixture import Mixture
 
 
 class WriteRows(Protocol):
@@ -36,8 +36,10 @@ class Snapshot(NamedTuple):
 class Fit:
     """``check_unchanged`` is called before each batch, and raises if the sources were replaced."""
 
-    def __init__(self, trainer: Trainer | None, check_unchanged: Callable[[], None]) -> None:
-        self._trainer, self._check_unchanged = trainer, check_unchanged
+    def __init__(
+        self, trainer: Trainer | None, pace: Pace, check_unchanged: Callable[[], None]
+    ) -> None:
+        self._trainer, self._pace, self._check_unchanged = trainer, pace, check_unchanged
         self.journal = None if trainer is None else Journal(trainer)
         self.interrupt = HeldInterrupt(self._is_busy)
         self.batches: Batches | None = None
@@ -61,6 +63,8 @@ class Fit:
         epochs = steer(loader, steering)
         same_buffer = before is not None and before.epochs.buffer is epochs.buffer
         collector_starts = not same_buffer or collector is not self.collector
+        if not same_buffer and loaded is None and (before is not None or not has_trained):
+            self._pace.check_first_rows(epochs.buffer)
         if before is not None:
             before.close()
         if collector_starts:
@@ -99,11 +103,8 @@ class Fit:
 
     def _start_collector(self) -> None:
         assert self.batches is not None
-        trainer, buffer = self._trainer, self.batches.epochs.buffer
         if self.collector is not None:
-            target = buffer.buffers[-1] if isinstance(buffer, Mixture) else buffer
-            policy = getattr(trainer.lightning_module, "act", None) if trainer else None
-            self.collector.start(target, policy, rank=trainer.global_rank if trainer else 0)
+            self._pace.start(self.collector, self.batches.loader, self._trainer)
 
     def _endless_length(self) -> int:
         trainer = self._trainer
@@ -130,6 +131,8 @@ class Fit:
     def _before_epoch(self) -> None:
         assert self.batches is not None
         self.batches.check_length()
+        if self.collector is not None:
+            self._pace.before_epoch(self.collector, self.batches.loader, self._trainer)
 
     def _before_batch(self) -> None:
         assert self.batches is not None
@@ -138,7 +141,7 @@ class Fit:
             self.journal.fetch_starts(self.batches.epochs.bookmark())
         self.interrupt.raise_if_held()
         if self.collector is not None:
-            self.collector.before_batch()
+            self._pace.before_batch(self.collector)
 
     def _is_mid_epoch(self) -> bool:
         assert self._trainer is not None

@@ -12,6 +12,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from rbpipe.integrations.gymnasium import GymCollector
 from rbpipe.integrations.trainer import resume
 from rbpipe.integrations.trainer.batches import Batches
+from rbpipe.integrations.trainer.collecting import Pace
 from rbpipe.integrations.trainer.fit import Fit, Snapshot
 from rbpipe.integrations.trainer.resume import Loaded
 from rbpipe.integrations.trainer.saved_rows import copy_own_part, find_rows
@@ -31,8 +32,8 @@ class Sources(Protocol):
 class Supply:
     """Makes loaders from the DataModule's sources, with the ``options`` that it was given."""
 
-    def __init__(self, data: Sources, options: dict[str, Any]) -> None:
-        self.data, self.options = data, options
+    def __init__(self, data: Sources, options: dict[str, Any], pace: Pace) -> None:
+        self.data, self.options, self.pace = data, options, pace
         self.fit: Fit | None = None
         self.has_loaded = False  # in this run of the trainer
         self._ended_fit: Fit | None = None  # a checkpoint saved after it still holds its state
@@ -45,20 +46,14 @@ class Supply:
 
     def check(self) -> None:
         """Raise if the buffer, the collector and the options do not go together."""
-        buffer = self.data.buffer
+        buffer, collector = self.data.buffer, self.data.collector
         epochs = self._epochs_of(buffer, batches_per_epoch=self.options.get("batches_per_epoch"))
-        if self.data.collector is None:
-            return
-        if epochs.rate_limited:
+        if collector is not None and epochs.rate_limited:
             raise ValueError(
                 "A collector runs on the training thread, where a limiter would make it wait for "
                 "itself. Use its warm-up steps and steps per batch instead."
             )
-        if self.options.get("num_workers") and not epochs.shared_with_workers:
-            raise ValueError(
-                "Workers would see only a stale copy of the buffer that the collector writes. "
-                "Create the storage with shared=True, or use num_workers=0 with prefetch."
-            )
+        self.pace.check(epochs, collector, self.options)
 
     def close(self) -> None:
         if self.fit is not None:
@@ -83,9 +78,12 @@ class Supply:
         self._asked = True
         if self.fit is None or self.fit.batches is None or self.sources_were_replaced:
             self.check()
-            collects = self.data.collector is not None
-            shared_rows = not collects and not self._epochs_of(self.data.buffer).rate_limited
-            return self._feed_from(self._loader(self.data.buffer, {"shard": shared_rows}))
+            buffer, collector = self.data.buffer, self.data.collector
+            defaults = {
+                "shard": collector is None and not self._epochs_of(buffer).rate_limited,
+                "batches_per_epoch": self.pace.epoch_length(buffer, collector),
+            }
+            return self._feed_from(self._loader(buffer, defaults))
         return self.fit.batches
 
     def training_batches_from(self, source: Any) -> Any:
@@ -129,6 +127,7 @@ class Supply:
             )
 
     def _refuse_unused_options(self) -> None:
+        self.pace.check_own_loader()
         validates = self.data.val_buffer is not None
         unused = [name for name in self.options if name == "batches_per_epoch" or not validates]
         if unused:
@@ -138,7 +137,7 @@ class Supply:
             )
 
     def _feed_from(self, loader: ReplayLoader) -> Batches:
-        fit = self.fit or Fit(self.data.trainer, self._check_unchanged)
+        fit = self.fit or Fit(self.data.trainer, self.pace, self._check_unchanged)
         self._fed_from = self.data.buffer, self.data.collector
         has_trained = self._ended_fit is not None
         batches = fit.feed_from(loader, self.data.collector, self._loaded, has_trained)
