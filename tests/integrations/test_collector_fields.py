@@ -116,9 +116,9 @@ def test_only_a_policy_that_names_info_gets_it_and_only_with_info_keys():
 
 def test_taxis_mask_keeps_an_evaluation_from_illegal_moves():
     def policy(observation, info):
-        return info["action_mask"].flip(-1).argmax(-1).neg() + 5
+        return (info["action_mask"] * torch.arange(1, 7)).argmax(-1)  # the last that is allowed
 
-    taxi = next(name for name in gymnasium.registry if name.startswith("Taxi"))
+    taxi = "Taxi-v4"
     limit = {"env_kwargs": {"max_episode_steps": 5}}
     assert evaluate(policy, taxi, 3, info_keys=["action_mask"], **limit).min() >= -5
     assert evaluate(lambda _: [5], taxi, 3, **limit).max() == -50

@@ -168,6 +168,17 @@ def test_a_resume_after_a_failure_takes_each_remaining_batch(tmp_path, hook, ste
     assert [set(updates) for updates in resumed.rows("updates")] == ([{0}] * 6 + [{6}] * 6)[step:]
 
 
+def test_a_step_that_fetches_for_itself_resumes_with_a_new_rollout(tmp_path):
+    class Fetching(Student):
+        def training_step(self, dataloader_iter):
+            return super().training_step(next(dataloader_iter)[0])
+
+    short = {"model": Fetching, "limit_train_batches": 2}
+    train(tmp_path, make_data(), max_epochs=1, callbacks=savers(tmp_path)[1:], **short)
+    resumed = train(tmp_path, make_data(), resume=tmp_path / "epoch-step=2.ckpt", **short)
+    assert [set(updates) for updates in resumed.rows("updates")] == [{2}, {2}, {4}, {4}]
+
+
 def test_a_resume_with_other_rollouts_does_not_use_the_saved_one(tmp_path):
     train(tmp_path, make_data(), max_steps=3, callbacks=savers(tmp_path)[:1])
     saved = tmp_path / "batch-step=2.ckpt"

@@ -146,7 +146,7 @@ class Fit:
     def _is_mid_epoch(self) -> bool:
         assert self._trainer is not None
         continued = self._trainer.current_epoch == self._continued_epoch
-        return continued or loops.batches_begun(self._trainer) > 0
+        return continued or loops.batches_before_fetch(self._trainer) > 0
 
     def _is_busy(self) -> bool:
         """A fetch and a validation can take long, and a resume begins them again."""

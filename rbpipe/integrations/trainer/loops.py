@@ -57,8 +57,9 @@ def position(trainer: Trainer, phase: Phase) -> Position:
     )
 
 
-def batches_begun(trainer: Trainer) -> int:
-    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+def batches_before_fetch(trainer: Trainer) -> int:
+    """Of this epoch, without the one that is being fetched."""
+    return position(trainer, Phase.FETCH).batches
 
 
 def scheduler_steps(trainer: Trainer) -> int:
