@@ -21,12 +21,16 @@ from rbpipe import (
     SliceSamplerWithoutReplacement,
     Stage,
 )
-from tests.integrations.games import Game, games, legal_action
+from tests.integrations.games import Game, games, legal_action, wrapped_games
 from tests.integrations.on_policy import Student, make_buffer, make_data, train
 from tests.integrations.training import savers
 from tests.support import epochs_of, leftovers
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+
+
+def slices(**keywords):
+    return SliceSamplerWithoutReplacement(**{"overlap": False} | keywords)
 
 
 def unchanged(batch):
@@ -121,6 +125,31 @@ def test_the_hook_is_optional_and_the_collectors_own_policy_wins(tmp_path):
     assert train(tmp_path, data, Plain, max_epochs=2).rows == [0, 1, 2, 0, 1, 2, 0, 1]
 
 
+@pytest.mark.parametrize("build", [games, wrapped_games])
+@pytest.mark.parametrize("length", [3, 6])
+def test_recurrent_minibatches_are_whole_sequences_that_replay_the_policy(tmp_path, build, length):
+    class Remembering(Student):
+        def act(self, observation, state):
+            state = state + observation[:, 2:] + 1
+            return super().act(observation) | {"memory": state}, state
+
+    sampler = slices(slice_len=length, cross_episodes=True, output_layout="batch_time")
+    buffer = make_buffer(ndim=2, sampler=sampler, batch_size=6, prefetch=9)
+    data = make_data(buffer, collector=GymCollector(build, state_shape=[1]), rollout_steps=6)
+    model = train(tmp_path, data, Remembering)
+    assert [batch.shape for batch in model.batches] == [(6 // length, length)] * 12
+    for number in range(6):
+        whole_pass = torch.cat(model.batches[2 * number : 2 * number + 2])
+        assert sorted(whole_pass["x"].tolist()) == torch.arange(12).view(-1, length).tolist()
+        assert whole_pass["updates"].unique().tolist() == [number // 2 * 4]
+        assert whole_pass["is_init"][:, 1:].any()
+        state = torch.tensor(torch.nan)
+        for step in whole_pass.unbind(1):
+            state = torch.where(step["is_init"], step["recurrent_state"], state)
+            state = state + step["observation"][:, 2:] + 1
+            assert torch.equal(state, step["memory"])
+
+
 def test_a_second_fit_collects_anew(tmp_path):
     data = make_data()
     train(tmp_path, data, max_steps=2)
@@ -196,8 +225,9 @@ def collecting(**keywords):
     return make_data(collector=GymCollector(games, **keywords))
 
 
-def slices(**keywords):
-    return SliceSamplerWithoutReplacement(slice_len=2, **keywords)
+def sliced(steps=6, ndim=2, **keywords):
+    buffer = make_buffer(ndim=ndim, sampler=slices(slice_len=2, **keywords))
+    return make_data(buffer, rollout_steps=steps)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +242,7 @@ def slices(**keywords):
         (lambda: make_data(make_buffer(views=FrameStack("observation", 2))), "whole stacks"),
         (lambda: make_data(make_buffer(9)), "has 10 rows, and the storage holds 9"),
         (lambda: make_data(epochs_of(20, 4)), "the 20 that it holds would be lost"),
-        (lambda: make_data(make_buffer(sampler=slices())), "ndim=2"),
+        (lambda: sliced(ndim=1, cross_episodes=True), "ndim=2"),
         (
             lambda: make_data(make_buffer(storage=LazyTensorStorage(30, ndim=2, streams=3))),
             "3 streams, and a rollout has 2",
@@ -221,10 +251,9 @@ def slices(**keywords):
             lambda: make_data(make_buffer(sampler=SamplerWithoutReplacement(True), batch_size=11)),
             "drop_last=True leaves no batch",
         ),
-        (
-            lambda: make_data(make_buffer(ndim=2, sampler=slices(), batch_size=2)),
-            "cross_episodes=True",
-        ),
+        (lambda: sliced(strict_length=False), "stop at an episode's end"),
+        (lambda: sliced(5, cross_episodes=True), "2 steps do not fill a rollout of 5"),
+        (lambda: sliced(cross_episodes=True, overlap=True), "make 3 batch.*this sampler has 5"),
         (lambda: collecting(warmup_steps=5), "warmup_steps would have no effect"),
         (lambda: collecting(steps_per_batch=2), "steps_per_batch would have no effect"),
         (lambda: collecting(stream=[0, 1]), "stream would have no effect"),

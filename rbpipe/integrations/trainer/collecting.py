@@ -10,8 +10,15 @@ from rbpipe.buffer import ReplayBuffer
 from rbpipe.integrations.gymnasium import GymCollector
 from rbpipe.loader import Epochs, ReplayLoader
 from rbpipe.mixture import Mixture
+from rbpipe.sampling.samplers import SliceSamplerWithoutReplacement
 
 Options = dict[str, Any]  # the keywords for the loader that the DataModule was given
+
+_EACH_STEP_ONCE = (
+    "Use a sampler that gives each step once: SamplerWithoutReplacement, or "
+    "SliceSamplerWithoutReplacement with overlap=False, cross_episodes=True and a slice_len that "
+    "divides rollout_steps."
+)
 
 
 class Pace(Protocol):
@@ -135,6 +142,7 @@ class RolloutPerEpoch(NamedTuple):
                 f"drop_last=True leaves no batch of {buffer.batch_size:,} in a rollout of {rows:,} "
                 "rows. Lower the batch size, or raise rollout_steps."
             )
+        _check_slices(buffer, self.steps)
         return self.passes * _batches_in(rows, buffer)
 
     def start(self, collector: GymCollector, loader: ReplayLoader, trainer: Trainer | None) -> None:
@@ -185,6 +193,22 @@ def _batches_in(rows: int, buffer: Any) -> int:
     return full + bool(rest and not buffer.sampler.drop_last)
 
 
+def _check_slices(buffer: Any, steps: int) -> None:
+    sampler = buffer.sampler
+    if not isinstance(sampler, SliceSamplerWithoutReplacement):
+        return
+    if not sampler.cross_episodes:
+        raise ValueError(
+            "Slices that stop at an episode's end would give each rollout another number of "
+            f"batches. {_EACH_STEP_ONCE}"
+        )
+    length = sampler.slice_len or buffer.batch_size // (sampler.num_slices or 1)
+    if steps % length:
+        raise ValueError(
+            f"Slices of {length} steps do not fill a rollout of {steps}. {_EACH_STEP_ONCE}"
+        )
+
+
 def _check_pass_length(buffer: Any, rows: int) -> None:
     """Lightning, and every other rank, must know an epoch's length before its rollout exists."""
     if not buffer.sampler.exhausts:
@@ -193,7 +217,5 @@ def _check_pass_length(buffer: Any, rows: int) -> None:
     if actual != planned:
         raise ValueError(
             f"A rollout's {rows:,} rows make {planned} batch(es), but a pass of this sampler has "
-            f"{actual}. Use one that gives each step once: SamplerWithoutReplacement, or "
-            "SliceSamplerWithoutReplacement with overlap=False, cross_episodes=True and a "
-            "slice_len that divides rollout_steps."
+            f"{actual}. {_EACH_STEP_ONCE}"
         )
