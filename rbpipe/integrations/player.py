@@ -106,7 +106,12 @@ class Player:
     def _call(self, policy: Policy, *arguments: Any) -> Any:
         envs = self.envs
         if not envs.info_reader.has_keys:
-            return policy(*arguments)
+            try:
+                return policy(*arguments)
+            except TypeError as error:
+                if "argument: 'info'" in str(error):
+                    raise TypeError("The policy needs info. Choose it with info_keys=.") from error
+                raise
         if policy is not self._inspected:
             self._inspected, self._inspected_takes_info = policy, takes_info(policy)
         if not self._inspected_takes_info:

@@ -134,6 +134,7 @@ def test_taxis_mask_keeps_an_evaluation_from_illegal_moves():
         (lambda _: {"action": [0], "next": [1]}, {}, "'next', which the collector"),
         (lambda *_: {"action": [0], "value": [0]}, {"state_shape": [1]}, "return a pair"),
         (lambda _: {"action": [0], "value": [0]}, {"warmup_steps": 1}, "warmup_steps=0"),
+        (by_mask, {}, "needs info. Choose it with info_keys="),
         (legal_action, {"info_keys": ["mask"]}, "no 'mask' so far, only: 'action_mask'"),
         (legal_action, {"info_keys": ["success"]}, "info_keys={'success': "),
         (lambda _, info: info["mask"], {"info_keys": ["mask"]}, "no 'mask' so far"),
