@@ -217,5 +217,5 @@ def _check_pass_length(buffer: Any, rows: int) -> None:
     if actual != planned:
         raise ValueError(
             f"A rollout's {rows:,} rows make {planned} batch(es), but a pass of this sampler has "
-            f"{actual}. {_EACH_STEP_ONCE}"
+            f"{actual}. {_EACH_STEP_ONCE} No view may skip rows, as skip_last does."
         )
