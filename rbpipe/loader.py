@@ -13,11 +13,13 @@ import torch.distributed as distributed
 from rbpipe.arguments import count, optional_count
 from rbpipe.checkpoint import folder
 from rbpipe.iteration.iterators import AsyncBatchIterator, BatchIterator
+from rbpipe.iteration.local import StoreFeed
 from rbpipe.iteration.passes import Pass
 from rbpipe.iteration.progress import Progress
 from rbpipe.iteration.source import ReplaySource
 from rbpipe.native import derive
 from rbpipe.pipeline.transfer import can_pin
+from rbpipe.sampling.view import View
 from rbpipe.settings import FixedArguments
 from rbpipe.storage.kinds import available_device
 
@@ -186,9 +188,10 @@ class Epochs:
         return self._runner.feed.shared
 
     @property
-    def view_kinds(self) -> list[str]:
-        """The class names of a single buffer's views."""
-        return [view["kind"] for view in self._runner.feed.saver.signature()["views"]]
+    def views(self) -> list[View]:
+        """Those of a single buffer."""
+        feed = self._runner.feed
+        return feed.store.setup.views if isinstance(feed, StoreFeed) else []
 
     @property
     def live(self) -> bool:

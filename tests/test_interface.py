@@ -17,6 +17,8 @@ RECIPES = [
     "iql.IQL",
     "networks.AtariNetwork",
     "networks.MLP",
+    "ppo.PPO",
+    "ppo.generalized_advantages",
 ]
 
 

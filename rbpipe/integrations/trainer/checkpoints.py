@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 from rbpipe.integrations.trainer.fit import WriteRows
-from rbpipe.integrations.trainer.saved_rows import SavedRows, is_local, local_path, own_part
+from rbpipe.integrations.trainer.saved_rows import SavedRows, is_local, checkpoint_path, own_part
 from rbpipe.integrations.trainer.supply import Supply
 
 _KEY_PREFIX = "rbpipe/"
@@ -52,10 +52,10 @@ class Checkpoints:
         if resumable and self._write_rows is not None:
             token = checkpoint[self._key]["token"]
             write_part = functools.partial(self._write_rows, earlier=self._earlier_part())
-            self._last_rows = self._rows.write(local_path(filepath), token, write_part)
+            self._last_rows = self._rows.write(checkpoint_path(filepath), token, write_part)
         type(strategy).save_checkpoint(strategy, checkpoint, filepath, storage_options)
         if strategy.is_global_zero and is_local(filepath):
-            path = local_path(filepath)
+            path = checkpoint_path(filepath)
             if self._in_background:
                 self._unfinished[path] = token
             else:
@@ -68,10 +68,10 @@ class Checkpoints:
         if tidies:
             self._rows.tidy()  # notices a save that has arrived, while it is still there
         type(strategy).remove_checkpoint(strategy, filepath)
-        if tidies and local_path(filepath) in self._unfinished:
-            self._rows.tidy(local_path(filepath))  # it may arrive yet, and then needs its rows
+        if tidies and checkpoint_path(filepath) in self._unfinished:
+            self._rows.tidy(checkpoint_path(filepath))  # it may arrive yet, and then needs its rows
         elif tidies:
-            self._rows.give_up(local_path(filepath))
+            self._rows.give_up(checkpoint_path(filepath))
 
     def all_saves_have_ended(self, succeeded: bool) -> None:
         """Call this after the plugin's teardown, which waits for those in the background."""

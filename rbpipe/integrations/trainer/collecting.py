@@ -11,6 +11,7 @@ from rbpipe.integrations.gymnasium import GymCollector
 from rbpipe.loader import Epochs, ReplayLoader
 from rbpipe.mixture import Mixture
 from rbpipe.sampling.samplers import SliceSamplerWithoutReplacement
+from rbpipe.sampling.views import FrameStack
 
 Options = dict[str, Any]  # the keywords for the loader that the DataModule was given
 
@@ -94,7 +95,7 @@ class RolloutPerEpoch(NamedTuple):
                 f"rollout_steps needs a ReplayBuffer, not a {type(epochs.buffer).__name__}: a "
                 "rollout must be all that a batch can come from."
             )
-        if "FrameStack" in epochs.view_kinds:
+        if any(isinstance(view, FrameStack) for view in epochs.views):
             raise ValueError(
                 "FrameStack would lack the frames from before a rollout, which the policy saw. "
                 "Leave it out: with the collector's frame_stack, a rollout holds whole stacks."

@@ -32,7 +32,7 @@ def is_local(checkpoint: str | Path) -> bool:
     return not re.match(r"\w{2,}://", str(checkpoint))
 
 
-def local_path(checkpoint: str | Path) -> Path:
+def checkpoint_path(checkpoint: str | Path) -> Path:
     if not is_local(checkpoint):
         raise ValueError(f"A live buffer's rows need a local checkpoint path, not {checkpoint}.")
     path = Path(checkpoint).expanduser()
@@ -47,7 +47,7 @@ def find_rows(checkpoint: str | Path, token: str) -> Path:
     """Beside the checkpoint or what it links to; or beside the one of which it is a copy."""
     if not _TOKEN.fullmatch(token):
         raise CheckpointError(f"{checkpoint} is damaged: {token!r} names no rows.")
-    path = local_path(checkpoint)
+    path = checkpoint_path(checkpoint)
     usual = _beside(path.resolve()) / token
     for rows in (usual, *path.parent.glob(f"*{_SUFFIX}/{token}")):
         if rows.is_dir():
