@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rbpipe.arguments import KeyLike, amount, as_key, count
+from rbpipe.arguments import Key, KeyLike, amount, as_key, count
 from rbpipe.batch import BUFFER_ID, ROW_ID
 from rbpipe.buffer import ReplayBuffer, priority_field
 from rbpipe.iteration.runner import Runner
@@ -13,7 +13,8 @@ from rbpipe.iteration.source import ReplaySource, choose_seed
 from rbpipe.mixing.feed import MixedFeed
 from rbpipe.pipeline.stage import Step, Transform
 from rbpipe.sampling.samplers import PrioritizedSampler
-from rbpipe.sampling.views import NStep
+from rbpipe.sampling.views import NStep, Window
+from rbpipe.schema import spellings
 from rbpipe.settings import FixedList
 from rbpipe.state.addressing import is_per_slice, priorities_for, row_ids
 from rbpipe.state.setup import Setup
@@ -27,6 +28,17 @@ def _meaning(setup: Setup) -> Any:
     )
     names = "slice_len", "strict_length", "output_layout", "cross_episodes"
     return *sums, slices and tuple(getattr(slices, name) for name in names)
+
+
+def _check_windows(setups: list[Setup]) -> None:
+    seen: dict[Key, Any] = {}
+    for view in (view for setup in setups for view in setup.views if isinstance(view, Window)):
+        for key, steps in view.offsets:
+            if seen.setdefault(spellings(as_key(key))[1], (steps, view.pad)) != (steps, view.pad):
+                raise ValueError(
+                    f"The buffers' windows of {key!r} differ, so rows of one batch would mean "
+                    "different things. Give them the same offsets and pad."
+                )
 
 
 class Mixture(ReplaySource):
@@ -74,6 +86,7 @@ class Mixture(ReplaySource):
                 "The buffers differ in NStep, slice length, padding or crossing, so rows of one "
                 "batch would mean different things. Give them the same views and slices."
             )
+        _check_windows([feed.store.setup for feed in self._mixed.feeds])
         self._priority_key = as_key(priority_key)
         runner = Runner(
             self._mixed,

@@ -42,7 +42,7 @@ def members(kind, name):
                 if is_public(member) and value is inspect.getattr_static(kind, member):
                     if inspect.isfunction(value) or isinstance(value, classmethod):
                         yield f"{name}.{member}{signature(getattr(kind, member))}"
-                    elif isinstance(value, property):
+                    elif isinstance(value, property) or kind in (rbpipe.View, rbpipe.Rows):
                         yield f"{name}.{member}"
 
 

@@ -1,5 +1,6 @@
 """One store as the parts of a checkpoint, and back."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -10,7 +11,6 @@ from rbpipe.checkpoint import chunks, fingerprints, refilling
 from rbpipe.checkpoint.folder import CheckpointError
 from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.tree import first_invalid
-from rbpipe.sampling.view import settings_of
 from rbpipe.settings import owners_of
 from rbpipe.state.store import Store, Tally
 from rbpipe.timeline import HEAD, ORIGIN, TAIL
@@ -91,7 +91,7 @@ class Snapshots:
             "fingerprint": self.fingerprint() if fixed else None,
             "signature": setup.signature(),
             "sampler": store.briefing.save(store.table),
-            "views": list(map(settings_of, setup.views)),
+            "views": setup.annealed(),
         }
         if setup.prioritized:
             header["exponents"] = [setup.prioritized.alpha, setup.prioritized.beta]
@@ -154,9 +154,10 @@ class Snapshots:
             alpha, beta = header["exponents"]
             setup.prioritized.exponents.put(change, alpha=alpha, beta=beta)
         same_views = header.get("signature", {}).get("views") == self.signature()["views"]
-        if same_views and header["views"] != list(map(settings_of, setup.views)):
-            for view, settings in zip(setup.views, header["views"], strict=True):
-                change.assign(view, **settings)
+        if same_views and header["views"] != setup.annealed():
+            each = zip(setup.views, setup.first_settings, header["views"], strict=True)
+            for view, first, annealed in each:
+                change.assign(view, **copy.deepcopy(first | annealed))
                 for owner in owners_of(view):  # other buffers may have the same view
                     if isinstance(owner, Store):
                         owner.note_changed_views(change, owner.planner)

@@ -83,7 +83,7 @@ class Planned:
         return self._copy.clone()
 
     def info(self) -> dict[str, Any]:
-        return self._store.hold(self._store.laid_out).draw.info(self._plan)
+        return self._store.hold(lambda: self._store.laid_out().draw).info(self._plan)
 
     def save(self) -> dict[str, Any]:
         if self._store.views_changed:  # whoever revives it may have other settings

@@ -36,9 +36,9 @@ class Outputs:
         self._pick = operator.itemgetter(*places.values(), *ids)
         # Those under a node with batch dimensions of its own, such as agents.
         self._misfits = [
-            (number, len(tap.axes), dims)
+            (number, tap.step_axes, dims)
             for number, (key, tap) in enumerate(taps.items())
-            if (dims := schema.batch_dims(key[:-1])) and not _fits(tap, dims)
+            if (dims := _node_dims(schema, key, tap)) and not _fits(tap, dims)
         ]
         self.are_the_leaves = not (self.derived or self._calls or self._misfits)
         self.form = [(key, _form(tap)) for key, tap in taps.items()]
@@ -76,8 +76,14 @@ class Outputs:
         return fields
 
 
+def _node_dims(schema: Schema, key: Key, tap: Tap) -> Shape:
+    """A stack keeps the order that it has in the node that it is read from."""
+    source = tap.like.key if tap.like is not None and tap.step_axes else ()
+    return schema.batch_dims(key[:-1]) or schema.batch_dims(source[:-1])
+
+
 def _fits(tap: Tap, dims: Shape) -> bool:
-    return not tap.axes and tap.shape is not None and tap.shape[: len(dims)] == dims
+    return not tap.step_axes and tap.shape is not None and tap.shape[: len(dims)] == dims
 
 
 def _form(tap: Tap) -> Any:

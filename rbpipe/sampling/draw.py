@@ -173,7 +173,8 @@ class Draw:
     def fill(self, plan: Plan, leaves: list[Any], targets: Any, row_bytes: int, at: int) -> int:
         """Copy into the leaves from row ``at`` on, and return the row after the last."""
         ids, trail = plan.ids, plan.trail if self.trails.is_needed else NO_TRAIL
-        assert trail is not None
+        if trail is None or (self.trails.is_needed and plan.paths != self.trails.paths):
+            raise RuntimeError("A view changed while this batch was planned. Sample again.")
         nbytes = len(ids) * row_bytes
         is_small = self._kernel is not None and nbytes < 2 * BYTES_PER_THREAD
         if not (is_small and self._kernel(ids, trail, targets, 0, len(ids), at)):

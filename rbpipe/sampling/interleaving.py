@@ -22,21 +22,27 @@ def newest_ids(table: Table, most: int = MOST_ROWS) -> np.ndarray:
     return np.arange(max(tail, head - most), head)
 
 
-def trajectories_resume(table: Table, ids: np.ndarray) -> bool:
-    """Whether a trajectory that no flag has ended goes on after rows of another."""
+def resumptions(table: Table, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where a trajectory that no flag has ended breaks off, and where its id next turns up."""
     rule, timeline = table.rule, table.timeline
     if rule.trajectory is None or not len(ids):
-        return False
-    after = np.append(timeline.edges[timeline.cells_of(ids[1:])], 2 * CUT)
-    last_rows = ids[after != 0]
-    columns = {key: table.read_field(key, last_rows) for key in rule.keys}
-    ended = rule.flagged(columns, len(last_rows)) | (after[after != 0] & CUT != 0)
+        return ids[:0], ids[:0]
+    after = np.append(timeline.edges[timeline.cells_of(ids[1:])], CUT)
+    lasts, is_cut = ids[after != 0], after[after != 0] & CUT != 0
+    columns = {key: table.read_field(key, lasts) for key in rule.keys}
+    ended = rule.flagged(columns, len(lasts)) | is_cut
     names = np.unique(as_bytes(columns[rule.trajectory]).numpy(), axis=0, return_inverse=True)[1]
     # A source of several files may number the episodes of each from 0.
-    files = np.append(0, np.cumsum(after[after != 0] & CUT != 0)[:-1])
-    runs = np.lexsort((names.ravel(), files))
-    same = (np.diff(names.ravel()[runs]) == 0) & (np.diff(files[runs]) == 0)
-    return bool((same & ~ended[runs[:-1]]).any())
+    names, files = names.ravel(), np.cumsum(is_cut) - is_cut
+    runs = np.lexsort((names, files))
+    resumes = (np.diff(names[runs]) == 0) & (np.diff(files[runs]) == 0) & ~ended[runs[:-1]]
+    return lasts[runs[:-1][resumes]], lasts[runs[1:][resumes] - 1] + 1
+
+
+def _values(table: Table, key: Key, ids: np.ndarray) -> np.ndarray:
+    """One item for each row, to compare."""
+    raw = as_bytes(table.read_field(key, ids)).numpy()
+    return raw.view(f"V{raw.shape[1]}").ravel()
 
 
 def _lag(table: Table, key: Key) -> int | None:
@@ -45,8 +51,7 @@ def _lag(table: Table, key: Key) -> int | None:
     ids = newest_ids(table, min(MOST_ROWS, _MOST_BYTES // table.schema.fields[key].nbytes))
     if len(ids) <= _LEAST_PROBES:
         return None
-    now, then = (as_bytes(table.read_field(at, ids)).numpy() for at in (key, ("next", *key)))
-    now, then = (each.view(f"V{each.shape[1]}").ravel() for each in (now, then))
+    now, then = _values(table, key, ids), _values(table, ("next", *key), ids)
     jumps = (then[:-1] != now[1:]) & (timeline.edges[timeline.cells_of(ids[1:])] == 0)
     probes = np.flatnonzero(jumps)[:_PROBES]
     lags = Counter(int(np.argmax(now[row + 1 :] == then[row])) + 1 for row in probes.tolist())
@@ -58,8 +63,8 @@ def _lag(table: Table, key: Key) -> int | None:
 class Interleaving:
     """Warns once. It looks again each time that the count of rows written has doubled."""
 
-    def __init__(self, table: Table, by_trajectory: bool) -> None:
-        self._table, self._by_trajectory = table, by_trajectory
+    def __init__(self, table: Table) -> None:
+        self._table = table
         self._next_look = 0.0 if table.timeline.streams == 1 else np.inf
 
     def look(self) -> None:
@@ -76,10 +81,13 @@ class Interleaving:
 
     def _evidence(self) -> str | None:
         table, fields = self._table, self._table.schema.fields
-        if self._by_trajectory and trajectories_resume(table, newest_ids(table)):
-            return f"a trajectory in {spell(table.rule.trajectory or ())} goes on after another's"
         twins = [key for key in twinned(table.schema) if 0 < fields[key].nbytes <= _MOST_BYTES]
         key = max(twins, key=lambda key: fields[key].nbytes, default=None)
+        ends, starts = (ids[:_PROBES] for ids in resumptions(table, newest_ids(table)))
+        if key is not None and len(ends):  # an id may also just be used again
+            ends = ends[_values(table, ("next", *key), ends) == _values(table, key, starts)]
+        if len(ends):
+            return f"a trajectory in {spell(table.rule.trajectory or ())} goes on after another's"
         if key is not None and (lag := _lag(table, key)):
             return f"a row's next {spell(key)} is that of the row {lag} places later"
         return None

@@ -35,7 +35,7 @@ class Planner:
             skip_last=max((view.skip_last for view in views), default=0),
             max_fraction=getattr(slices and self._prioritized, "max_fraction", None),
         )
-        self._crossing = weighing.crossing
+        self._crossing, self._skip_last = weighing.crossing, weighing.skip_last
         self.tree: Tree | None = None
         if self._prioritized or ((slices or weighing.skip_last) and not sampler.exhausts):
             self.tree = Tree(table.directory, table.timeline, weighing)
@@ -46,13 +46,15 @@ class Planner:
         self.picker = Picker(table.timeline, sampler, weighing, self.rows, self._dice, self._short)
         self.is_plain = not (slices or views)  # whether a batch reads its anchors alone
         reads_on = weighing.crossing or any(view.needs_episodes for view in views)
-        self._interleaving = Interleaving(table, reads_on) if reads_on or slices else None
+        self._interleaving = Interleaving(table) if reads_on else None
         self.plain_draw = self.draw  # it is built in any case, which checks the views
         if not self.is_plain:
             self.plain_draw = Draw(table, decode=decode)
 
     @functools.cached_property
     def draw(self) -> Draw:
+        if max((view.skip_last for view in self._views), default=0) != self._skip_last:
+            raise ValueError("A view's skip_last has changed. Set that before the first write.")
         return Draw(self.table, self._views, self._slices, self._decode)
 
     @functools.cached_property

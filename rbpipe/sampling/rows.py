@@ -39,6 +39,8 @@ class Rows:
     ``streams``.
     """
 
+    slice_len = 1  # in the batch that is being drawn
+
     def __init__(
         self,
         table: Table,
@@ -48,7 +50,6 @@ class Rows:
     ) -> None:
         self._table, self._timeline, self._tree = table, table.timeline, tree
         self._dice, self._explain_nothing = dice, explain_nothing
-        self.slice_len = 1  # in the batch that is being drawn
 
     def __len__(self) -> int:
         return len(self._timeline)

@@ -62,7 +62,7 @@ class ShortEpisodes:
             return
         ids = interleaving.newest_ids(table)
         are_short = windows.steps_ahead(timeline, ids, window).max() < window
-        if are_short and interleaving.trajectories_resume(table, ids):
+        if are_short and len(interleaving.resumptions(table, ids)[0]):
             raise ValueError(
                 f"The trajectories in {spell(key)} are interleaved, so no {window} "
                 f"consecutive rows belong to one. {interleaving.MEND}"

@@ -64,7 +64,7 @@ class SliceMarks:
         if key not in self.taps:
             return
         shape = self.taps[key].shape
-        if shape is None or self.taps[key].axes:
+        if shape is None or self.taps[key].step_axes:
             raise ValueError(
                 f"Slices mark their ends in {spell(key)}, and a view changes its shape. Leave it "
                 "out of the view, or use truncated_key=None and init_key=None."
@@ -77,11 +77,13 @@ class SliceMarks:
         if crossing and key is None:
             key = self._fields.claim(given, "Name another with init_key=.")
             shape = *self._schema.batch_dims(key[:-1]), 1
-            self.taps[key] = Tap.reach(-1, np.stack([np.ones(shape, bool), np.zeros(shape, bool)]))
+            self.taps[key] = Tap.by_distance(
+                -1, np.stack([np.ones(shape, bool), np.zeros(shape, bool)])
+            )
         elif crossing and key is not None:
             stored = self._fields[key]
             self._set(key, _FIRST)  # for its check
-            self.taps[key] = Tap.combine(_or_first, stored, Tap.is_pad(-1), like=stored)
+            self.taps[key] = Tap.combine(_or_first, stored, Tap.padding(-1), like=stored)
         if key is not None:
             self._set(key, _FIRST)
 

@@ -27,7 +27,7 @@ class Summary:
         firsts, lasts = table.episodes.bounds(ids, FLOOR)
         cells = timeline.cells_of(ids)
         stale = self._stamps[cells] != firsts + lasts + 1
-        if stale.any():
+        if stale.any() or self._values is None:
             lasts, which = np.unique(lasts[stale], return_index=True)
             self._compute(firsts[stale][which], lasts, rows)
         assert self._values is not None

@@ -64,6 +64,10 @@ def _zeroed(values: torch.Tensor, is_pad: torch.Tensor) -> torch.Tensor:
     return values.masked_fill(is_pad.view(-1, *[1] * (values.ndim - 1)), 0)
 
 
+def _stacked(*values: torch.Tensor) -> torch.Tensor:
+    return torch.stack(values, dim=1)
+
+
 def _kept(values: torch.Tensor, is_row: torch.Tensor) -> torch.Tensor:
     return _zeroed(values, ~is_row)
 
@@ -72,7 +76,7 @@ def _kept(values: torch.Tensor, is_row: torch.Tensor) -> torch.Tensor:
 class Tap:
     """The values of one field of a batch. Start from those that ``View.taps`` is given.
 
-    Taps are made by the methods below, and never changed.
+    Taps are made by the methods below, and never changed. Their fields are for rbpipe alone.
     """
 
     frames: tuple[Frame, ...] = ()
@@ -80,6 +84,7 @@ class Tap:
     axes: Shape = ()  # that stacking has added
     function: Callable[..., torch.Tensor] | None = None  # of the inputs, in place of frames
     inputs: tuple["Tap", ...] = ()
+    inner_axes: int = 0  # of steps, in what the function returns
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -92,7 +97,12 @@ class Tap:
         return None if self.like is None else self.axes + self.like.shape
 
     @property
-    def is_stored(self) -> bool:
+    def step_axes(self) -> int:
+        """How many of the first axes of its shape were added by stacking."""
+        return len(self.axes) + self.inner_axes
+
+    @property
+    def is_unchanged(self) -> bool:
         """Whether it is a field just as it was written."""
         if len(self.frames) != 1 or self.axes:
             return False
@@ -111,15 +121,15 @@ class Tap:
         if shift.zero:
             _refuse_strings(self, "have no zero to pad with")
             if self.function is not None or any(f.fixed or f.otherwise for f in self.frames):
-                return Tap.combine(_zeroed, self.shifted(steps), Tap.is_pad(steps), like=self)
+                return Tap.combine(_zeroed, self.shifted(steps), Tap.padding(steps), like=self)
         return _via(self, shift) if steps else self
 
-    def at(self, pick: RowFunction, name: str | None = None) -> "Tap":
-        """What the rows would show whose ids ``pick(rows, ids, rng)`` returns.
+    def at(self, function: RowFunction, name: str | None = None) -> "Tap":
+        """What the rows would show whose ids ``function(rows, ids, rng)`` returns.
 
         If it returns a dict, ``name`` says which entry has them. The id -1 reads zeros.
         """
-        hop = Computed(pick, name)
+        hop = Computed(function, name)
         if self.function is not None or any(frame.otherwise for frame in self.frames):
             return Tap.combine(_kept, _via(self, hop), _via(_TRUE, hop), like=self)
         return _via(self, hop)
@@ -144,7 +154,7 @@ class Tap:
         It is kept until the episode or the field changes.
         """
         _refuse_strings(self, "over_episodes cannot take")
-        if not self.is_stored or self.like is None:
+        if not self.is_unchanged or self.like is None:
             raise ValueError("over_episodes reads a field as it is stored, and a view changed it.")
         return Tap((Frame(OverEpisodes(function, self.like.key)),))
 
@@ -154,47 +164,52 @@ class Tap:
         return cls((Frame(Computed(function, name)),))
 
     @classmethod
-    def is_pad(cls, steps: int) -> "Tap":
+    def padding(cls, steps: int) -> "Tap":
         """Whether a shift by that many steps leaves the episode."""
         return cls((Frame(_FELL_SHORT, (_shift(steps),)),), Field((), torch.bool, ()))
 
     @classmethod
-    def reach(cls, steps: int, values: np.ndarray) -> "Tap":
+    def by_distance(cls, steps: int, values: np.ndarray) -> "Tap":
         """``values[k]``, where a shift by ``steps`` can go ``k`` steps within the episode."""
         shift, values = _shift(steps), np.array(values)
         if values.shape[:1] != (abs(steps) + 1,):
-            raise ValueError(f"Tap.reach needs a value for each count from 0 to {abs(steps)}.")
+            raise ValueError(
+                f"Tap.by_distance needs a value for each count from 0 to {abs(steps)}."
+            )
         like = Field((), torch.from_numpy(values).dtype, values.shape[1:])
         return cls((Frame(Reach(values), (shift,)),), like)
 
     @classmethod
     def combine(
-        cls, function: Callable[..., torch.Tensor], *inputs: "Tap", like: "Tap | None" = None
+        cls, function: Callable[..., torch.Tensor], *taps: "Tap", like: "Tap | None" = None
     ) -> "Tap":
-        """``function(*tensors)``, once the inputs are gathered. It may change them in place.
+        """``function(*tensors)``, once the taps are gathered. It may change them in place.
 
         Each has the rows along its first axis, and so must the result. Its type and shape are
         those of ``like``, if that is given; some views need to know them.
         """
-        if not inputs:
+        if not taps:
             raise ValueError("Tap.combine needs at least one tap for its function.")
-        for tap in inputs:
+        for tap in taps:
             _refuse_strings(tap, "cannot be combined")
-        known = None
-        if like is not None and like.dtype is not None and like.shape is not None:
-            known = Field((), like.dtype, like.shape)
-        return cls(like=known, function=function, inputs=inputs)
+        if like is None or like.like is None or like.shape is None:
+            return cls(function=function, inputs=taps, inner_axes=like.step_axes if like else 0)
+        known = replace(like.like, shape=like.shape)
+        return cls(like=known, function=function, inputs=taps, inner_axes=like.step_axes)
 
     @classmethod
     def stack(cls, taps: Sequence["Tap"]) -> "Tap":
         """The taps along a new first axis."""
-        if not taps or any(_kind(tap) != _kind(taps[0]) for tap in taps):
+        if len({(tap.dtype, tap.shape) for tap in taps}) != 1:
             raise ValueError("Tap.stack needs one or more taps, all of one type and shape.")
         if sum(len(tap.frames) for tap in taps) > MOST_AT_ONCE:
             raise ValueError(f"A field may read {MOST_AT_ONCE:,} rows for each. Stack fewer.")
+        stacked = replace(taps[0], axes=(len(taps), *taps[0].axes))
+        if any(_kind(tap) != _kind(taps[0]) for tap in taps):  # they cannot be made in one go
+            return cls.combine(_stacked, *taps, like=stacked)
         frames = tuple(frame for tap in taps for frame in tap.frames)
         inputs = tuple(map(cls.stack, zip(*(tap.inputs for tap in taps), strict=True)))
-        return replace(taps[0], frames=frames, inputs=inputs, axes=(len(taps), *taps[0].axes))
+        return replace(stacked, frames=frames, inputs=inputs)
 
 
 def _refuse_strings(tap: Tap, reason: str) -> None:
@@ -209,7 +224,7 @@ def picks_on(path: Path) -> int:
 def _kind(tap: Tap) -> Any:
     like = tap.like and (tap.like.dtype, tap.like.shape, tap.like.text)
     if tap.function is not None:
-        return tap.axes, like, tap.function, len(tap.inputs)
+        return tap.axes, like, tap.function, [(each.dtype, each.shape) for each in tap.inputs]
     source, path, *_ = tap.frames[0]
     return tap.axes, like, None if isinstance(source, tuple) else (source, picks_on(path))
 
@@ -220,7 +235,8 @@ def _mapped(tap: Tap, change: Callable[[Frame], Frame]) -> Tap:
         return changed._replace(otherwise=change(frame.otherwise)) if frame.otherwise else changed
 
     inputs = tuple(_mapped(each, change) for each in tap.inputs)
-    return Tap(tuple(map(whole, tap.frames)), tap.like, tap.axes, tap.function, inputs)
+    frames = tuple(map(whole, tap.frames))
+    return Tap(frames, tap.like, tap.axes, tap.function, inputs, tap.inner_axes)
 
 
 def _via(tap: Tap, hop: Shift | Computed) -> Tap:
@@ -240,4 +256,4 @@ def history(tap: Tap) -> int:
     )
 
 
-_TRUE = Tap.reach(0, np.ones(1, bool))
+_TRUE = Tap.by_distance(0, np.ones(1, bool))

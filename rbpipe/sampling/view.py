@@ -11,6 +11,7 @@ from rbpipe.sampling.taps import Frame, Tap
 from rbpipe.schema import Schema, find, lookup
 from rbpipe.settings import Settable, Setting, Use, as_is
 
+_NOT_PLAIN = "..."  # stands for a function, say
 _BUILT_ON = {
     "precedence": Setting(as_is, Use.BUFFER),
     "needs_episodes": Setting(as_is, Use.BUFFER),
@@ -45,31 +46,31 @@ class Fields(Mapping[Key, Tap]):
     def __len__(self) -> int:
         return len(self._taps) - len(self._left_out)
 
-    def key(self, key: Any) -> Key:
+    def find(self, key: Any) -> Key:
         """The key of a field or of a nested node, as a tuple. An error if there is none."""
         if (path := as_key(key)) in self._taps:
             return path
         nodes = {whole[:end]: None for whole in self._taps for end in range(1, len(whole) + 1)}
         return find(path, nodes, self._wanted_by)
 
-    def is_written(self, key: Any) -> bool:
+    def is_stored(self, key: Any) -> bool:
         """Whether the rows have this field, as opposed to a view's having added it."""
-        return self.key(key) in self._written
+        return self.find(key) in self._written
 
     def under(self, key: Any) -> list[Key]:
         """The fields at or below a key. Those left out count only if there are no others."""
-        node = self.key(key)
+        node = self.find(key)
         if node in self._taps:
             return [node]
         found = [whole for whole in self._taps if whole[: len(node)] == node]
         return [whole for whole in found if whole not in self._left_out] or found
 
-    def claim(self, key: Any, mend: str) -> Key:
+    def claim(self, key: Any, advice: str) -> Key:
         """The key for a new field, as a tuple. If it is taken, an error with this advice."""
         path, taken = as_key(key), (*self._taps, *((name,) for name in BOOKKEEPING))
         if any(path[: len(other)] == other[: len(path)] for other in taken):
             raise ValueError(
-                f"Batches would get a field {spell(path)}, which the rows have. {mend}"
+                f"Batches would get a field {spell(path)}, which the rows have. {advice}"
             )
         return path
 
@@ -110,21 +111,32 @@ def finishes(view: View) -> bool:
     return getattr(view.finish, "__func__", None) is not View.finish
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) in (tuple, list, dict):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
-    return value is None or type(value) in (bool, int, float, str)
+def _plain(value: Any) -> Any:
+    """The value as a checkpoint can hold and compare it, or else ``_NOT_PLAIN``."""
+    if getattr(value, "ndim", None) == 0:  # of NumPy or torch
+        value = value.item()
+    if type(value) not in (tuple, list, range, dict):
+        return value if value is None or type(value) in (bool, int, float, str) else _NOT_PLAIN
+    items = list(map(_plain, value.items() if isinstance(value, dict) else value))
+    if any(item is _NOT_PLAIN for item in items):
+        return _NOT_PLAIN
+    return tuple(items) if isinstance(value, range) else type(value)(items)
+
+
+def _attributes(view: View) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in vars(view).items() if name[0] != "_"}
 
 
 def settings_of(view: View) -> dict[str, Any]:
-    """What a checkpoint keeps: the settings that its class declares, or else its plain data."""
-    own = {name: value for name, value in vars(view).items() if name[0] != "_"}
-    return settings.settings_of(view) or {k: value for k, value in own.items() if _is_plain(value)}
+    """What a checkpoint keeps."""
+    own = {name: value for name, value in _attributes(view).items() if value is not _NOT_PLAIN}
+    return own | settings.settings_of(view)
 
 
 def signature(view: View) -> dict[str, Any]:
     """What a saved position depends on. A new setting does not alter it, if its default is None."""
-    given = {name: value for name, value in settings_of(view).items() if value is not None}
+    every = settings.settings_of(view) or _attributes(view)
+    given = {name: value for name, value in every.items() if value is not None}
     return {**given, "kind": type(view).__name__}
 
 
@@ -146,7 +158,7 @@ class Tapped:
         return Fields(self._schema, self._all, self._left_out, wanted_by)
 
     def _apply(self, view: View) -> None:
-        name, changed, added = type(view).__name__, set(), []
+        name, changed, added = type(view).__name__, set[Key](), list[Key]()
         fields, before = self.fields(name), dict(self._all)
         taps = view.taps(fields)
         if not isinstance(taps, Mapping):
@@ -159,8 +171,9 @@ class Tapped:
             if not isinstance(tap, Tap):
                 raise TypeError(f"{name}.taps must give a Tap or None for each key, not {tap!r}.")
             if key is None:
-                added.append(key := fields.claim(given, f"Give {name}'s field another name."))
-            elif key in self._schema.fields and tap is not before[key] and not tap.axes:
+                now = self.fields(name) if added else fields
+                added.append(key := now.claim(given, f"Give {name}'s field another name."))
+            elif key in self._schema.fields and tap is not before[key] and not tap.step_axes:
                 changed.add(key)
             self._all[key] = tap
             self._left_out.discard(key)

@@ -106,7 +106,9 @@ class Housing:
 
     def draft(self, change: Change, schema: Schema, streams: int) -> Planner:
         """Over a new, empty table, which nobody sees unless the change publishes it."""
-        directory = Directory(self._arena, self.setup.lay_out(schema, streams))
+        # A load may bring back a view's earlier settings, which read further back than its present.
+        history = self.table.timeline.history if self.table else 0
+        directory = Directory(self._arena, self.setup.lay_out(schema, streams, history))
         change.afterwards(lambda: self._arena.discard(directory))
         planner = self._open(directory)
         atomically(planner.tune, self.window)

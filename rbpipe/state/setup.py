@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from rbpipe.arguments import Key, KeyLike, as_key
+from rbpipe.arguments import MOST_AT_ONCE, Key, KeyLike, as_key, count
 from rbpipe.episodes import EpisodeRule
 from rbpipe.sampling import samplers
 from rbpipe.sampling.samplers import PrioritizedSampler, RandomSampler, Sampler, slicing
 from rbpipe.sampling.taps import history
-from rbpipe.sampling.view import Tapped, View, signature
+from rbpipe.sampling.view import Tapped, View, settings_of, signature
 from rbpipe.sampling.views import NStep
 from rbpipe.schema import Schema, declared_dtypes, spellings
 from rbpipe.settings import Settable
@@ -63,6 +63,14 @@ class Setup:
     def note_views(self) -> None:
         """Their settings before any rows are what a position depends on: later they may anneal."""
         self._first_views = copy.deepcopy(list(map(signature, self._given_views)))
+        self.first_settings = copy.deepcopy(list(map(settings_of, self.views)))
+
+    def annealed(self) -> list[dict[str, Any]]:
+        """For each view, the settings that have changed since then."""
+        return [
+            {name: now for name, now in settings_of(view).items() if first.get(name, ...) != now}
+            for view, first in zip(self.views, self.first_settings, strict=True)
+        ]
 
     def signature(self) -> dict[str, Any]:
         return {"sampler": samplers.signature(self.sampler), "views": self._first_views}
@@ -89,6 +97,8 @@ class Setup:
                 "NStep does not go with slices: a slice already holds the following rewards, which "
                 "would be counted twice. Drop one of the two."
             )
+        for view in self.views:
+            count(f"{type(view).__name__}.skip_last", view.skip_last, 0, MOST_AT_ONCE)
         slices = self.slices
         is_loose = slices and (slices.cross_episodes or not slices.strict_length)
         if is_loose and any(view.skip_last for view in self.views):
@@ -132,7 +142,7 @@ class Setup:
             )
         return rule
 
-    def lay_out(self, schema: Schema, streams: int) -> Any:
+    def lay_out(self, schema: Schema, streams: int, least_history: int) -> Any:
         """The description of a table for such rows."""
         self.check()
         length = self.storage.max_size // streams
@@ -141,4 +151,6 @@ class Setup:
         check_capacity(self.limiter, length * streams)
         twins, rule = twin_keys(schema, self.storage.share_next), self.rule_for(schema)
         earlier = max(map(history, Tapped(schema, self.views).taps.values()), default=0)
-        return describe(Geometry(streams, length, length + earlier), schema, twins, rule)
+        return describe(
+            Geometry(streams, length, length + max(earlier, least_history)), schema, twins, rule
+        )

@@ -311,6 +311,12 @@ class Store(Housing):
                 self.note_changed_views(change, self.planner)
             self.waiters.wake(change)
 
+        if isinstance(target, View) and self._is_held_here():
+            raise RuntimeError(
+                f"{type(target).__name__}'s settings cannot change in the middle of a call on its "
+                "buffer. Set them in your loop, and begin the names of a view's own notes with _."
+            )
+
         def change_it() -> None:
             atomically(prepare)
             assign()

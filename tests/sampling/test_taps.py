@@ -58,7 +58,7 @@ def test_stacks_take_offsets_in_any_order_and_say_where_they_fell_short():
     def taps(fields):
         offsets = 2, -1, 0, 1
         shifted = Tap.stack([fields["x"].shifted(offset) for offset in offsets])
-        return {"x": shifted, "pad": Tap.stack([Tap.is_pad(offset) for offset in offsets])}
+        return {"x": shifted, "pad": Tap.stack([Tap.padding(offset) for offset in offsets])}
 
     batch = read(taps)
     assert batch["x"][[1, 3]].tolist() == [[4, 2, 3, 4], [7, 5, 5, 6]]
@@ -66,7 +66,7 @@ def test_stacks_take_offsets_in_any_order_and_say_where_they_fell_short():
 
 
 def test_reach_counts_the_steps_of_its_own_shift_alone():
-    ahead, back = Tap.reach(2, [10, 11, 12]), Tap.reach(-1, [20, 21])
+    ahead, back = Tap.by_distance(2, [10, 11, 12]), Tap.by_distance(-1, [20, 21])
     taps = {
         "ahead": ahead,
         "back": back,
@@ -136,6 +136,85 @@ def test_values_over_episodes_are_computed_once_until_the_episode_or_the_field_c
     buffer.update_rows({"row_id": [3], "x": [50]}, "x")
     assert buffer.read([3])["y"].tolist() == [101]
     assert seen == [[0, 1, 2, 3, 4, 5, 6], [5, 6, 7], [0, 1, 2, 50, 4]]
+
+
+def test_taps_of_different_making_stack_too():
+    def taps(fields):
+        doubled = Tap.combine(lambda x: 2 * x, fields["x"], like=fields["x"])
+        return {"y": Tap.stack([fields["x"], doubled.shifted(-1, "zero"), doubled]).shifted(1)}
+
+    assert read(taps)["y"][[0, 3]].tolist() == [[3, 4, 6], [6, 10, 12]]
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_view_that_assigns_its_own_settings_in_a_draw_is_told_not_to(prefetch):
+    class Growing(View):
+        steps = 1
+
+        def grow(self, rows, ids, rng):
+            self.steps += 500
+            return ids
+
+        def taps(self, fields):
+            x = fields["x"].at(self.grow)
+            return {"y": Tap.stack([x.shifted(step) for step in range(self.steps)])}
+
+    with pytest.raises(RuntimeError, match="Growing's settings cannot change in the middle"):
+        filled(transitions(5), views=Growing(), batch_size=64, prefetch=prefetch).sample()
+
+
+def test_a_skip_is_checked_and_fixed_however_a_class_gives_it():
+    with pytest.raises(ValueError, match=r"Mine.skip_last must be a whole number"):
+        filled(transitions(5), views=type("Mine", (View,), {"skip_last": -2})())
+    view = type("Mine", (View,), {"skip_last": property(lambda self: self.n), "n": 1})()
+    buffer = filled(transitions(5), views=view)
+    view.n = 2
+    with pytest.raises(ValueError, match="skip_last has changed"):
+        buffer.sample(1)
+
+
+class Scaled(rbpipe.NStep):
+    def __init__(self):
+        super().__init__(2, 0.5)
+        self.scale = 1.0
+
+
+@pytest.mark.parametrize("same_buffer", [False, True])
+@pytest.mark.parametrize(
+    ("make", "name", "value", "kept"),
+    [
+        (rbpipe.ReturnToGo, "gamma", np.float64(0.5), 0.5),
+        (rbpipe.ReturnToGo, "gamma", torch.tensor(0.5), 0.5),
+        (lambda: rbpipe.Window({"x": [-3]}), "offsets", {"x": range(-2, 0)}, (("x", (-2, -1)),)),
+        (Scaled, "scale", 5.0, 5.0),
+    ],
+)
+def test_a_load_brings_back_an_annealed_setting(make, name, value, kept, same_buffer):
+    buffer = filled(transitions(20), 9, views=(view := make()), batch_size=4)
+    setattr(view, name, value)
+    state, expected = buffer.state_dict(), plain(buffer.sample())
+    if same_buffer:
+        setattr(view, name, {"x": [0]} if name == "offsets" else 0.25)
+    else:
+        buffer = filled(transitions(1), 9, views=(view := make()), batch_size=4)
+    buffer.load_state_dict(state)
+    assert getattr(view, name) == kept
+    assert plain(buffer.sample()) == expected
+
+
+def test_a_load_leaves_a_setting_that_the_saved_run_never_changed():
+    (view := Scaled()).scale = 7.0
+    state = filled(transitions(5), views=Scaled()).state_dict()
+    filled(transitions(5), views=view).load_state_dict(state)
+    assert view.scale == 7
+
+
+def test_a_load_never_puts_none_in_place_of_a_function():
+    goals = {"achieved": "observation", "desired": "observation"}
+    saved = filled(transitions(5), views=rbpipe.Hindsight(torch.sub, **goals))
+    view = rbpipe.Hindsight(torch.sub, terminated=torch.eq, **goals)
+    filled(transitions(5), views=view).load_state_dict(saved.state_dict())
+    assert view.terminated is torch.eq
 
 
 def test_finish_gets_the_whole_batch_and_must_return_one():
@@ -241,11 +320,16 @@ def test_a_changed_attribute_reaches_batches_that_workers_gather():
             lambda fields: {"y": fields["x"].at(lambda rows, ids, rng: ids / 1)},
             "one row id for each",
         ),
-        (lambda fields: {"y": Tap.reach(2, [0, 1])}, "each count from 0 to 2"),
+        (lambda fields: {"y": Tap.by_distance(2, [0, 1])}, "each count from 0 to 2"),
         (lambda fields: {"y": fields["x"].shifted(1).over_episodes(min)}, "as it is stored"),
         (lambda fields: {"y": fields["x"].over_episodes(lambda x, _: x[:1])}, "one value for each"),
         (lambda fields: {"row_id": fields["x"]}, "another name"),
         (lambda fields: {("x", "y"): fields["x"]}, "another name"),
+        (lambda fields: {"y": fields["x"], ("y", "z"): fields["x"]}, "another name"),
+        (
+            lambda fields: {"y": fields["x"].at(lambda r, ids, _: ids[:, None] * [1, 1])},
+            "one row id",
+        ),
         (lambda fields: None, "must return a dict"),
     ],
 )

@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 from rbpipe.integrations.trainer.fit import WriteRows
-from rbpipe.integrations.trainer.saved_rows import SavedRows, is_local, checkpoint_path, own_part
+from rbpipe.integrations.trainer.saved_rows import SavedRows, checkpoint_path, is_local, own_part
 from rbpipe.integrations.trainer.supply import Supply
 
 _KEY_PREFIX = "rbpipe/"

@@ -23,15 +23,15 @@ class FrameStack(View):
         "key": Setting(lambda _, key: as_key(key), Use.ROWS),
         "n": Setting(functools.partial(count, most=MOST_AT_ONCE), Use.ROWS),
     }
-    precedence = -2  # so that views which read other rows get those rows' stacks
+    precedence = -20  # so that views which read other rows get those rows' stacks
 
     def __init__(self, key: KeyLike, n: int) -> None:
         self.key: Key = as_key(key)
         self.n = n
 
     def taps(self, fields: Fields) -> dict[Any, Tap]:
-        frame, key = fields[self.key], fields.key(self.key)
-        if frame.axes or frame.dtype is None or key[0] == "next" or key == ("reward",):
+        frame, key = fields[self.key], fields.find(self.key)
+        if frame.step_axes or frame.dtype is None or key[0] == "next" or key == ("reward",):
             raise ValueError(
                 f"FrameStack cannot stack {spell(key)}. Name each numeric observation once; its "
                 "twin under 'next' is stacked with it."

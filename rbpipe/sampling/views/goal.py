@@ -24,7 +24,7 @@ class Goal(View):
             geometric, from 1 with mean ``1 / (1 - discount)``, and stops at the episode's end.
     """
 
-    precedence = -1  # a goal is one step, even if its field has a window
+    precedence = -10  # a goal is one step, even if its field has a window
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Goal(View):
 
     def taps(self, fields: Fields) -> dict[Any, Tap]:
         self._check()
-        node, out = fields.key(self.key), fields.claim(self.out, "Choose another out.")
+        node, out = fields.find(self.key), fields.claim(self.out, "Choose another out.")
         steps = fields.claim((*out[:-1], f"{out[-1]}_steps"), "Choose another out.")
         goals = {out + key[len(node) :]: fields[key] for key in fields.under(node)}
         taps = {key: goal.at(self._choose, "ids") for key, goal in goals.items()}

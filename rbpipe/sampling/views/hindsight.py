@@ -39,7 +39,7 @@ class _Judged:
         if not isinstance(new, torch.Tensor):
             new = torch.as_tensor(new, device=old.device)
         if new.shape != old.shape:
-            if not (new.ndim and new.numel() == len(old) == old.numel()):
+            if not new.ndim or new.squeeze().shape != old.squeeze().shape or len(new) != len(old):
                 raise ValueError(
                     f"Hindsight's {self.name} returned shape {list(new.shape)} for {len(old)} "
                     f"rows, and the field has {list(old.shape)}. Give one value for each row: "
@@ -68,7 +68,7 @@ class Hindsight(View):
         terminated: Like ``reward``, for that flag. Without it, the flags stay as they are.
     """
 
-    precedence = -4  # the other views see the episode as if it had had the new goal
+    precedence = -40  # the other views see the episode as if it had had the new goal
 
     def __init__(
         self,
@@ -98,10 +98,10 @@ class Hindsight(View):
     def taps(self, fields: Fields) -> dict[Any, Tap]:
         self._check()
         path = (self.achieved,) if isinstance(self.achieved, str) else self.achieved
-        achieved, desired = fields["next", *path], fields.key(self.desired)
+        achieved, desired = fields["next", *path], fields.find(self.desired)
         twins = [key for key in (desired, ("next", *desired)) if key in fields]
         kinds = {(tap.dtype, tap.shape) for tap in (achieved, *map(fields.__getitem__, twins))}
-        if len(kinds) > 1 or not all(fields[key].is_stored for key in twins):
+        if len(kinds) > 1 or not all(fields[key].is_unchanged for key in twins):
             raise ValueError(
                 "Hindsight needs achieved and desired goals of one shape and type, which no other "
                 f"view has changed. They are {sorted(map(str, kinds))}; dtypes= can set the types."

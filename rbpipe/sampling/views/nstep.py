@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import MOST_AT_ONCE, KeyLike, amount, as_key, count, optional_key, spell
+from rbpipe.episodes import END_FLAGS
 from rbpipe.sampling.taps import Tap
 from rbpipe.sampling.view import Fields, View
 from rbpipe.settings import Setting, Use
@@ -24,8 +25,8 @@ def _short_key(name: str, key: KeyLike) -> Any:
 
 
 def _keys(name: str, keys: Any) -> Any:
-    several = [keys] if isinstance(keys, str) else keys
-    return None if keys is None else tuple(map(as_key, several))
+    is_one = keys and isinstance(keys, str | tuple) and isinstance(keys[0], str)
+    return None if keys is None else tuple(map(as_key, [keys] if is_one else keys))
 
 
 def _powers(gamma: float, n: int, dtype: torch.dtype | None) -> np.ndarray:
@@ -93,8 +94,9 @@ class NStep(View):
         terminated_key: The flag for termination, if it is not ``("next", "terminated")``.
         truncated_key: A flag for time limits. Like the other two, it also ends the episode.
         done_key: A flag for both. Beside ``truncated_key``, it can stand in for ``terminated_key``.
-        next_keys: The fields and nodes to take from the last step, besides the flags. By default
-            ``"next"``; or, if the reward is not under that, all whose names begin with ``next``.
+        next_keys: A list of more fields and nodes to take from the last step. The flags always
+            are, and so is ``"next"``; or, if the reward is not under that, whatever has a name that
+            begins with ``next``.
     """
 
     _SETTINGS: ClassVar = {
@@ -132,7 +134,7 @@ class NStep(View):
         return [key for name in _FLAGS if (key := getattr(self, name))]
 
     def taps(self, fields: Fields) -> dict[Any, Tap]:
-        reward_key, last = fields.key(self.reward_key or REWARD), self.n - 1
+        reward_key, last = fields.find(self.reward_key or REWARD), self.n - 1
         reward, (flag_key, flag) = fields[reward_key], self._termination(fields)
         if reward.shape is None or flag.shape is None or reward.dtype is None:
             raise ValueError("NStep needs a reward and a flag that are numbers of a known shape.")
@@ -141,7 +143,7 @@ class NStep(View):
         taps = {key: fields[key].shifted(last) for key in self._of_last_step(fields, reward_key)}
         summed, terminated = [self._over_steps(reward)], flag.shifted(last)
         parts = [fields[key] for key in ([flag_key] if flag_key else self.end_keys)]
-        if math.prod(flag.shape) > 1 or not all(part.is_stored for part in parts):
+        if math.prod(flag.shape) > 1 or not all(part.is_unchanged for part in parts):
             # An agent's own end, or one that a view has moved, may come before the last step.
             flags = self._over_steps(flag)
             terminated = Tap.combine(_at_any_step, flags, like=flag)
@@ -149,12 +151,14 @@ class NStep(View):
             summed += [flags] * own
             taps |= self._flags_after(taps, flag_key, terminated) if flag_key else {}
         powers = _powers(self.gamma, self.n, reward.dtype)[1:].reshape(-1, *[1] * len(flag.shape))
-        discounts = Tap.reach(last, np.broadcast_to(powers, (self.n, *flag.shape)))
+        discounts = Tap.by_distance(last, np.broadcast_to(powers, (self.n, *flag.shape)))
         like = reward if reward.dtype.is_floating_point else None
         return taps | {
             reward_key: Tap.combine(_DiscountedSum(self.gamma), *summed, like=like),
             self.discount_key: Tap.combine(_unless_terminated, discounts, terminated),
-            STEPS: Tap.reach(last, np.arange(1, self.n + 1).reshape(-1, *[1] * len(reward.shape))),
+            STEPS: Tap.by_distance(
+                last, np.arange(1, self.n + 1).reshape(-1, *[1] * len(reward.shape))
+            ),
         }
 
     def _over_steps(self, tap: Tap) -> Tap:
@@ -173,21 +177,20 @@ class NStep(View):
                 "Write it with every row, or name your own with terminated_key=, or with both "
                 "done_key= and truncated_key=."
             )
-        key = fields.key(self.terminated_key or TERMINATED)
+        key = fields.find(self.terminated_key or TERMINATED)
         return key, fields[key]
 
     def _of_last_step(self, fields: Fields, reward_key: Any) -> list[Any]:
-        named = self.next_keys
-        if named is None:
-            usual = [key for key in fields if key[0].startswith("next")]
-            named = ["next"] if reward_key[0] == "next" else usual
-            if not named:
-                raise ValueError(
-                    "NStep finds no field whose name begins with 'next'. Name the next "
-                    "observation with next_keys=[...], or pass [] if the rows have none."
-                )
-        flags = [*self.end_keys, *([TERMINATED] if TERMINATED in fields else [])]
-        return [key for node in (*named, *flags) for key in fields.under(node)]
+        named = ["next"] if reward_key[0] == "next" else [k for k in fields if k[0][:4] == "next"]
+        if not named and self.next_keys is None:
+            raise ValueError(
+                "NStep finds no field whose name begins with 'next'. Name the next observation "
+                "with next_keys=[...], or pass [] if the rows have none."
+            )
+        flags = list(map(fields.find, self.end_keys))
+        beside = [(*key[:-1], name) for key in (reward_key, *flags) for name in END_FLAGS]
+        flags += [key for key in (*beside, TERMINATED) if key in fields]
+        return [k for node in (*named, *(self.next_keys or ()), *flags) for k in fields.under(node)]
 
     def _flags_after(self, taps: dict[Any, Tap], key: Any, terminated: Tap) -> dict[Any, Tap]:
         done_key = (*key[:-1], "done")

@@ -34,7 +34,7 @@ class ReturnToGo(View):
         reward_key: The field to sum.
     """
 
-    precedence = -3  # it sums single steps, which NStep replaces
+    precedence = -30  # it sums single steps, which NStep replaces
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class ReturnToGo(View):
     def taps(self, fields: Fields) -> dict[Any, Tap]:
         self._check()
         reward = fields[self.reward_key]
-        if not reward.is_stored:
+        if not reward.is_unchanged:
             raise ValueError(
                 "ReturnToGo sums the stored rewards, and another view, such as Hindsight, replaces "
                 "them. Drop one of the two, or sum a Window of the new rewards."

@@ -21,7 +21,7 @@ class Timestep(View):
         out: Where to put it.
     """
 
-    precedence = -3
+    precedence = -30
 
     def __init__(self, out: str | Sequence[str] = "timestep") -> None:
         self.out = out

@@ -24,6 +24,12 @@ def _checked(key: Any, offsets: Any) -> tuple[int, ...]:
     return steps
 
 
+def _pairs(offsets: Any) -> tuple[tuple[Any, tuple[int, ...]], ...]:
+    if not isinstance(offsets, Mapping | tuple) or not offsets:
+        raise ValueError(f"Window needs offsets by key, as {{'action': [0, 1]}}, not {offsets!r}.")
+    return tuple((key, _checked(key, steps)) for key, steps in dict(offsets).items())
+
+
 class Window(View):
     """Gives fields an axis of the steps at some offsets from the batch's row.
 
@@ -35,7 +41,7 @@ class Window(View):
         skip_last: Never draw an episode's last so many rows.
     """
 
-    precedence = 2  # it can read what any other built-in view adds
+    precedence = 20  # it can read what any other built-in view adds
 
     def __init__(
         self,
@@ -44,25 +50,24 @@ class Window(View):
         pad: Literal["edge", "zero"] = "edge",
         skip_last: int = 0,
     ) -> None:
-        if not isinstance(offsets, Mapping) or not offsets:
-            raise ValueError(
-                f"Window needs offsets by key, as {{'action': [0, 1]}}, not {offsets!r}."
-            )
         if pad not in ("edge", "zero"):
             raise ValueError(f"pad is 'edge' or 'zero', not {pad!r}.")
-        # As pairs, since a change inside a dict would go unnoticed.
-        self.offsets = tuple((key, _checked(key, steps)) for key, steps in offsets.items())
+        self.offsets: Any = offsets
         self.pad, self.skip_last = pad, skip_last
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The offsets are kept as pairs, since a change inside a dict would go unnoticed."""
+        super().__setattr__(name, _pairs(value) if name == "offsets" else value)
 
     def taps(self, fields: Fields) -> dict[Any, Tap]:
         taps: dict[Any, Tap] = {}
-        for name, offsets in dict(self.offsets).items():
-            node, steps = fields.key(name), _checked(name, offsets)
+        for name, steps in self.offsets:
+            node = fields.find(name)
             for key in fields.under(node):
                 if key in taps:
                     raise ValueError(f"Window has two lists of offsets for {key}. Keep one.")
                 taps[key] = Tap.stack([fields[key].shifted(step, self.pad) for step in steps])
             mask = (*node[:-1], f"{node[-1]}_is_pad")
             fields.claim(mask, "Rename yours, and give each field one Window.")
-            taps[mask] = Tap.stack([Tap.is_pad(step) for step in steps])
+            taps[mask] = Tap.stack([Tap.padding(step) for step in steps])
         return taps

@@ -41,6 +41,20 @@ def test_next_fields_of_other_names_must_be_named():
     assert everything(filled(rows, views=view))["obs2"].tolist() == [2, 2, 4, 4]
 
 
+def test_next_keys_add_to_the_usual_ones_and_a_tuple_is_one_key():
+    rows = transitions(3).set(("later", "x"), torch.arange(3))
+    batch = filled(rows, views=NStep(3, 1, next_keys=("later", "x"))).read([0])
+    assert (batch["x"], batch["later", "x"], batch["next", "observation"]) == (0, 2, 3)
+
+
+def test_the_usual_flags_beside_a_named_one_come_from_the_last_step_too():
+    flags = {"terminated": [False] * 2, "truncated": [False, True], "done": [False, True]}
+    rows = {"reward": [1.0, 1.0], "next_obs": [1, 2], **flags}
+    view = NStep(3, 0.5, reward_key="reward", terminated_key="terminated")
+    row = filled(rows, 2, views=view).read(0)
+    assert row["done"] and row["truncated"] and row["discount"] == 0.25
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -75,6 +89,20 @@ def test_each_agent_has_its_own_sum_discount_and_frames(stays_set):
     assert row["agents", "observation"].tolist() == [[[0], [0]], [[10], [10]]]
     assert row["next", "agents", "observation"].tolist() == [[[2], [3]], [[12], [13]]]
     assert row["agents"].shape == row["next", "agents"].shape == (2,)
+
+
+def test_a_goal_has_its_agents_and_frames_in_the_order_of_the_observation():
+    key = "agents", "observation"
+    views = [FrameStack(key, 2), rbpipe.Goal(key, "goal", future=0, current=1)]
+    batch = filled(team(True), views=views).read([2])
+    assert batch["goal"].equal(batch[key])
+
+
+def test_each_agent_of_a_row_gets_its_own_hindsight_reward():
+    rows = torch.stack([transitions(3), transitions(3, 10)], dim=1)
+    goals = {"achieved": "observation", "desired": "observation", "strategy": "final"}
+    view = rbpipe.Hindsight(lambda a, d: (a * d).sum(-1), fraction=1, **goals)
+    assert filled(rows, views=view).read([0])["next", "reward"].tolist() == [[[3], [11 * 13]]]
 
 
 def test_rows_may_have_batch_dimensions_of_their_own():
@@ -135,3 +163,9 @@ def test_streams_whole_episodes_and_noisy_observations_bring_no_warning(named):
     with warnings.catch_warnings(action="error"):
         for data, ndim in ((rows, 2), (rows.reshape(-1), 1), (noisy, 1)):
             filled(data, storage=LazyTensorStorage(120, ndim=ndim), views=NStep(3, 0.9)).sample(9)
+
+
+def test_episode_numbers_that_are_just_used_again_bring_no_warning():
+    rows = transitions(40, episode=99).set("episode", torch.arange(40) // 10 % 2)
+    with warnings.catch_warnings(action="error"):
+        filled(rows, views=Timestep()).sample(9)

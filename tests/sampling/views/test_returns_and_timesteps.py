@@ -26,6 +26,10 @@ def test_a_long_episode_loses_no_precision(gamma):
     assert returns(rewards, gamma).tolist() == pytest.approx(expected[:0:-1], abs=1e-10)
 
 
+def test_no_rows_have_no_returns():
+    assert filled(transitions(2), views=ReturnToGo()).read([])["return_to_go"].shape == (0, 1)
+
+
 def test_returns_follow_new_rows_updates_and_a_new_gamma():
     buffer = filled(transitions(2), 9, views=[view := ReturnToGo(), NStep(2, 1)])
 

@@ -131,6 +131,12 @@ def test_bad_input_is_an_error_that_names_the_cause(keywords, message):
         filled(transitions(5).set("word", list("abcde")), **keywords())
 
 
+def test_a_mixture_refuses_windows_that_mean_different_things():
+    views = Window({"next.reward": [0, 1]}), Window({("next", "reward"): [-1, 0]})
+    with pytest.raises(ValueError, match="same offsets"):
+        rbpipe.Mixture([filled(transitions(5), views=view) for view in views], [1, 1], 2)
+
+
 def keys_of(batch):
     return {".".join(key) if isinstance(key, tuple) else key for key in batch.keys(True, True)}
 
