@@ -47,12 +47,12 @@ class Planner:
         self.is_plain = not (slices or views)  # whether a batch reads its anchors alone
         reads_on = weighing.crossing or any(view.needs_episodes for view in views)
         self._interleaving = Interleaving(table) if reads_on else None
-        self.plain_draw = self.draw  # it is built in any case, which checks the views
-        if not self.is_plain:
-            self.plain_draw = Draw(table, decode=decode)
+        self.plain_draw = Draw(table, decode=decode)
 
     @functools.cached_property
     def draw(self) -> Draw:
+        if self.is_plain:
+            return self.plain_draw
         if max((view.skip_last for view in self._views), default=0) != self._skip_last:
             raise ValueError("A view's skip_last has changed. Set that before the first write.")
         return Draw(self.table, self._views, self._slices, self._decode)

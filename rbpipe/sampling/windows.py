@@ -86,10 +86,12 @@ def follow(
     """
     cells, distances, starts = trail[CELLS], trail[DISTANCES], trail[IDS, first]
     streams, size = len(clock), len(edges) // len(clock)
-    for i, row in enumerate(ids):
-        starts[i] = trail[IDS, 0, i] if first and row == NO_ROW else row
+    for i in range(len(ids)):
+        starts[i] = ids[i]
+    for i in range(len(ids) if first else 0):  # they are picked, by a function that may be wrong
+        starts[i] = trail[IDS, 0, i] if ids[i] == NO_ROW else ids[i]
         position, stream = divmod(starts[i], streams) if streams > 1 else (starts[i], 0)
-        if first and not clock[stream, FLOOR] <= position < clock[stream, HEAD]:
+        if not clock[stream, FLOOR] <= position < clock[stream, HEAD]:
             return i
     ring_places(starts, streams, size, cells[first])
     distances[first] = 0
@@ -99,21 +101,26 @@ def follow(
             cells[first, i] = NO_ROW
     base, head, floor = -size, 0, 0
     for line in range(first + 1, stop):
-        parent, steps = hops[line, PARENT], hops[line, STEPS]
+        parent, steps, zero = hops[line, PARENT], hops[line, STEPS], hops[line, ZERO]
+        from_cells, from_distances = cells[parent], distances[parent]
+        to_cells, to_distances, to_ids = cells[line], distances[line], trail[IDS, line]
         for i in range(len(ids)):
-            cell, went, moved = cells[parent, i], distances[parent, i], 0
-            if cell >= 0 and not base <= cell < base + size:
-                stream = cell // size
-                base = stream * size
-                head, floor = base + clock[stream, HEAD] % size, base + clock[stream, FLOOR] % size
-            while cell >= 0 and moved < steps and (not len(reach) or went + moved + 1 < reach[i]):
-                after = cell + 1 if cell + 1 < base + size else base
-                if after == head or edges[after]:
-                    break
-                cell, moved = after, moved + 1
-            while cell >= 0 and moved > steps and cell != floor and not edges[cell]:
-                cell, moved = cell - 1 if cell > base else base + size - 1, moved - 1
-            cells[line, i] = ~cell if hops[line, ZERO] and cell >= 0 and moved != steps else cell
-            distances[line, i] = went + moved
-            trail[IDS, line, i] = starts[i] + (went + moved) * streams
+            cell, went, moved = from_cells[i], from_distances[i], 0
+            if cell >= 0:
+                if not base <= cell < base + size:
+                    stream = cell // size
+                    base = stream * size
+                    head = base + clock[stream, HEAD] % size
+                    floor = base + clock[stream, FLOOR] % size
+                most = min(steps, reach[i] - went - 1) if len(reach) else steps
+                while moved < most:
+                    after = cell + 1 if cell + 1 < base + size else base
+                    if after == head or edges[np.uint64(after)]:
+                        break
+                    cell, moved = after, moved + 1
+                while moved > steps and cell != floor and not edges[np.uint64(cell)]:
+                    cell, moved = cell - 1 if cell > base else base + size - 1, moved - 1
+                cell = NO_ROW if zero and moved != steps else cell
+            to_cells[i], to_distances[i] = cell, went + moved
+            to_ids[i] = starts[i] + (went + moved) * streams
     return -1

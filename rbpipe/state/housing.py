@@ -17,9 +17,7 @@ from rbpipe.state.limiter import Ledger, Waiters
 from rbpipe.state.setup import Setup
 from rbpipe.storage import kinds
 from rbpipe.storage.arena import Arena, Directory
-from rbpipe.storage.counters import (
-    WRITTEN,
-)
+from rbpipe.storage.counters import WRITTEN
 from rbpipe.storage.shared import SharedArena
 from rbpipe.storage.table import Table
 
@@ -89,6 +87,7 @@ class Housing:
         return Planner(table, setup.sampler, setup.views, setup.decodes)
 
     def _reopen(self, directory: Directory) -> None:
+        """This must not fail on a view whose settings are changing one by one."""
         planner = self._open(directory)
         atomically(lambda change: change.assign(self, planner=planner, table=planner.table))
 
@@ -115,6 +114,7 @@ class Housing:
         return planner
 
     def _publish(self, change: Change, planner: Planner) -> None:
+        change.keep(planner.draw)  # building it checks the views against the rows
         self._arena.publish(change, planner.table.directory)
         change.assign(self, planner=planner, table=planner.table)
 

@@ -1,3 +1,5 @@
+import multiprocessing
+
 import numpy as np
 import pytest
 import torch
@@ -78,6 +80,18 @@ def test_goal_probabilities_can_be_annealed_one_by_one():
         buffer.sample()
     view.current = 1
     assert not buffer.sample()["goal_steps"].any()
+
+
+def test_a_half_changed_view_can_be_mended_after_another_process_has_moved_the_rows():
+    storage, view = LazyTensorStorage(99, shared=True, share_next=True), Goal("x", "goal")
+    buffer = filled(transitions(5), storage=storage, views=view)
+    view.future = 0
+    rows = transitions(90, episode=1).to_dict()
+    writer = multiprocessing.get_context("fork").Process(target=buffer.extend, args=[rows])
+    writer.start()
+    writer.join()
+    view.current = 1
+    assert len(buffer) == 95 and not buffer.sample(50)["goal_steps"].any()
 
 
 def walks(count, start=0, episode=3):
