@@ -81,7 +81,7 @@ class Draw:
                 "the first write."
             )
         fields = tapped.fields("The slice sampler")
-        self._marks = SliceMarks(table.schema, fields, slices) if slices else None
+        self._marks = SliceMarks(table, fields, slices) if slices else None
         taps = self._marks.taps if self._marks else tapped.taps
         self._outputs = outputs = Outputs(table.schema, taps)
         self.trails = Trails(table, outputs.stored, outputs.derived)
@@ -210,7 +210,7 @@ class Draw:
                 single = fields[number].reshape(lead + (1,) * len(self._row_dims))
                 fields[number] = single.expand(lead + self._row_dims).contiguous()
         if self._marks is not None and plan.steps is not None:
-            self._marks.apply(fields, plan.steps, lead, upload)
+            self._marks.apply(fields, plan.steps, lead)
         return fields
 
     def _nested(self, fields: list[Any], layout: Layout, extras: tuple[bool, bool]) -> Any:

@@ -93,7 +93,7 @@ class Planner:
             plan = self._slice(plan.ids, plan.weights, request)
         if self._interleaving is not None:
             self._interleaving.look()
-        return self.follow(plan, request) if len(plan.ids) else plan
+        return self.follow(plan, request) if self.draw.trails.is_needed and len(plan.ids) else plan
 
     def follow(self, plan: Plan, request: Request) -> Plan:
         trails = self.draw.trails

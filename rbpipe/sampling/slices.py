@@ -1,7 +1,6 @@
 """The marks in a batch of slices: their first and last steps, and their padding."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,8 @@ from rbpipe.native import address_of, kernel, memcpy
 from rbpipe.sampling.samplers import Slicing
 from rbpipe.sampling.taps import Tap
 from rbpipe.sampling.view import Fields
-from rbpipe.schema import Schema, Shape, lookup
+from rbpipe.schema import Shape, lookup
+from rbpipe.storage.table import Table
 
 MASK, SLICE_END = ("collector", "mask"), ("collector", "slice_end")
 _FIRST, _LAST, _REAL, _NONE = range(4)  # the steps that a mark is set on
@@ -25,10 +25,13 @@ class _Mark(NamedTuple):
 
 
 @kernel
-def _set_flags(address: int, marked: np.ndarray, mask: np.ndarray) -> None:
-    """In a tensor of booleans. This is several times cheaper than any torch operation."""
-    for at in marked:
-        memcpy(address + at, address_of(mask) + at, 1)
+def _write_flags(address: int, mask: np.ndarray, is_new: bool) -> None:
+    """Into a tensor of booleans. This is several times cheaper than any torch operation."""
+    if is_new:
+        memcpy(address, address_of(mask), len(mask))
+    for at in range(0 if is_new else len(mask)):
+        if mask[at]:
+            memcpy(address + at, address_of(mask) + at, 1)
 
 
 def _or_first(stored: torch.Tensor, is_first: torch.Tensor) -> torch.Tensor:
@@ -38,7 +41,8 @@ def _or_first(stored: torch.Tensor, is_first: torch.Tensor) -> torch.Tensor:
 class SliceMarks:
     """They go under TorchRL's keys. A stored flag that a view has left out stays out."""
 
-    def __init__(self, schema: Schema, fields: Fields, slices: Slicing) -> None:
+    def __init__(self, table: Table, fields: Fields, slices: Slicing) -> None:
+        schema, self._device, self._upload = table.schema, table.device, table.upload
         self._schema, self._fields, self._whole = schema, fields, slices.strict_length
         self.taps = dict(fields)
         self._marks: dict[Key, _Mark] = {}
@@ -55,6 +59,11 @@ class SliceMarks:
             mend = "Rename yours, or write only the steps where it is true."
             self._add(MASK, _REAL, row_dims, mend)
         self.added = [key for key, mark in self._marks.items() if mark.place is None]
+        marked = [self.taps[key] for key in self._marks.keys() - self.added]
+        # Whether each is sure to be booleans that lie side by side in RAM.
+        self._are_plain = table.device is None and all(
+            tap.frames and tap.dtype is torch.bool for tap in marked
+        )
         self.form = self._marks, self._inferred, slices.output_layout, slices.strict_length
 
     def _add(self, key: Key, steps: int, shape: Shape, mend: str) -> None:
@@ -64,7 +73,8 @@ class SliceMarks:
         if key not in self.taps:
             return
         shape = self.taps[key].shape
-        if shape is None or self.taps[key].step_axes:
+        dims = self._schema.batch_dims(key[:-1])
+        if shape is None or self.taps[key].step_axes or shape[: len(dims)] != dims:
             raise ValueError(
                 f"Slices mark their ends in {spell(key)}, and a view changes its shape. Leave it "
                 "out of the view, or use truncated_key=None and init_key=None."
@@ -116,42 +126,36 @@ class SliceMarks:
                     "episodes. Leave it out, or use truncated_key=None and init_key=None."
                 )
 
-    def _masks(self, steps: np.ndarray, lead: Shape) -> list[Any]:
-        """Each mark's place, its mask, and where that is set."""
-        time, lengths = np.broadcast_arrays(
-            np.arange(math.prod(lead) // len(steps)), steps[:, None]
-        )
+    def _masks(self, steps: np.ndarray, lead: Shape) -> list[tuple[Any, np.ndarray, torch.Tensor]]:
+        """Each mark's place, and its mask: flat, and as a tensor of the field's shape."""
+        time = np.arange(math.prod(lead) // len(steps))
+        time, lengths = np.broadcast_arrays(time, steps[:, None])
         by_step = time == 0, time == lengths - 1, time < lengths, time < 0
         masks = []
         for kind, shape, place in self._marks.values():
             mask = by_step[kind].repeat(math.prod(shape))
-            masks.append((place, mask.reshape(*lead, *shape), np.flatnonzero(mask), mask))
+            masks.append((place, mask, torch.from_numpy(mask.reshape(*lead, *shape))))
         return masks
 
-    def apply(
-        self, fields: list[Any], steps: np.ndarray, lead: Shape, upload: Callable[[Any], Any]
-    ) -> None:
+    def apply(self, fields: list[Any], steps: np.ndarray, lead: Shape) -> None:
         """Mark the values of ``taps``, and append those of ``added``."""
         size, masks = self._cached
         if size != (len(steps), lead):
             masks = self._masks(steps, lead)
             if self._whole:  # whole slices are all marked alike
                 self._cached = (len(steps), lead), masks
-        first_added, terminated = (
-            len(fields),
-            self._inferred and _terminated(fields, *self._inferred),
-        )
-        for place, mask, marked, flat in masks:
+        first_added = len(fields)
+        terminated = self._inferred and _terminated(fields, *self._inferred)
+        for place, flat, mask in masks:
             if place is None:
-                fields.append(upload(mask.copy()))
-            elif (
-                (flags := fields[place]).dtype is torch.bool
-                and flags.is_cpu
-                and flags.is_contiguous()
-            ):
-                _set_flags(flags.data_ptr(), marked, flat)
+                fields.append(torch.empty_like(mask, device=self._device))
+            flags = fields[-1 if place is None else place]
+            if self._are_plain:
+                _write_flags(flags.data_ptr(), flat, place is None)
+            elif place is None:
+                flags.copy_(self._upload(flat).view(mask.shape))
             else:
-                flags.masked_fill_(upload(mask), 1)
+                flags.masked_fill_(self._upload(flat).view(mask.shape), 1)
         if terminated is not None:
             fields[first_added] = terminated
 
