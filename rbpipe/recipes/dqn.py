@@ -50,7 +50,7 @@ class DQN(Agent):
         self.exploration_batches = count("exploration_batches", exploration_batches)
         self.beta_batches = optional_count("beta_batches", beta_batches)
 
-    def act(self, observation: Tensor) -> Tensor:
+    def act(self, observation: Tensor | TensorDict) -> Tensor:
         values = self.network(observation.to(self.device))
         greedy = values.argmax(-1).cpu()
         if not self.training:
