@@ -11,6 +11,9 @@ import rbpipe
 RECIPES = [
     "babyai.MissionNetwork",
     "bc.BehaviorCloning",
+    *("bit_flipping.BitFlipping", "bit_flipping.GoalNetwork"),
+    *("bit_flipping.reward", "bit_flipping.terminated"),
+    "chunking.ActionChunking",
     "dqn.DQN",
     "evaluation.Evaluation",
     "evaluation.evaluate",

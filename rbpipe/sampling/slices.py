@@ -67,7 +67,8 @@ class SliceMarks:
         self.form = self._marks, self._inferred, slices.output_layout, slices.strict_length
 
     def _add(self, key: Key, steps: int, shape: Shape, mend: str) -> None:
-        self._marks[self._fields.claim(key, mend)] = _Mark(steps, shape, None)
+        self._fields.claim(key, mend)
+        self._marks[key] = _Mark(steps, shape, None)
 
     def _set(self, key: Key, steps: int) -> None:
         if key not in self.taps:

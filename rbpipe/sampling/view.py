@@ -8,7 +8,7 @@ from rbpipe import settings
 from rbpipe.arguments import MOST_AT_ONCE, Key, as_key, count, spell
 from rbpipe.batch import BOOKKEEPING
 from rbpipe.sampling.taps import Frame, Tap
-from rbpipe.schema import Schema, find, lookup
+from rbpipe.schema import Schema, find, lookup, spellings
 from rbpipe.settings import Settable, Setting, Use, as_is
 
 _NOT_PLAIN = "..."  # stands for a function, say
@@ -67,12 +67,13 @@ class Fields(Mapping[Key, Tap]):
 
     def claim(self, key: Any, advice: str) -> Key:
         """The key for a new field, as a tuple. If it is taken, an error with this advice."""
-        path, taken = as_key(key), (*self._taps, *((name,) for name in BOOKKEEPING))
-        if any(path[: len(other)] == other[: len(path)] for other in taken):
-            raise ValueError(
-                f"Batches would get a field {spell(path)}, which the rows have. {advice}"
-            )
-        return path
+        paths, taken = spellings(as_key(key)), (*self._taps, *((name,) for name in BOOKKEEPING))
+        for path in paths:
+            if any(path[: len(other)] == other[: len(path)] for other in taken):
+                raise ValueError(
+                    f"Batches would get a field {spell(path)}, which the rows have. {advice}"
+                )
+        return paths[-1]
 
 
 class View(Settable):
@@ -172,7 +173,8 @@ class Tapped:
                 raise TypeError(f"{name}.taps must give a Tap or None for each key, not {tap!r}.")
             if key is None:
                 now = self.fields(name) if added else fields
-                added.append(key := now.claim(given, f"Give {name}'s field another name."))
+                now.claim(given, f"Give {name}'s field another name.")
+                added.append(key := as_key(given))
             elif key in self._schema.fields and tap is not before[key] and not tap.step_axes:
                 changed.add(key)
             self._all[key] = tap

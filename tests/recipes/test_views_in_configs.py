@@ -69,7 +69,7 @@ def test_views_that_add_and_drop_fields_take_effect_together(key):
         - class_path: rbpipe.Select
           init_args: {{keys: [t, {position}]}}
         - class_path: rbpipe.Window
-          init_args: {{offsets: {{own.pay: [-1, 0]}}, pad: zero}}
+          init_args: {{offsets: {{own.pay: {{start: -1, stop: 1}}}}, pad: zero}}
         - class_path: rbpipe.Goal
           init_args: {{key: {position}, out: goal, discount: 0}}
         - class_path: rbpipe.ReturnToGo

@@ -122,7 +122,7 @@ class NStep(View):
         terminated_key: KeyLike | None = None,
         truncated_key: KeyLike | None = None,
         done_key: KeyLike | None = None,
-        next_keys: Sequence[KeyLike] | None = None,
+        next_keys: str | Sequence[KeyLike] | None = None,
     ) -> None:
         self.n, self.gamma, self.discount_key = n, gamma, discount_key
         self.reward_key, self.next_keys = reward_key, next_keys

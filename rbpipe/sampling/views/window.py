@@ -10,11 +10,16 @@ from rbpipe.sampling.view import Fields, View
 _MOST_OFFSETS = 65_536
 
 
+def _range(stop: int, start: int = 0, step: int = 1) -> range:
+    return range(start, stop, step)
+
+
 def _checked(key: Any, offsets: Any) -> tuple[int, ...]:
     try:
+        offsets = _range(**offsets) if isinstance(offsets, Mapping) else offsets
         fits = 0 < len(offsets) <= _MOST_OFFSETS
         steps = tuple(map(operator.index, offsets)) if fits else ()
-    except (TypeError, OverflowError):
+    except (TypeError, ValueError, OverflowError):
         steps = ()
     if not steps or max(map(abs, steps)) > _MOST_OFFSETS:
         raise ValueError(
@@ -36,7 +41,8 @@ class Window(View):
     Beside each goes ``<name>_is_pad``, which is true where the offset left the episode.
 
     Args:
-        offsets: For each field or nested node, its offsets: ``{"action": range(16)}``.
+        offsets: For each field or nested node, its offsets: ``{"action": range(16)}``. In a
+            config, a range is ``{start: 0, stop: 16}``.
         pad: Beyond the episode, repeat its first or last step (``"edge"``), or give ``"zero"``.
         skip_last: Never draw an episode's last so many rows.
     """
@@ -45,7 +51,7 @@ class Window(View):
 
     def __init__(
         self,
-        offsets: Mapping[Any, Sequence[int]],
+        offsets: Mapping[Any, Sequence[int] | Mapping[str, int]],
         *,
         pad: Literal["edge", "zero"] = "edge",
         skip_last: int = 0,

@@ -26,6 +26,10 @@ def test_a_long_episode_loses_no_precision(gamma):
     assert returns(rewards, gamma).tolist() == pytest.approx(expected[:0:-1], abs=1e-10)
 
 
+def test_a_dotted_name_for_the_output_is_nested():
+    assert filled(transitions(2), views=Timestep("info.t")).read([1])["info", "t"] == 1
+
+
 def test_no_rows_have_no_returns():
     assert filled(transitions(2), views=ReturnToGo()).read([])["return_to_go"].shape == (0, 1)
 
@@ -95,6 +99,7 @@ def test_a_decision_transformer_batch_from_a_dataset(tmp_path):
         (lambda: ReturnToGo(1.5), "from 0 to 1"),
         (lambda: ReturnToGo(out="x"), r"ReturnToGo\(out="),
         (lambda: ReturnToGo(reward_key="rewards"), "ReturnToGo names the field 'rewards'"),
+        (lambda: Timestep("next.reward"), r"Timestep\(out="),
         (lambda: Timestep("index"), r"Timestep\(out="),
     ],
 )

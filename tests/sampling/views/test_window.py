@@ -32,7 +32,7 @@ def test_offsets_that_leave_the_episode_are_padded_and_marked(pad, first, fourth
 
 def test_each_key_has_its_own_offsets_and_a_node_one_mask():
     rows = transitions(5).set("word", list("abcde"))
-    view = Window({"next": range(2), "word": np.array([-1, 0]), "x": torch.tensor([3])})
+    view = Window({"next": {"stop": 2}, "word": np.array([-1, 0]), "x": torch.tensor([3])})
     batch = filled(rows, views=view).read([0, 4])
     assert batch["next"].shape == (2,)
     assert batch["next", "reward"].tolist() == [[[1], [2]], [[5], [5]]]
@@ -96,7 +96,8 @@ def test_a_skip_that_leaves_no_anchor_says_so_until_an_episode_is_long_enough(sa
 
 
 @pytest.mark.parametrize(
-    "offsets", [[], None, 3, [0.5], "01", [10**9], range(10**12), range(10**30), [[0, 1]]]
+    "offsets",
+    [[], {"end": 3}, None, 3, [0.5], "01", [10**9], range(10**12), range(10**30), [[0, 1]]],
 )
 def test_empty_or_absurd_offsets_are_refused(offsets):
     with pytest.raises(ValueError, match="The offsets of 'x' must be"):
