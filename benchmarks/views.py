@@ -52,7 +52,7 @@ def _reaching(count: int, episode: int) -> TensorDict:
 
 
 def _reward(achieved: torch.Tensor, desired: torch.Tensor) -> torch.Tensor:
-    return -((achieved - desired).norm(dim=-1, keepdim=True) > 0.05).float()
+    return -(torch.linalg.vector_norm(achieved - desired, dim=-1, keepdim=True) > 0.05).float()
 
 
 class _Jobs(NamedTuple):
@@ -75,6 +75,7 @@ def _torchrl() -> _Jobs:
     )
     buffer.extend(_reaching(ROWS, 100))
     rows = itertools.cycle(_reaching(100, 100).unbind(0))
+    buffer.add(next(rows))  # if it first samples after an extend, it fails after the next add
     return _Jobs(buffer.sample, lambda: buffer.add(next(rows)))
 
 

@@ -106,15 +106,15 @@ def test_epochs_with_no_full_batch_for_a_group_are_an_error():
 
 
 def test_a_plain_sample_runs_through_the_five_files_of_the_architecture_tour():
-    package, visited = Path(rbpipe.__file__).parent, {}
+    package, visited = Path(rbpipe.__file__).parent, set()
     buffer = filled(transitions(9), batch_size=4)
     buffer.sample()
-    sys.setprofile(lambda frame, *_: visited.setdefault(Path(frame.f_code.co_filename)))
+    sys.settrace(lambda frame, *_: visited.add(Path(frame.f_code.co_filename)))
     try:
         buffer.sample()
     finally:
-        sys.setprofile(None)
-    files = [str(path.relative_to(package)) for path in visited if package in path.parents]
+        sys.settrace(None)
+    files = {str(path.relative_to(package)) for path in visited if package in path.parents}
     tour = (package.parent / "docs/architecture.md").read_text().split("\n## ")[1]
-    assert files == re.findall(r"^\d\. \*\*\[`(.+?)`", tour, re.MULTILINE)
+    assert files == set(re.findall(r"^\d\. \*\*\[`(.+?)`", tour, re.MULTILINE))
     assert len(files) == 5

@@ -86,6 +86,7 @@ class Draw:
         self._outputs = outputs = Outputs(table.schema, taps)
         self.trails = Trails(table, outputs.stored, outputs.derived)
         moves = [move for each in enumerate(outputs.stored) for move in self._moves_of(*each)]
+        moves.sort(key=lambda move: move.size)  # a large copy would evict what was prefetched
         self._moves = np.array(moves, np.int64).reshape(-1, len(Move._fields))
         self._kernel = table.kernel_for(self._moves)
         # The leaves that hold a column's handles. Rows that have no fields go by their ids.
@@ -176,8 +177,8 @@ class Draw:
         if trail is None or (self.trails.is_needed and plan.paths != self.trails.paths):
             raise RuntimeError("A view changed while this batch was planned. Sample again.")
         nbytes = len(ids) * row_bytes
-        is_small = self._kernel is not None and nbytes < 2 * BYTES_PER_THREAD
-        if not (is_small and self._kernel(ids, trail, targets, 0, len(ids), at)):
+        is_alone = nbytes < 2 * BYTES_PER_THREAD or torch.get_num_threads() == 1
+        if not (is_alone and self._kernel and self._kernel(ids, trail, targets, 0, len(ids), at)):
             self._table.gather(self._moves, ids, trail, leaves, nbytes, at)
         return at + len(ids)
 

@@ -96,15 +96,19 @@ class Rows:
 
     def episode(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
         """The first and the last held row of each row's episode."""
-        flat = held_ids(self._timeline, ids, "The caller of rows.episode", FLOOR)
-        bounds = self._table.episodes.bounds(flat, TAIL).reshape(2, *np.shape(ids))
+        bounds = self._bounds(integers(ids, "Row ids"), TAIL, "The caller of rows.episode")
         return bounds[0], bounds[1]
 
     def timesteps(self, ids: Any) -> np.ndarray:
         """Each row's number in its episode, from 0, counting the rows that are overwritten."""
-        flat = held_ids(self._timeline, ids, "The caller of rows.timesteps", FLOOR)
-        steps = (flat - self._table.episodes.bounds(flat, ORIGIN)[0]) // self.streams
-        return steps.reshape(np.shape(ids))
+        ids = integers(ids, "Row ids")
+        return (ids - self._bounds(ids, ORIGIN, "The caller of rows.timesteps")[0]) // self.streams
+
+    def _bounds(self, ids: np.ndarray, oldest: int, given_by: str) -> np.ndarray:
+        bounds = self._table.episodes.bounds(ids.flatten(), oldest)
+        if bounds is None:
+            raise not_held(ids.ravel()[~self._timeline.keeps(ids.flatten())][0], given_by)
+        return bounds if ids.ndim == 1 else bounds.reshape(2, *ids.shape)
 
     def priorities(self, ids: Any) -> np.ndarray:
         """As ``update_priority`` set them. Only a ``PrioritizedSampler``'s buffer has any."""

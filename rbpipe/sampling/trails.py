@@ -79,7 +79,7 @@ class Trails:
         self._calls: list[_Call] = []
         self._columns: dict[tuple[Any, int], tuple[int, int]] = {}  # by function and line
         self._plan_calls(frames, spans)
-        self._derived = [_Derived(tap, self.lines, self._columns) for tap in derived]
+        self._derived = [_Derived(tap, self.lines, self._columns, self._calls) for tap in derived]
         over_episodes = {
             call.function for call in self._calls if type(call.function) is OverEpisodes
         }
@@ -127,32 +127,32 @@ class Trails:
         windows.follow(*fixed, ids, reach, 0, self._first_stop)
         results = [self._call(call, fixed, rows, rng) for call in self._calls]
         if len(self._firsts) > 1:
-            picked = trail[IDS].take(self._firsts, 0).ravel()
+            is_all = len(self._firsts) == len(self._hops)
+            picked = (trail[IDS] if is_all else trail[IDS, self._firsts]).ravel()
             if timeline.history:  # such a row lasts as long as the one that it was reached from
                 picked = picked[timeline.holds(picked)]
         derived = [each.values(trail, results) for each in self._derived]
         return Plan(ids, plan.steps, plan.weights, trail[CELLS], self.paths, picked, derived)
 
     def _call(self, call: _Call, fixed: Any, rows: Rows, rng: Any) -> dict[Any, np.ndarray]:
-        """The function's arrays by name, as ``[rows, lines, ...]``. Then its picks are followed."""
+        """The function's arrays by name, each row's lines side by side. Its picks are followed."""
         (function, lines, legs), trail = call, fixed[-1]
-        ids = trail[IDS].take(lines, 0).T.ravel()
-        summary = self._summaries.get(function)
+        ids = trail[IDS, lines[0]].copy() if len(lines) == 1 else trail[IDS, lines].T.ravel()
+        summary = self._summaries.get(function) if self._summaries else None
         found = function(rows, ids, rng) if summary is None else summary.of(ids, rows)
         results = {}
         for name, given in found.items() if isinstance(found, dict) else [(None, found)]:
-            values = np.array(given)
+            values = results[name] = np.asarray(given)
             if values.shape[:1] != ids.shape or values.dtype.kind not in "biufc":
                 raise ValueError(
                     f"{name_of(function)} returned {values.dtype}{list(values.shape)} for "
                     f"{len(ids)} rows. It must give numbers, one value for each."
                 )
-            results[name] = values.reshape(trail.shape[2], len(lines), *values.shape[1:])
         for name, column, first, stop in legs:
             picks = _named(results, name, function)
-            if picks.ndim != 2 or picks.dtype.kind not in "iu":
+            if picks.ndim != 1 or picks.dtype.kind not in "iu":
                 raise TypeError(f"{name_of(function)} must return one row id for each row.")
-            picks = picks[:, column].astype(np.int64)
+            picks = (picks if len(lines) == 1 else picks[column :: len(lines)]).astype(np.int64)
             if (stray := windows.follow(*fixed, picks, _NO_LIMIT, first, stop)) >= 0:
                 raise not_held(picks[stray], name_of(function))
         return results
@@ -172,33 +172,43 @@ def _named(results: dict[Any, np.ndarray], name: str | None, function: Any) -> n
 class _Derived:
     """A tap whose values come from the trail or from a function."""
 
-    def __init__(self, tap: Tap, lines: dict[Path, int], columns: dict[Any, Any]) -> None:
+    def __init__(
+        self, tap: Tap, lines: dict[Path, int], columns: dict[Any, Any], calls: list[_Call]
+    ) -> None:
         self._source: Any = tap.frames[0].source
         self._axes, self._has_zeros = tap.axes, any(map(has_zeros, tap.frames))
         self._lines = np.array([lines[frame.path] for frame in tap.frames])
         if isinstance(self._source, Reach):
             hops: list[Any] = [frame.path[-1] for frame in tap.frames]
             self._steps = np.array([hop.steps for hop in hops])
-            self._parents = np.array([lines[frame.path[:-1]] for frame in tap.frames])
-            is_direct = not (tap.axes or self._parents.any() or hops[0].steps < 0)
-            self._direct = (
-                int(self._lines[0]) if is_direct and self._source.values is not None else None
-            )
+            parents = [lines[frame.path[:-1]] for frame in tap.frames]
+            self._parents = np.array(parents) if any(parents) else None
+            is_direct = self._source.values is not None and hops[0].steps >= 0
+            self._is_direct = is_direct and not (tap.axes or any(parents))
         else:
             places = [columns[_function(self._source), line] for line in self._lines.tolist()]
             self._call, self._columns = places[0][0], np.array([column for _, column in places])
+            self._width = len(calls[self._call].lines)
+            self._is_direct = self._width == 1 and not (tap.axes or self._has_zeros)
 
     def values(self, trail: np.ndarray, results: list[Any]) -> np.ndarray:
-        """``[rows, *axes, ...]``."""
-        source = self._source
-        if not isinstance(source, Reach):
-            named = _named(results[self._call], getattr(source, "name", None), source.function)
-            values = named.take(self._columns, 1)
-        elif self._direct is not None:
-            return source.values.take(trail[DISTANCES, self._direct], 0)  # type: ignore[union-attr]
+        """A new array, ``[rows, *axes, ...]``."""
+        source, rows = self._source, trail.shape[2]
+        if isinstance(source, Reach):
+            if self._is_direct:
+                return source.values.take(trail[DISTANCES, self._lines.item(0)], 0)  # type: ignore[union-attr]
+            gone = trail[DISTANCES].take(self._lines, 0)
+            if self._parents is not None:
+                gone -= trail[DISTANCES].take(self._parents, 0)
+            if source.values is None:
+                values = np.not_equal(gone.T, self._steps, order="C")
+            else:
+                values = source.values.take(abs(gone.T), 0)
         else:
-            gone = (trail[DISTANCES, self._lines] - trail[DISTANCES, self._parents]).T.copy()
-            values = gone != self._steps if source.values is None else source.values[abs(gone)]
+            values = _named(results[self._call], getattr(source, "name", None), source.function)
+            if self._is_direct:
+                return values.copy()
+            values = values.reshape(rows, self._width, *values.shape[1:]).take(self._columns, 1)
         if self._has_zeros:
             values[trail[CELLS, self._lines].T < 0] = 0
-        return values.reshape(len(values), *self._axes, *values.shape[2:])
+        return values.reshape(rows, *self._axes, *values.shape[2:])

@@ -1,5 +1,7 @@
 """Each row's episode, found by a search among the episodes' starts and not by a walk through it."""
 
+from typing import Any
+
 import numpy as np
 
 from rbpipe.native import inlined, kernel
@@ -61,10 +63,12 @@ def _bounds(
     ids: np.ndarray,
     oldest: int,
     bounds: np.ndarray,
-) -> None:
+) -> bool:
     streams, latest, first, after = len(clock), -1, 0, 0
     for i, row in enumerate(ids):
         position, stream = divmod(row, streams) if streams > 1 else (row, 0)
+        if not clock[stream, FLOOR] <= position < clock[stream, HEAD]:
+            return False
         if stream != latest or not first <= position < after:
             floor, head, latest = clock[stream, FLOOR], clock[stream, HEAD], stream
             if known[stream, _SEEN] != head:
@@ -78,6 +82,7 @@ def _bounds(
             )
         bounds[0, i] = max(first, min(clock[stream, oldest], position)) * streams + stream
         bounds[1, i] = (after - 1) * streams + stream
+    return True
 
 
 class EpisodeIndex:
@@ -88,13 +93,16 @@ class EpisodeIndex:
         self._timeline, self._edits, self._fields, self._listed_at = timeline, edits, fields, -1
         self._starts = self._known = np.zeros((0, 0), np.int64)
 
-    def bounds(self, ids: np.ndarray, oldest: int) -> np.ndarray:
-        """The first and last id of each row's episode, going back as far as that clock column."""
+    def bounds(self, ids: np.ndarray, oldest: int) -> Any:
+        """The first and last id of each row's episode, going back as far as that clock column.
+
+        None if one of the rows is not kept.
+        """
         timeline, edits = self._timeline, sum(map(self._edits.item, self._fields))
         if edits != self._listed_at:
             self._starts = np.empty((timeline.streams, timeline.cells), np.int64)
             self._known = np.zeros((timeline.streams, 3), np.int64)
             self._listed_at = edits
         bounds = np.empty((2, len(ids)), np.int64)
-        _bounds(timeline.clock, timeline.edges, self._starts, self._known, ids, oldest, bounds)
-        return bounds
+        state = timeline.clock, timeline.edges, self._starts, self._known
+        return bounds if _bounds(*state, ids, oldest, bounds) else None

@@ -79,31 +79,30 @@ def gather(
     memcpy(targets[-1] + 8 * (at + start), address_of(ids) + 8 * start, 8 * len(own))
     if cells != length and not trail.size:
         ring_places(ids[start:stop], streams, cells, own)
-    lines = max(len(trail), 1)
+    found, at_first = (trail, 0) if trail.size else (own.reshape(1, len(own)), start)
+    lines = len(found)
     spans = np.empty((lines, 2), np.int64)
     tile = max(1, _TILE_BYTES // _bytes_read(moves, width, spans))
     offsets = np.empty((lines + 1, min(tile, stop - start)), np.int64)
     for first in range(start, stop, tile):
-        count = min(tile, stop - first)
+        count, done = min(tile, stop - first), first - at_first
         for line in range(lines):
-            found = trail[line, first:] if trail.size else own[first - start :]
             low = base + spans[line, 0]
             high = min(base + spans[line, 1], low + _PREFETCH_BYTES)
             for i in range(count):
-                offsets[line, i] = offset = max(found[i], 0) * width
+                offsets[line, i] = offset = max(found[line, done + i], 0) * width
                 for address in range((low + offset) & -_CACHE_LINE, high + offset, _CACHE_LINE):
                     prefetch(address)
                 if len(links):
-                    prefetch(address_of(links) + 8 * max(found[i], 0))
+                    prefetch(address_of(links) + 8 * max(found[line, done + i], 0))
         for m in range(len(moves)):
             line, size, step = moves[m, LINE], moves[m, SIZE], moves[m, TARGET_STEP]
-            found = trail[line, first:] if trail.size else own[first - start :]
             to = targets[moves[m, TARGET]] + moves[m, TARGET_AT] + (at + first) * step
             source, sources = base + moves[m, RECORD_AT], offsets[line]
             if moves[m, SPILL_AT] >= 0:
                 pool, sources = address_of(spill) + moves[m, SPILL_AT] - source, offsets[-1]
                 for i in range(count):
-                    cell = max(found[i], 0)
+                    cell = max(found[line, done + i], 0)
                     is_last = cell + 1 == cells if streams == 1 else (cell + 1) % cells == 0
                     sources[i] = (cell + 1 - cells * is_last) * width
                     if links[cell]:
@@ -111,9 +110,9 @@ def gather(
             if moves[m, NO_ROW] != KEEP_IT:
                 copy_each(to, step, source, sources, 1, count, size)
             for i in range(count if moves[m, NO_ROW] else 0):
-                if found[i] < 0 and moves[m, NO_ROW] == ZERO_IT:
+                if found[line, done + i] < 0 and moves[m, NO_ROW] == ZERO_IT:
                     memzero(to + i * step, size)
-                elif found[i] >= 0 and moves[m, NO_ROW] == KEEP_IT:
+                elif found[line, done + i] >= 0 and moves[m, NO_ROW] == KEEP_IT:
                     memcpy(to + i * step, source + sources[i], size)
     return True
 

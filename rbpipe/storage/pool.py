@@ -40,8 +40,8 @@ class LeafPool:
         block = idle[-1] if idle else _Block(self._shape.numel() * self._dtype.itemsize)
         for unwatched in idle[:-_SPARE] + idle[-1:]:
             self._blocks.remove(unwatched)
-        leaf = torch.empty(0, dtype=self._dtype, device="cpu").set_(block.storage)
-        leaf.resize_(self._shape)
+        leaf = torch.empty(0, dtype=self._dtype, device="cpu")
+        leaf.set_(block.storage, 0, self._shape)  # type: ignore[call-overload]
         self._blocks.append(block)
         return leaf
 
