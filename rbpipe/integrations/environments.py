@@ -1,5 +1,6 @@
 """Makes every kind of Gymnasium environment look like one batch of environments."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,25 @@ class Step(NamedTuple):
     valid: np.ndarray  # False where the environment spent the step on a reset.
     restarted: np.ndarray  # True where the current observation now opens an episode.
     extra_keys: tuple[str, ...] = ()  # Of the fields that the policy added.
+
+
+class _ResetOptions(dict[str, Any]):
+    """Gymnasium pops the mask, and a wrapper that looks for it afterwards would clear its
+    statistics of every environment."""
+
+    def __init__(self, mask: np.ndarray) -> None:
+        super().__init__(reset_mask=mask)
+        self._mask = mask
+
+    def __contains__(self, key: object) -> bool:
+        return key == "reset_mask" or super().__contains__(key)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return super().pop(key, *([self._mask] if key == "reset_mask" else default))
+
+
+# By ready-made environment, those of its workers that will still reset in their next step.
+_left_resetting: weakref.WeakKeyDictionary[VectorEnv, np.ndarray] = weakref.WeakKeyDictionary()
 
 
 class Environments:
@@ -47,7 +67,12 @@ class Environments:
         self.num_envs = self._envs.num_envs
         self.action_space = self._envs.single_action_space
         self._observation_space = self._envs.single_observation_space
-        self.info_reader = InfoReader(info_keys, self.num_envs)
+        self.info_reader = InfoReader(
+            info_keys, self.num_envs, self._envs is not self._envs.unwrapped
+        )
+        # Without shared memory, a worker's own reset is not called off by one that is asked for.
+        bare = self._envs.unwrapped
+        self._resets_regardless = isinstance(bare, AsyncVectorEnv) and not bare.shared_memory
 
     def reset(self, seeds: np.random.SeedSequence) -> None:
         # The Atari emulator takes int32 seeds, to which it adds the environment's position.
@@ -56,7 +81,7 @@ class Environments:
         observation, info = self._envs.reset(seed=env_seed)
         self.observation = to_fields(self._observation_space, observation)
         self._info = self.info_reader.read_first(info)
-        self._resetting = np.zeros(self.num_envs, dtype=bool)
+        self._resetting = _left_resetting.get(self._envs, np.zeros(self.num_envs, dtype=bool))
 
     @property
     def info(self) -> Fields:
@@ -89,6 +114,8 @@ class Environments:
         self.observation = successor
         if self._mode is AutoresetMode.NEXT_STEP:
             restarted, self._resetting = self._resetting, done
+            if self._resets_regardless:
+                _left_resetting[self._envs] = done
             return Step(rows, valid, restarted)
         if done.any() and self._mode is AutoresetMode.DISABLED:
             self._reset_some(done)
@@ -109,7 +136,9 @@ class Environments:
         return ended
 
     def _reset_some(self, envs: np.ndarray) -> None:
-        observation, info = self._envs.reset(options={"reset_mask": envs.copy()})
+        mask = envs.copy()
+        options = _ResetOptions(mask) if self.info_reader.has_keys else {"reset_mask": mask}
+        observation, info = self._envs.reset(options=options)
         self.observation = to_fields(self._observation_space, observation)
         reader = self.info_reader
         self._info = reader.choose(envs, reader.read(info, envs), self._info)

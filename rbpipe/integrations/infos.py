@@ -22,7 +22,9 @@ def info_defaults(info_keys: InfoKeys) -> dict[Key, np.ndarray | None]:
     if isinstance(info_keys, Mapping):
         given = list(info_keys.items())
     else:
-        given = [(key, None) for key in ([info_keys] if isinstance(info_keys, str) else info_keys)]
+        given = [
+            (key, None) for key in ([info_keys] if isinstance(info_keys, str) else info_keys or ())
+        ]
     defaults = {}
     for key, default in given:
         path = tuple(key.split(".")) if isinstance(key, str) else as_key(key)
@@ -38,7 +40,8 @@ class _Reported(NamedTuple):
 class InfoReader:
     """A key with no default takes its shape and type from its first value, and defaults to zero."""
 
-    def __init__(self, info_keys: InfoKeys, num_envs: int) -> None:
+    def __init__(self, info_keys: InfoKeys, num_envs: int, is_wrapped: bool) -> None:
+        self._is_wrapped = is_wrapped
         self._defaults = info_defaults(info_keys)
         self._everyone = np.ones(num_envs, dtype=bool)
         self._keys_of_resets: set[Key] = set()
@@ -64,7 +67,7 @@ class InfoReader:
 
     def read_same_step(self, info: Info, ended: np.ndarray) -> tuple[InfoValues, InfoValues]:
         """Of a step in which the ``ended`` were also reset: its own values, and those after it."""
-        if self.has_keys and "final_info" not in info:
+        if "final_info" not in info:
             raise InfoError(
                 "This environment resets in the step that ends an episode and gives no "
                 "final_info, so info_keys cannot be read for that step. Build it with "
@@ -73,7 +76,8 @@ class InfoReader:
         own, after = self.read(info, ~ended), self.read(info, ~ended)
         for key in self._defaults:
             # A vector wrapper reports on the step that ended in the same place as the reset does.
-            self._take(after if key in self._keys_of_resets else own, key, info, ended)
+            is_of_reset = key in self._keys_of_resets or not self._is_wrapped
+            self._take(after if is_of_reset else own, key, info, ended)
             self._take(own, key, info["final_info"], ended)
         return own, after
 

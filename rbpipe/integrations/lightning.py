@@ -123,6 +123,11 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
             multiprocessing_context=multiprocessing_context,
             shard=shard,
         )
+        if rollout_steps is not None and hasattr(self, "prepare_rollout"):
+            raise TypeError(
+                f"{type(self).__name__}.prepare_rollout would never be called. Move it to the "
+                "LightningModule."
+            )
         self._supply = Supply(self, loader_options, _pace(rollout_steps, rollout_epochs))
         has_own_setup = type(self).setup is not ReplayDataModule.setup
         if buffer is not None or dataset is not None or not has_own_setup:

@@ -68,6 +68,11 @@ def _is_action(space: spaces.Space, output: Any) -> bool:
 
 def _to_fields(value: Any, key: Key, num_envs: int) -> Fields:
     if isinstance(value, Mapping):
+        if odd := [name for name in value.keys() if not isinstance(name, str)]:  # noqa: SIM118
+            raise TypeError(
+                f"The policy returned the key {odd[0]!r}. Name its fields by strings, and nest "
+                "them in dicts."
+            )
         return {name: _to_fields(part, (*key, name), num_envs) for name, part in value.items()}
     array = to_numpy(value)
     if array.dtype.kind not in "biuf":

@@ -10,7 +10,7 @@ from rbpipe.recipes.agent import Agent
 
 
 def generalized_advantages(
-    value: Tensor, next_value: Tensor, outcome: TensorDict, gamma: float, gae_lambda: float
+    value: Tensor, next_value: Tensor, outcome: TensorDict, *, gamma: float, gae_lambda: float
 ) -> Tensor:
     """The values and the result are `[envs, steps, 1]`. `outcome` is a rollout's `"next"`."""
     # A time limit does not end the task, so only termination stops the bootstrap.
@@ -66,12 +66,14 @@ class PPO(Agent):
         return {"action": action, "log_prob": policy.log_prob(action)}
 
     def prepare_rollout(self, rollout: TensorDict) -> None:
+        if not self.training:
+            raise RuntimeError("In eval mode PPO does not sample its actions. Call train() first.")
         value, next_value = (
             self._value(observation.flatten(0, 1).to(self.device)).cpu().unflatten(0, rollout.shape)
             for observation in (rollout["observation"], rollout["next", "observation"])
         )
         rollout["advantage"] = generalized_advantages(
-            value, next_value, rollout["next"], self.gamma, self.gae_lambda
+            value, next_value, rollout["next"], gamma=self.gamma, gae_lambda=self.gae_lambda
         )
         rollout["value_target"] = rollout["advantage"] + value
 
@@ -79,6 +81,8 @@ class PPO(Agent):
         if "advantage" not in batch:
             raise ValueError("PPO learns from rollouts. Give the ReplayDataModule rollout_steps.")
         batch = batch.reshape(-1)  # slices are just rows to networks with no memory
+        if ("collector", "mask") in batch:
+            batch = batch[batch["collector", "mask"]]
         policy = self._policy(batch["observation"], batch.get("info", None))
         advantage = batch["advantage"].squeeze(-1)
         advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)

@@ -173,3 +173,34 @@ def test_no_row_spans_a_step_whose_info_was_refused():
         collector.collect(buffer, 3)
     collector.collect(buffer, 1)
     assert buffer[:]["next", "observation"][:, 1:].tolist() == [[0, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_wrappers_statistics_outlast_the_reset_of_another_environment(mode):
+    envs = RecordEpisodeStatistics(games(mode))
+    rows = collected(envs, legal_action, info_keys={"episode.r": 0.0})
+    ends = rows[rows["next", "done"][:, 0]]
+    pairs = zip(ends["observation"][:, 0], ends["next", "info", "episode", "r"], strict=True)
+    assert {(int(length), int(total)) for length, total in pairs} == {(2, 3), (5, 15)}
+
+
+class Levels(Game):
+    def reset(self, **keywords):
+        observation, _ = super().reset(**keywords)
+        return observation, {"level": self.episode} if self.episode else {}
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_what_only_later_resets_report_goes_to_their_episodes(mode):
+    envs = games(mode, lengths=[2], env=Levels)
+    rows = rolled_out(envs, legal_action, 5, info_keys={"level": -1})
+    assert rows["info", "level"].tolist() == [-1, -1, 1, -1, 2]
+    assert rows["next", "info", "level"].eq(-1).all()
+
+
+def test_a_policy_cannot_reach_the_collectors_fields_by_a_nested_key():
+    def policy(observation):
+        return {"action": legal_action(observation), ("next", "reward"): torch.zeros(1, 1)}
+
+    with pytest.raises(TypeError, match="Name its fields by strings"):
+        rolled_out(Game, policy)

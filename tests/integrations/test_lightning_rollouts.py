@@ -20,6 +20,8 @@ from rbpipe import (
     SamplerWithoutReplacement,
     SliceSamplerWithoutReplacement,
     Stage,
+    Timestep,
+    Window,
 )
 from tests.integrations.games import Game, games, legal_action, wrapped_games
 from tests.integrations.on_policy import Student, make_buffer, make_data, train
@@ -221,6 +223,11 @@ class OwnLoader(ReplayDataModule):
         return ReplayLoader(self.buffer)
 
 
+class WithHook(ReplayDataModule):
+    def prepare_rollout(self, rollout):
+        return rollout
+
+
 def collecting(**keywords):
     return make_data(collector=GymCollector(games, **keywords))
 
@@ -253,7 +260,10 @@ def sliced(steps=6, ndim=2, **keywords):
         ),
         (lambda: sliced(strict_length=False), "stop at an episode's end"),
         (lambda: sliced(5, cross_episodes=True), "2 steps do not fill a rollout of 5"),
-        (lambda: sliced(cross_episodes=True, overlap=True), "make 3 batch.*this sampler has 5"),
+        (lambda: sliced(cross_episodes=True, overlap=True), "Overlapping slices"),
+        (lambda: make_data(make_buffer(views=Timestep())), "count from 0 again"),
+        (lambda: make_data(make_buffer(views=Window({"x": [0]}, skip_last=1))), "skip_last would"),
+        (lambda: make_data(kind=WithHook), "Move it to the LightningModule"),
         (lambda: collecting(warmup_steps=5), "warmup_steps would have no effect"),
         (lambda: collecting(steps_per_batch=2), "steps_per_batch would have no effect"),
         (lambda: collecting(stream=[0, 1]), "stream would have no effect"),

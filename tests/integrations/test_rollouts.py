@@ -154,3 +154,11 @@ def changing(observation):
 def test_a_rollout_that_cannot_be_made_says_why(steps, keywords, message):
     with pytest.raises(ValueError, match=message):
         GymCollector(Game, **{"policy": legal_action} | keywords).rollout(steps)
+
+
+def test_workers_that_were_left_about_to_reset_give_no_filler_to_the_next_collector():
+    with closing(DROPPING["async without shared memory"]()) as envs:
+        for _ in range(2):
+            with GymCollector(envs) as collector:
+                rows = collector.rollout(2, legal_action)
+            assert (rows["next", "observation"] - rows["observation"])[..., 2].eq(1).all()

@@ -61,6 +61,10 @@ def test_the_loss_clips_only_the_changes_that_would_gain():
     gain = (1.2 + 0.5 - 2 - 0.8) / 4
     loss = agent.training_step(TensorDict(batch, [4]))
     assert loss.item() == pytest.approx(0.25 * 4 - gain - 0.1 * math.log(2))
+    padded = TensorDict(batch, [4])[[0, 1, 2, 3, 3, 3]].set(
+        ("collector", "mask"), torch.arange(6) < 4
+    )
+    assert agent.training_step(padded) == loss
 
 
 class Doors(gymnasium.Env):
@@ -103,6 +107,8 @@ def test_it_samples_in_train_mode_only():
     agent, observation = PPO(torch.nn.Identity(), MLP(2, 1)), torch.tensor([[0.0, 0.1]] * 100)
     assert agent.act(observation)["action"].unique().tolist() == [0, 1]
     assert agent.eval().act(observation)["action"].unique().tolist() == [1]
+    with pytest.raises(RuntimeError, match=r"Call train\(\) first"):
+        agent.prepare_rollout(TensorDict())
 
 
 def test_replayed_rows_and_a_critic_with_several_outputs_are_refused():

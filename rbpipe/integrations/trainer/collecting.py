@@ -11,7 +11,7 @@ from rbpipe.integrations.gymnasium import GymCollector
 from rbpipe.loader import Epochs, ReplayLoader
 from rbpipe.mixture import Mixture
 from rbpipe.sampling.samplers import SliceSamplerWithoutReplacement
-from rbpipe.sampling.views import FrameStack
+from rbpipe.sampling.views import FrameStack, Timestep
 
 Options = dict[str, Any]  # the keywords for the loader that the DataModule was given
 
@@ -100,6 +100,16 @@ class RolloutPerEpoch(NamedTuple):
                 "FrameStack would lack the frames from before a rollout, which the policy saw. "
                 "Leave it out: with the collector's frame_stack, a rollout holds whole stacks."
             )
+        if any(isinstance(view, Timestep) for view in epochs.views):
+            raise ValueError(
+                "Timestep would count from 0 again in each rollout. Leave it out, and have the "
+                "environment report the step in its info."
+            )
+        if epochs.buffer.sampler.exhausts and any(view.skip_last for view in epochs.views):
+            raise ValueError(
+                "skip_last would give each rollout another number of batches. Leave it out, and "
+                "mask the loss by the window's padding."
+            )
         if "batches_per_epoch" in options:
             raise ValueError(
                 "With rollout_steps, an epoch is rollout_epochs passes over one rollout. Leave "
@@ -154,7 +164,6 @@ class RolloutPerEpoch(NamedTuple):
         buffer: Any = loader.buffer
         buffer.empty()
         buffer.extend(rollout if buffer.storage.ndim == 2 else rollout.reshape(-1))
-        _check_pass_length(buffer, rollout.numel())
         if trainer is not None:  # or later passes would have the orders of the next rollouts' first
             loader.sampler.set_epoch(trainer.current_epoch * self.passes)
 
@@ -203,20 +212,10 @@ def _check_slices(buffer: Any, steps: int) -> None:
             "Slices that stop at an episode's end would give each rollout another number of "
             f"batches. {_EACH_STEP_ONCE}"
         )
+    if sampler.overlap:
+        raise ValueError(f"Overlapping slices give some steps more often. {_EACH_STEP_ONCE}")
     length = sampler.slice_len or buffer.batch_size // (sampler.num_slices or 1)
     if steps % length:
         raise ValueError(
             f"Slices of {length} steps do not fill a rollout of {steps}. {_EACH_STEP_ONCE}"
-        )
-
-
-def _check_pass_length(buffer: Any, rows: int) -> None:
-    """Lightning, and every other rank, must know an epoch's length before its rollout exists."""
-    if not buffer.sampler.exhausts:
-        return
-    planned, actual = _batches_in(rows, buffer), len(ReplayLoader(buffer, shard=False))
-    if actual != planned:
-        raise ValueError(
-            f"A rollout's {rows:,} rows make {planned} batch(es), but a pass of this sampler has "
-            f"{actual}. {_EACH_STEP_ONCE} No view may skip rows, as skip_last does."
         )
