@@ -51,12 +51,11 @@ class Outputs:
         for each in tap.inputs:
             self._list_leaves(each)
         if tap.frames:
-            (self.stored if isinstance(tap.frames[0].source, tuple) else self.derived).append(tap)
+            (self.stored if _is_stored(tap) else self.derived).append(tap)
 
     def _place(self, tap: Tap, key: Key) -> int:
         if tap.frames:
-            is_stored = isinstance(tap.frames[0].source, tuple)
-            return next(self._stored_places if is_stored else self._derived_places)
+            return next(self._stored_places if _is_stored(tap) else self._derived_places)
         self._calls.append(_Call(tap, [self._place(each, key) for each in tap.inputs], key))
         return self._leaves + len(self._calls) - 1
 
@@ -74,6 +73,10 @@ class Outputs:
         for number, axes, dims in self._misfits:
             fields[number] = _under_node(fields[number], len(lead), axes, dims, self.keys[number])
         return fields
+
+
+def _is_stored(leaf: Tap) -> bool:
+    return isinstance(leaf.frames[0].source, tuple)
 
 
 def _node_dims(schema: Schema, key: Key, tap: Tap) -> Shape:

@@ -35,7 +35,7 @@ class Planner:
             skip_last=max((view.skip_last for view in views), default=0),
             max_fraction=getattr(slices and self._prioritized, "max_fraction", None),
         )
-        self._crossing, self._skip_last = weighing.crossing, weighing.skip_last
+        self._weighing = weighing
         self.tree: Tree | None = None
         if self._prioritized or ((slices or weighing.skip_last) and not sampler.exhausts):
             self.tree = Tree(table.directory, table.timeline, weighing)
@@ -53,7 +53,7 @@ class Planner:
     def draw(self) -> Draw:
         if self.is_plain:
             return self.plain_draw
-        if max((view.skip_last for view in self._views), default=0) != self._skip_last:
+        if max((view.skip_last for view in self._views), default=0) != self._weighing.skip_last:
             raise ValueError("A view's skip_last has changed. Set that before the first write.")
         return Draw(self.table, self._views, self._slices, self._decode)
 
@@ -107,7 +107,7 @@ class Planner:
 
     def _slice(self, anchors: np.ndarray, weights: np.ndarray | None, request: Request) -> Plan:
         assert self._slices is not None
-        window, unchecked = request.window, self._crossing or self._are_whole
+        window, unchecked = request.window, self._weighing.crossing or self._are_whole
         ids, steps, all_whole = windows.slices(self._timeline, anchors, window, unchecked)
         if all_whole:
             return Plan(ids, steps, weights)

@@ -99,10 +99,8 @@ class DeviceTable(Table):
         at: int = 0,
     ) -> None:
         self._take_turn()
-        cells, own = (
-            trail if trail.size else self.timeline.cells_of(ids)[None],
-            slice(at, at + len(ids)),
-        )
+        cells = trail if trail.size else self.timeline.cells_of(ids)[None]
+        own = slice(at, at + len(ids))
         where = self.upload(
             np.concatenate([np.maximum(cells, 0), [self.timeline.slots_of(ids), ids]])
         )

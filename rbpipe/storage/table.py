@@ -138,10 +138,8 @@ class Table:
 
     def append_record(self, record: bytes, stream: int) -> tuple[tuple[Any, ...], int]:
         """The step that adds one packed row, and the slot that it will have."""
-        arguments, length = (
-            (*self._state, self._scratch, record, stream, self._ring[1]),
-            self._ring[1],
-        )
+        length = self._ring[1]
+        arguments = (*self._state, self._scratch, record, stream, length)
         if self._append_record is None:
             self._append_record = compiled(copying.append_record, arguments)
         slot = stream * length + self._state[2].item(stream, HEAD) % length

@@ -497,10 +497,8 @@ def test_what_cannot_work_is_refused(settings, message):
 def test_every_kind_of_slice_is_that_of_a_single_buffer(sampler):
     def slices_of(kind, *shards):
         storage = LazyMemmapStorage(300, ndim=2, streams=3, share_next=True)
-        views, found = (
-            [FrameStack("observation", 2), rbpipe.Select(["x", "observation", "next"])],
-            {},
-        )
+        views = [FrameStack("observation", 2), rbpipe.Select(["x", "observation", "next"])]
+        found = {}
         settings = {"storage": storage, "sampler": sampler(), "views": views, "batch_size": 24}
         with kind(*shards, **settings) as buffer:
             fill_unequally(buffer)

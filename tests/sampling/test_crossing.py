@@ -118,5 +118,4 @@ def test_weights_are_the_same_bit_for_bit_after_a_load():
         first.update_priority(first.sample(16), torch.rand(2, 8, generator=generator))
     second.load_state_dict(first.state_dict())
     assert plain(first.sample(800)) == plain(second.sample(800))
-    masses = (buffer._store.planner.tree.mass for buffer in (first, second))
-    assert next(masses) == next(masses)
+    assert first._store.planner.tree.mass == second._store.planner.tree.mass

@@ -241,9 +241,10 @@ def test_a_checkpoint_keeps_the_plain_attributes_of_a_view(tmp_path):
         def taps(self, fields):
             return {"y": fields["x"].shifted(self.steps)}
 
+    view = Ahead()
     first, second = (
-        filled(transitions(50, episode=50), views=(view := Ahead()), batch_size=4, prefetch=1)
-        for _ in "ab"
+        filled(transitions(50, episode=50), views=each, batch_size=4, prefetch=1)
+        for each in (Ahead(), view)
     )
     view.steps = 3
     second.sample()

@@ -11,7 +11,6 @@ from rbpipe import (
     LazyTensorStorage,
     Mixture,
     NStep,
-    ReplayBuffer,
     ReplayLoader,
     ReturnToGo,
     SamplerWithoutReplacement,
@@ -260,6 +259,4 @@ def test_relabelled_rows_are_not_written_back_and_stored_ones_are():
 )
 def test_bad_input_is_an_error_that_names_the_cause(views, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        buffer = ReplayBuffer(storage=LazyTensorStorage(3), views=views())
-        buffer.extend(walks(3))
-        buffer.sample(4)
+        filled(walks(3), views=views()).sample(4)
