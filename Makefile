@@ -38,5 +38,6 @@ install-check: .venv/.ready
 
 .venv-bench/.ready: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
-	$(BENCH)/pip install --quiet -r benchmarks/requirements.txt -e '.[minari,ray]'
+	$(BENCH)/pip install --quiet -r benchmarks/requirements.txt -e '.[minari,ray,robot]'
+	$(BENCH)/pip install --quiet --no-deps lerobot==0.4.4
 	touch $@

@@ -12,6 +12,7 @@ GROUPS = (
     "views",
     "writing",
     "pixels",
+    "atari",
     "pipeline",
     "text",
     "scale",
@@ -21,6 +22,7 @@ GROUPS = (
     "startup",
     "training",
     "datasets",
+    "robots",
     "cluster",
 )
 

@@ -1,5 +1,5 @@
 # Double DQN on Pong. Needs `pip install ale-py`.
-# Each frame is stored once, so a million steps take about 7 GB, in memory and per checkpoint.
+# Each frame is stored once and compressed, so a million steps take a few hundred MB, and not 7 GB.
 seed_everything: 0
 
 data:
@@ -8,7 +8,7 @@ data:
     init_args:
       storage:
         class_path: rbpipe.LazyTensorStorage
-        init_args: {max_size: 1_000_000, ndim: 2, share_next: true}
+        init_args: {max_size: 1_000_000, ndim: 2, share_next: true, compress: [observation]}
       views:
         - class_path: rbpipe.FrameStack
           init_args: {key: observation, n: 4}

@@ -38,10 +38,13 @@ from rbpipe.storage.kinds import LazyMemmapStorage, LazyTensorStorage, ListStora
 if TYPE_CHECKING:
     from rbpipe.datasets import (
         MinariExperienceReplay,
+        Normalize,
+        field_stats,
         load_dataset,
         observation_stats,
         split_dataset,
     )
+    from rbpipe.datasets.exporting import export_minari
     from rbpipe.integrations.gymnasium import GymCollector
     from rbpipe.integrations.lightning import ReplayDataModule
     from rbpipe.integrations.ray import RayReplayBuffer
@@ -50,8 +53,11 @@ if TYPE_CHECKING:
 _LAZY = {
     "GymCollector": "integrations.gymnasium",
     "MinariExperienceReplay": "datasets",
+    "Normalize": "datasets",
     "RayReplayBuffer": "integrations.ray",
     "ReplayDataModule": "integrations.lightning",
+    "export_minari": "datasets.exporting",
+    "field_stats": "datasets",
     "load_dataset": "datasets",
     "observation_stats": "datasets",
     "split_dataset": "datasets",
@@ -71,6 +77,7 @@ __all__ = [
     "MinariExperienceReplay",
     "Mixture",
     "NStep",
+    "Normalize",
     "NothingToSample",
     "PrioritizedSampler",
     "PrioritizedSliceSampler",
@@ -94,6 +101,8 @@ __all__ = [
     "Timestep",
     "View",
     "Window",
+    "export_minari",
+    "field_stats",
     "load_dataset",
     "observation_stats",
     "split_dataset",

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict
 from tensordict._pytree import _register_td_node
@@ -120,6 +121,17 @@ def new_strings(nested: list[Any], shape: torch.Size) -> Any:
     stack = object.__new__(_UnbuiltStrings)
     object.__setattr__(stack, "_unbuilt", nested)
     return stack
+
+
+def strings_for(flat: list[Any], leaves: list[torch.Tensor]) -> list[Any]:
+    """An entry shaped like each leaf, from all their strings in a row."""
+    entries, at = [], 0
+    for leaf in leaves:
+        own, at = flat[at : at + leaf.numel()], at + leaf.numel()
+        if leaf.ndim != 1:
+            own = np.array(own, object).reshape(leaf.shape).tolist()
+        entries.append(new_strings(own, leaf.shape))
+    return entries
 
 
 def loadable(value: Any) -> Any:

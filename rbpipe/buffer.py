@@ -267,7 +267,7 @@ class ReplayBuffer(ReplaySource):
             table = self._store.table
             if table is None or table.text is None:
                 raise ValueError("The buffer holds no strings.")
-            return table.text.fetch(integers(ids, "Text ids"))
+            return table.text.values(integers(ids, "Text ids")).tolist()
 
         return self._store.hold(look_up)
 

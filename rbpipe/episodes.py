@@ -15,7 +15,7 @@ from rbpipe.timeline import FIRST
 from rbpipe.values import addresses
 
 END_FLAGS = ("done", "terminated", "truncated")
-_USUAL_TRAJ_KEYS = (("collector", "traj_ids"), ("episode",))
+USUAL_TRAJ_KEYS = (("collector", "traj_ids"), ("episode",))
 
 # A rule, as the kernels take it, has a line for the trajectory id and then one for each end flag.
 # These are its columns: the field's offset in a record, its size in bytes, its number among a
@@ -101,7 +101,7 @@ class EpisodeRule:
             return cls(tuple(ends), schema.field(traj_key, "traj_key").key)
         usual = [
             key
-            for key in _USUAL_TRAJ_KEYS
+            for key in USUAL_TRAJ_KEYS
             if key in fields and not fields[key].dtype.is_floating_point
         ]
         return cls(tuple(ends), usual[0] if usual else None)

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-_BYTES = ir.IntType(8).as_pointer()
+_BYTES, _WORD = ir.IntType(8).as_pointer(), ir.IntType(64)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -70,6 +70,34 @@ def byte_at(_: Any, address: Any) -> Any:
         return builder.load(builder.inttoptr(args[0], _BYTES))
 
     return types.uint8(types.int64), emit
+
+
+@intrinsic
+def word_at(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], _WORD.as_pointer()), align=1)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def put_word(_: Any, address: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[1], builder.inttoptr(args[0], _WORD.as_pointer()), align=1)
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def call_c(_: Any, function: Any, words: Any) -> Any:
+    """Call the C function at an address. Its arguments and its result are pointers or sizes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_WORD, [_WORD] * len(words))
+        arguments = cgutils.unpack_tuple(builder, args[1], len(words))
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), arguments)
+
+    return types.int64(types.int64, types.Tuple([types.int64] * len(words))), emit
 
 
 @intrinsic

@@ -28,13 +28,14 @@ Columns: TypeAlias = dict[Key, Any]
 
 @dataclass(frozen=True)
 class Field:
-    """One leaf of a row. Text is stored as int64 ids."""
+    """One leaf of a row. Text is strings, or if ``binary`` bytes, and is stored as int64 ids."""
 
     key: Key
     dtype: torch.dtype
     shape: Shape
     text: bool = False
     declared: bool = False
+    binary: bool = False
 
     @cached_property
     def nbytes(self) -> int:
@@ -48,7 +49,8 @@ class Field:
         return column
 
     def describe(self) -> str:
-        return f"{'str' if self.text else dtype_name(self.dtype)}{list(self.shape)}"
+        kind = "bytes" if self.binary else "str" if self.text else dtype_name(self.dtype)
+        return f"{kind}{list(self.shape)}"
 
 
 def is_record(value: Any) -> bool:
@@ -70,6 +72,12 @@ def _named(value: Any) -> dict[str, Any]:
     if not isinstance(value, tuple):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return dict(zip(getattr(value, "_fields", map(str, range(len(value)))), value, strict=True))
+
+
+def _kind(leaf: Any) -> str:
+    if isinstance(leaf, torch.Tensor):
+        return "numbers"
+    return "bytes" if isinstance(leaf.flat[0], bytes) else "strings"
 
 
 class Leaves:
@@ -180,7 +188,8 @@ class Schema:
             if dtype is None and key in declared:
                 raise ValueError(f"{spell(key)} holds strings. Leave it out of dtypes.")
             column = declared.get(key, dtype or torch.int64)
-            fields.append(Field(key, column, tuple(leaf.shape[dims:]), not dtype, key in declared))
+            shape, binary = tuple(leaf.shape[dims:]), _kind(leaf) == "bytes"
+            fields.append(Field(key, column, shape, not dtype, key in declared, binary))
         nodes: dict[Key, Shape] = {}
         for key, size in rows.nodes.items():
             nodes[key] = nodes.get(key[:-1], ()) if size is None else size[dims:]
@@ -203,9 +212,11 @@ class Schema:
                     "or write several rows with extend(). For rows of varying shape, use "
                     "ListStorage."
                 )
-            if field.text != (dtype is None):
+            if field.text != (dtype is None) or (
+                field.text and field.binary != (_kind(leaf) == "bytes")
+            ):
                 raise TypeError(
-                    f"{spell(key)} holds {'numbers' if dtype else 'strings'}, but its column is "
+                    f"{spell(key)} holds {_kind(leaf)}, but its column is "
                     f"{field.describe()}. Write the same kind of value as in the first row."
                 )
             if not field.text:
@@ -265,6 +276,7 @@ class Schema:
                     "shape": list(field.shape),
                     "text": field.text,
                     "declared": field.declared,
+                    "binary": field.binary,
                 }
                 for field in self.fields.values()
             ],
@@ -276,7 +288,10 @@ class Schema:
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         fields = (
             Field(
-                tuple(f["key"]), as_dtype(f["dtype"]), tuple(f["shape"]), f["text"], f["declared"]
+                tuple(f["key"]),
+                as_dtype(f["dtype"]),
+                tuple(f["shape"]),
+                *(f["text"], f["declared"], f.get("binary", False)),
             )
             for f in data["fields"]
         )

@@ -104,6 +104,26 @@ def in_background(
     return promise
 
 
+def in_shares(
+    job: Callable[..., Any], arguments: tuple[Any, ...], count: int, shares: int, alive: Any
+) -> None:
+    """Call ``job(*arguments, start, stop)`` for even shares of ``count``, on a thread for each.
+
+    ``alive`` outlasts the jobs, even on a thread that nobody waits for after a Ctrl-C.
+    """
+    if shares <= 1:
+        job(*arguments, 0, count)
+        return
+
+    def work(share: int, alive: Any = tuple(alive)) -> None:
+        job(*arguments, count * share // shares, count * (share + 1) // shares)
+
+    helpers = [in_background(work, share) for share in range(1, shares)]
+    work(0)
+    for helper in helpers:
+        helper.result()
+
+
 class Thread:
     """A named thread. It is started from another, since signals reach only the main one."""
 

@@ -100,7 +100,7 @@ def integers(values: Any, what: str) -> np.ndarray:
 
 
 def as_array(key: Key, value: Any) -> tuple[Any, torch.dtype | None]:
-    """A leaf as a tensor, with the dtype that a new column would get; or as strings, with None."""
+    """A leaf as a tensor and the dtype that a new column would get; or as text, and None."""
     if isinstance(value, torch.Tensor):
         return dense(key, value), value.dtype
     if type(value) is np.ndarray and value.dtype in _TORCH_DTYPES:
@@ -108,10 +108,11 @@ def as_array(key: Key, value: Any) -> tuple[Any, torch.dtype | None]:
     if is_non_tensor(value):
         value = value.tolist()
     from_python = not isinstance(value, np.ndarray | np.generic)
-    if from_python or value.dtype.kind in "OUT":
-        items = np.asarray(value, dtype=object) if not _holds_arrays(value) else None
-        if items is not None and items.size and all(isinstance(item, str) for item in items.flat):
-            return items, None
+    if from_python or value.dtype.kind in "OUTS":
+        items: Any = np.asarray(value, dtype=object) if not _holds_arrays(value) else None
+        for kind in (str, bytes) if items is not None and items.size else ():
+            if all(isinstance(item, kind) for item in items.flat):
+                return items, None
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -152,7 +153,7 @@ def _from_numpy(array: np.ndarray) -> torch.Tensor:
 
 def _unsupported(key: Key, what: str) -> TypeError:
     return TypeError(
-        f"{spell(key)} is {what}. Columns hold numbers, booleans and strings of one shape: "
+        f"{spell(key)} is {what}. Columns hold numbers, booleans, strings and bytes of one shape: "
         "convert it, leave it out, or use ListStorage for ragged rows and Python objects."
     )
 

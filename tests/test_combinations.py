@@ -16,6 +16,7 @@ STORAGES = {
     "shared": lambda: LazyTensorStorage(16, shared=True),
     "disk": lambda: LazyMemmapStorage(16),
     "shared twins on disk": lambda: LazyMemmapStorage(16, shared=True, share_next=True),
+    "compressed twins": lambda: LazyTensorStorage(16, share_next=True, compress=["observation"]),
     "list": lambda: ListStorage(16),
 }
 SAMPLERS = [
@@ -97,6 +98,7 @@ def in_a_worker(buffer):
         ),
         (lambda: filled(transitions(1).set("w", ["w"]), views=FrameStack("w", 2)), "cannot stack"),
         (lambda: LazyTensorStorage(1, device="meta", shared=True), "rows in RAM"),
+        (lambda: LazyTensorStorage(1, device="meta", compress=["x"]), "rows in RAM"),
         (lambda: in_a_worker(filled(numbered(1), batch_size=1, device="meta")), "ReplayLoader"),
     ],
 )

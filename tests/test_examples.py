@@ -67,6 +67,20 @@ def test_an_example_runs_briefly(name, label, lowest, highest, capsys):
     assert lowest <= reported(capsys, label) <= highest
 
 
+def test_a_robot_policy_is_trained_from_video_by_the_example_and_by_the_config(capsys):
+    run_example("record_lerobot", "--brief")
+    run_example("robot_policy", "runs/reach", "--brief")
+    assert 0 < reported(capsys, "Absolute error on new episodes") < 0.2
+    run_config("fit", "chunking_lerobot", "--trainer.max_epochs=2")
+    [checkpoint] = Path("runs/chunking_lerobot").rglob("*.ckpt")
+    run_config("fit", "chunking_lerobot", "--trainer.max_epochs=3", f"--ckpt_path={checkpoint}")
+    saved = [
+        torch.load(path, weights_only=True)
+        for path in Path("runs/chunking_lerobot").rglob("*.ckpt")
+    ]
+    assert max(each["global_step"] for each in saved) == 9
+
+
 def test_the_expert_is_cloned_from_a_config_and_validated(expert, capsys):
     run_config("fit", "bc_cartpole", "--data.dataset", expert)
     score = reported(capsys)

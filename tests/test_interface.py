@@ -22,6 +22,7 @@ RECIPES = [
     "networks.MLP",
     "ppo.PPO",
     "ppo.generalized_advantages",
+    *("visuomotor.Keypoints", "visuomotor.VisuomotorChunking"),
 ]
 
 

@@ -66,6 +66,10 @@ STORAGES = {
     "twins": lambda *a, **k: LazyTensorStorage(*a, share_next=True, **k),
     "disk": LazyMemmapStorage,
     "shared": lambda *a, **k: LazyTensorStorage(*a, shared=True, share_next=True, **k),
+    "compressed": lambda *a, **k: LazyTensorStorage(*a, compress=["observation", "action"], **k),
+    "compressed twins": lambda *a, **k: LazyMemmapStorage(
+        *a, shared=True, share_next=True, compress=["observation"], **k
+    ),
     "torch": TorchStorage,
 }
 

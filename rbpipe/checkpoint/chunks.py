@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from rbpipe.arguments import Key
 from rbpipe.batch import BOOKKEEPING, Batch
@@ -11,25 +12,33 @@ from rbpipe.episodes import EpisodeRule
 from rbpipe.sampling.draw import Draw
 from rbpipe.sampling.plans import Plan
 from rbpipe.schema import Columns, Schema
+from rbpipe.storage.apart import Apart, Kept, distinct
 from rbpipe.storage.arena import Arena, Directory
+from rbpipe.storage.layout import as_stored, describe, record_layout, under_next
 from rbpipe.storage.objects import OBJECTS
-from rbpipe.storage.table import Table, describe, record_layout, under_next
+from rbpipe.storage.table import Table
 from rbpipe.timeline import Geometry
 
 # Parts of 2 MB are copied fastest. A small buffer gets smaller ones, so that a second save writes
 # little, and a huge one larger ones, so that the files stay few.
 _SMALLEST, _USUAL, _LARGEST = 1 << 18, 1 << 21, 1 << 23
-_OBJECTS_PER_CHUNK = 256
+_OBJECTS_PER_CHUNK = _LEAST_STEPS_APART = 256
+# What a value that is kept apart is taken to need. Its true size would move the chunks' bounds.
+_SHRINKAGE, _BLOB_BYTES = 8, 1024
 
 
 def chunk_steps(table: Table) -> int:
     """How many positions of every stream a chunk covers."""
     if not table.schema.fields:
         return _OBJECTS_PER_CHUNK
-    step_bytes = table.timeline.streams * (table.width + 1)
+    apart = [table.schema.fields[key] for column in table.apart for key in column.keys[:1]]
+    beside = sum(_BLOB_BYTES if field.binary else field.nbytes // _SHRINKAGE for field in apart)
+    step_bytes = table.timeline.streams * (table.width + beside + 1)
     total = step_bytes * table.timeline.length
     wanted = max(_SMALLEST, min(total // 256, _USUAL), min(total // 4096, _LARGEST))
-    return max(wanted // step_bytes, 1)
+    # Each chunk repeats the dictionaries that its values need, so it takes enough to pay for them.
+    least = min(_LEAST_STEPS_APART, _LARGEST // step_bytes) if apart else 1
+    return max(wanted // step_bytes, least, 1)
 
 
 def export(table: Table, starts: np.ndarray, stops: np.ndarray) -> dict[str, Any]:
@@ -46,22 +55,58 @@ def export(table: Table, starts: np.ndarray, stops: np.ndarray) -> dict[str, Any
     for column in table.columns:
         chunk |= column.export(table.handles(column, ids))
     if table.twins is not None:
-        successors = table.twins.successors(cells)
-        spilled = successors < 0
-        spilled[np.cumsum((stops - starts)[used]) - 1] = True  # the next row is in another chunk
+        successors = table.successors(ids)
+        spilled = np.append(successors[:-1] != table.places_of(ids[1:]), True)
         sources = successors[spilled]
         spill = np.empty((len(sources), table.twins.pool.shape[1]), np.uint8)
         spill[sources < 0] = table.twins.pool[~sources[sources < 0]]
         for key, at in table.twins.offsets.items():
-            offset, size = table.offsets[key], table.schema.fields[key].nbytes
+            offset, size = table.offsets[key], table.stored.fields[key].nbytes
             stored = table.records[sources[sources >= 0], offset : offset + size]
             spill[sources >= 0, at : at + size] = stored
         chunk |= {"spilled": spilled, "spill": spill}
+    if table.apart:
+        chunk["records"] = chunk["records"].copy()
+        chunk["apart"] = [_numbered(table, column, chunk) for column in table.apart]
     return chunk
 
 
-def columns_of(chunk: Mapping[str, Any], schema: Schema, twins: list[Key]) -> Columns:
-    """A chunk of records as the columns that were written."""
+def _numbered(table: Table, column: Apart, chunk: dict[str, Any]) -> dict[str, Any]:
+    """Replace the column's handles in the chunk by numbers from 0, and return their values."""
+    places, size = [], table.stored.fields[column.keys[0]].nbytes
+    for key in column.keys:
+        record_at, spill_at = table.place_of(key)
+        array, at = (chunk["records"], record_at) if spill_at < 0 else (chunk["spill"], spill_at)
+        places.append(array[:, at : at + size].view(np.int64))
+    handles, numbers = distinct(np.concatenate(places, axis=None))
+    for place in places:
+        place[:], numbers = numbers[: place.size].reshape(place.shape), numbers[place.size :]
+    return column.save(handles)
+
+
+def columns_of(chunk: Mapping[str, Any], meta: Any, table: Table) -> tuple[Columns, Columns]:
+    """A chunk of records as the columns that were written; and those that ``table`` has adopted.
+
+    ``meta`` describes the table that it is from.
+    """
+    schema, apart = Schema.from_json(meta["schema"]), Kept.listed_in(meta)
+    twins = [tuple(key) for key in meta["twins"]]
+    columns = _stored_columns(chunk, as_stored(schema, apart), twins)
+    adopted: Columns = {}
+    for kept, saved in zip(apart, chunk.get("apart", ()), strict=True):
+        kind, first = Table.kinds[kept.kind], kept.keys[0]
+        column = table.column_of.get(first)
+        becomes_twin = table.twins is not None and first in table.twins.keys and first not in twins
+        if isinstance(column, kind) and not becomes_twin:
+            handles = torch.from_numpy(column.adopt(saved))
+            adopted |= {key: handles[columns.pop(key)] for key in kept.keys}
+        else:
+            values = kind.load(saved, schema.fields[first])
+            columns |= {key: values[columns[key].numpy()] for key in kept.keys}
+    return columns, adopted
+
+
+def _stored_columns(chunk: Mapping[str, Any], schema: Schema, twins: list[Key]) -> Columns:
     records, offsets = chunk["records"], record_layout(schema, under_next(twins))[0]
     raw = {key: records[:, at : at + schema.fields[key].nbytes] for key, at in offsets.items()}
     at = 0
@@ -72,7 +117,7 @@ def columns_of(chunk: Mapping[str, Any], schema: Schema, twins: list[Key]) -> Co
     columns: Columns = {}
     for key, field in schema.fields.items():
         column = columns[key] = field.from_bytes(raw[key])
-        if field.text:
+        if field.text and not field.binary:
             strings = [chunk["text"][text_id] for text_id in column.view(-1).tolist()]
             columns[key] = np.array(strings, object).reshape(column.shape)
     return columns

@@ -1,5 +1,7 @@
 """A hash that stands for a table's rows. Checkpoints hold it, so it is part of the format."""
 
+from typing import Any
+
 import numpy as np
 import xxhash
 
@@ -23,19 +25,37 @@ def of(table: Table, edges: np.ndarray | None = None) -> str:
         digest.update(meta["digest"].encode())
         digest.update(edges.data)
         return digest.hexdigest()
-    steps = max(_HASHED_AT_ONCE // (timeline.streams * (table.width + 256)), 1)
+    width = table.width + sum(column.field.nbytes for column in table.apart)
+    steps = max(_HASHED_AT_ONCE // (timeline.streams * (width + 256)), 1)
     for _, starts, stops in timeline.chunks(steps):
-        chunk = chunks.export(table, starts, stops)
-        chunk["edges"] = edges[timeline.cells_of(timeline.ids_between(starts, stops))]
+        ids = timeline.ids_between(starts, stops)
+        chunk = _decoded(table, ids) if table.apart else chunks.export(table, starts, stops)
+        chunk["edges"] = edges[timeline.cells_of(ids)]
         for value in chunk.values():
             feed_hash(digest, value)
     return digest.hexdigest()
 
 
-def by_first_rule(table: Table, with_cuts: bool) -> str:
-    """The hash that the same rows have in a checkpoint of rbpipe 0.1.0.
+def _decoded(table: Table, ids: np.ndarray) -> dict[Any, Any]:
+    """Equal values may be encoded in other ways, by what was written before them."""
+    columns = {key: table.read_values(key, ids) for key in sorted(table.schema.fields)}
+    return {
+        key: own.tolist() if isinstance(own, np.ndarray) else own for key, own in columns.items()
+    }
 
-    There, any one element of a flag ended an episode, and a dotted name such as "next.done" none.
+
+def was_once(table: Table, fingerprint: str | None) -> bool:
+    """Whether a checkpoint of rbpipe 0.1.0 could have this hash for the same rows."""
+    if fingerprint is None or table.apart:
+        return False
+    with table.as_released() as then:
+        with_cuts = (_by_first_rule(then, cuts) for cuts in (True, False))
+        return fingerprint == of(then) or fingerprint in with_cuts
+
+
+def _by_first_rule(table: Table, with_cuts: bool) -> str:
+    """There, any one element of a flag ended an episode, and a dotted name as "next.done" none.
+
     Nor were there cuts where a dataset's observations jump, or where it was joined to another.
     """
     timeline, rule, fields = table.timeline, table.rule, table.schema.fields

@@ -13,7 +13,9 @@ from rbpipe.checkpoint.folder import CheckpointError
 from rbpipe.sampling.planner import Planner
 from rbpipe.schema import Leaves, Schema, lookup
 from rbpipe.state.store import Store
+from rbpipe.storage.apart import Kept
 from rbpipe.storage.kinds import LazyMemmapStorage, Storage
+from rbpipe.storage.layout import COMPRESSED
 from rbpipe.storage.objects import OBJECTS
 from rbpipe.storage.table import Placement, Table
 from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, ORIGIN, TAIL, Runs, ranges
@@ -78,7 +80,7 @@ def fill(storage: Storage, table: Table, saved: Mapping[str, Any], prefix: str, 
     timeline.clock[:, [HEAD, TAIL, FLOOR, ORIGIN]] = (floors + shift)[:, None]
     for name in header["rows"]:
         chunk = saved[prefix + name]
-        columns = table.encode(_columns(chunk, header["table"], table))
+        columns = _encoded(chunk, header["table"], table)
         _append_chunk(table, chunk, columns, floors, shift, taken_over)
     if (timeline.clock[:, HEAD] != clock[:, HEAD] + shift).any():
         raise CheckpointError("The checkpoint's parts do not add up to the rows it lists.")
@@ -92,15 +94,16 @@ def fill(storage: Storage, table: Table, saved: Mapping[str, Any], prefix: str, 
     return shift if moved else None
 
 
-def _columns(chunk: Any, meta: Any, table: Table) -> Any:
+def _encoded(chunk: Any, meta: Any, table: Table) -> Any:
     holds_objects = not table.schema.fields
     if "objects" in chunk:
         objects = chunk["objects"]
-        return {OBJECTS: objects} if holds_objects else table.schema.stack(objects)
-    schema = Schema.from_json(meta["schema"])
-    columns = chunks.columns_of(chunk, schema, [tuple(key) for key in meta["twins"]])
-    count = len(chunk["edges"])
-    return chunks.columns_to_objects(columns, schema, count) if holds_objects else columns
+        return table.encode({OBJECTS: objects} if holds_objects else table.schema.stack(objects))
+    columns, adopted = chunks.columns_of(chunk, meta, table)
+    if holds_objects:
+        schema = Schema.from_json(meta["schema"])
+        columns = chunks.columns_to_objects(columns, schema, len(chunk["edges"]))
+    return table.encode(columns) | adopted
 
 
 def _append_chunk(
@@ -134,4 +137,6 @@ def storage_for(path: str | Path) -> LazyMemmapStorage:
         raise CheckpointError(f"{path} holds no rows.")
     streams, length, _ = header["table"]["geometry"]
     twins = [tuple(key) for key in header["table"]["twins"]]
-    return _AsSaved(streams * length, ndim=header["ndim"], share_next=twins or False)
+    compress = [kept.keys[0] for kept in Kept.listed_in(header["table"]) if kept.kind == COMPRESSED]
+    shape = {"ndim": header["ndim"], "share_next": twins or False, "compress": compress}
+    return _AsSaved(streams * length, **shape)

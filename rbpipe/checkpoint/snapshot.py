@@ -18,6 +18,7 @@ from rbpipe.timeline import HEAD, ORIGIN, TAIL
 # Which rows a save includes. A "live" buffer is one that was written after its first batch.
 SavedRows: TypeAlias = Literal["all", "live", "none"]
 _PRIORITIES_PER_PART = 1 << 16
+_DESCRIPTION = ("geometry", "schema", "twins", "apart")
 
 
 class Restored(NamedTuple):
@@ -67,14 +68,12 @@ class Snapshots:
 
         return self.hold(hashed)
 
-    def _is_ours(self, fingerprint: str | None) -> bool:
-        table = self._store.table
+    def _has_our_rows(self, header: Any) -> bool:
+        table, fingerprint = self._store.table, header["fingerprint"]
         if fingerprint == self.fingerprint():
             return True
-        return table is not None and any(
-            fingerprint == fingerprints.by_first_rule(table, with_cuts)
-            for with_cuts in (True, False)
-        )
+        is_format_1 = "signature" not in header
+        return is_format_1 and table is not None and fingerprints.was_once(table, fingerprint)
 
     def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
         """The caller holds the lock until it has consumed them all."""
@@ -82,6 +81,8 @@ class Snapshots:
         store.check_open()
         store.brief_sampler()
         with_rows = rows == "all" or (rows == "live" and self.live)
+        if store.table is not None:
+            with_rows &= all(column.can_be_saved for column in store.table.apart)
         fixed = store.read_only or not (with_rows or self.live)
         header: dict[str, Any] = {
             **store.tally()._asdict(),
@@ -98,7 +99,7 @@ class Snapshots:
         if store.planner is not None:
             table, tree = store.planner.table, store.planner.tree
             timeline, meta = table.timeline, table.directory.meta
-            header["table"] = {name: meta[name] for name in ("geometry", "schema", "twins")}
+            header["table"] = {name: meta[name] for name in _DESCRIPTION}
             header |= {"ndim": setup.storage.ndim, "clock": timeline.clock[:, :ORIGIN].copy()}
             streams = np.arange(timeline.streams)
             header["origins"] = timeline.episode_starts(streams, timeline.clock[:, TAIL])
@@ -183,13 +184,13 @@ class Snapshots:
 
     def _check_same_rows(self, header: Any) -> None:
         table = self._store.table
-        if header["rows"] is not None and not self._is_ours(header["fingerprint"]):
+        if header["rows"] is not None and not self._has_our_rows(header):
             raise CheckpointError(
                 "This buffer is a read-only dataset, and the checkpoint holds other rows. "
                 "Load it into a buffer with LazyTensorStorage or LazyMemmapStorage."
             )
         if header["fingerprint"] is not None:
-            if not self._is_ours(header["fingerprint"]):
+            if not self._has_our_rows(header):
                 raise CheckpointError(
                     "The buffer's rows are not those that this state was saved with, so the run "
                     "cannot continue where it was. Fill it with the same data in the same order, "

@@ -14,7 +14,7 @@ from filelock import FileLock
 from rbpipe.paths import local_path
 
 # Raise this when the same source would give other rows or files, so that old caches are rebuilt.
-_VERSION = 2
+_VERSION = 3
 _SEAL = "complete.json"
 
 
@@ -25,11 +25,20 @@ def cache_folder(cache_dir: str | os.PathLike[str] | None) -> Path:
     return (caches / "rbpipe").resolve()
 
 
-def cached(cache_dir: Path, source: Path, recipe: Any, build: Callable[[Path], None]) -> Path:
-    """The folder that ``build`` fills from ``source``. ``recipe`` is its options, as JSON."""
-    if cache_dir.is_relative_to(source):
+def cached(
+    cache_dir: Path,
+    source: Path,
+    recipe: Any,
+    build: Callable[[Path], None],
+    files: list[Path] | None = None,
+) -> Path:
+    """The folder that ``build`` fills from ``source``, or from just these ``files`` of it.
+
+    ``recipe`` is its options, as JSON.
+    """
+    if files is None and cache_dir.is_relative_to(source):
         raise ValueError(f"The cache {cache_dir} lies inside {source}. Pass another cache_dir.")
-    name, state = _digest([str(source), recipe]), _state_of(source)
+    name, state = _digest([str(source), recipe]), _state_of(source, files)
     entry = cache_dir / f"{name}-{state}"
     if _is_whole(entry):
         return entry
@@ -43,7 +52,7 @@ def cached(cache_dir: Path, source: Path, recipe: Any, build: Callable[[Path], N
         partial.mkdir()
         try:
             build(partial)
-            if _state_of(source) != state:
+            if _state_of(source, files) != state:
                 raise ValueError(
                     f"{source} changed while it was read. Let its writer finish first."
                 )
@@ -75,9 +84,9 @@ def _files(folder: str | Path) -> Iterator[os.DirEntry[str]]:
                 yield entry
 
 
-def _state_of(source: Path) -> str:
+def _state_of(source: Path, files: Any) -> str:
     # The change time also catches a copy that preserves size and modification time.
-    files: Any = _files(source) if source.is_dir() else [source]
+    files = files or (_files(source) if source.is_dir() else [source])
     stats = ((os.fspath(file), file.stat()) for file in files)
     marks = sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats)
     return _digest([_VERSION, marks])

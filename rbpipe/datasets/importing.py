@@ -3,15 +3,17 @@
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from rbpipe.arguments import Key, spell
-from rbpipe.datasets.readers.common import Notes, Run
-from rbpipe.schema import nested
-from rbpipe.storage.frozen import FrozenWriter
+from rbpipe.datasets.media.frames import Frame
+from rbpipe.datasets.readers.common import Fields, Notes, Run, with_twins
+from rbpipe.schema import Field, nested
+from rbpipe.storage.frozen import FrozenWriter, ValueFile
+from rbpipe.storage.layout import BYTES
 from rbpipe.values import as_dtype
 
 
@@ -32,10 +34,30 @@ def import_rows(
         folder.mkdir()
         runs = read(notes)
         if _write(runs, columns, folder, columns.widened | dtypes):
-            return list(notes)
+            return notes.sentences()
         for run in runs:
             columns.adapt(run)
         shutil.rmtree(folder)
+
+
+class _Type(NamedTuple):
+    dtype: Any  # or, for objects, "str" or the kind of column that keeps them apart
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, leaf: Any) -> "_Type":
+        if not (isinstance(leaf, np.ndarray) and leaf.dtype.hasobject):
+            return cls(leaf.dtype, tuple(leaf.shape[1:]))
+        if isinstance(first := leaf.flat[0], Frame):
+            return cls(first.kind, first.shape)
+        return cls(BYTES if isinstance(first, bytes) else "str", leaf.shape[1:])
+
+    @property
+    def is_numeric(self) -> bool:
+        return not isinstance(self.dtype, str)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
 
 
 class _Columns:
@@ -43,41 +65,38 @@ class _Columns:
 
     def __init__(self, source: Path, notes: Notes) -> None:
         self.source, self._notes = source, notes
-        self.types: dict[Key, tuple[Any, tuple[int, ...]]] = {}
+        self.types: dict[Key, _Type] = {}
         self.widened: dict[Key, torch.dtype] = {}
         self._left_out: set[Key] = set()
 
     def adapt(self, run: Run) -> bool:
         """Make room for ``run``. True if that changes a column."""
-        types = {key: (leaf.dtype, tuple(leaf.shape[1:])) for key, leaf in run.fields.items()}
+        types = {key: _Type.of(leaf) for key, leaf in run.fields.items()}
         self.types = self.types or types
-        if types == self.types:
-            return False
         before = dict(self.types)
         for key in before | types:
-            if key not in self._left_out and before.get(key) != types.get(key):
-                self._reconcile(key, types.get(key), run.place)
+            if key not in self._left_out and str(before.get(key)) != str(types.get(key)):
+                self._reconcile(key, types.get(key), run)
         return self.types != before
 
-    def _reconcile(self, key: Key, theirs: tuple[Any, tuple[int, ...]] | None, place: str) -> None:
+    def _reconcile(self, key: Key, theirs: _Type | None, run: Run) -> None:
         ours = self.types.get(key)
-        if ours and theirs and ours[1] == theirs[1] and object not in (ours[0], theirs[0]):
-            dtype = np.promote_types(ours[0], theirs[0])
-            self.types[key], self.widened[key] = (dtype, ours[1]), as_dtype(dtype)
+        if ours and theirs and ours.shape == theirs.shape and ours.is_numeric and theirs.is_numeric:
+            dtype = np.promote_types(ours.dtype, theirs.dtype)
+            self.types[key], self.widened[key] = _Type(dtype, ours.shape), as_dtype(dtype)
             return
-        fault = f"{spell(key)} is {_describe(theirs)} in {place} but {_describe(ours)} before it"
+        fault = (
+            f"{spell(key)} is {theirs or 'absent'} in {run.place} but {ours or 'absent'} before it"
+        )
         if key[0] != "info" and key[:2] != ("next", "info"):
-            raise ValueError(f"{self.source}: {fault}. Every episode needs the same fields.")
+            raise ValueError(
+                f"{self.source}: {fault}. Every episode needs the same fields: name those in "
+                "fields=, or bring images to one size with resize=."
+            )
         self._notes.add(f"{fault}, so it was left out.")
         self._left_out.add(key)
         self.types.pop(key, None)
         self.widened.pop(key, None)
-
-
-def _describe(column: tuple[Any, tuple[int, ...]] | None) -> str:
-    if column is None:
-        return "absent"
-    return f"{'str' if column[0].hasobject else column[0]}{list(column[1])}"
 
 
 def _write(
@@ -85,11 +104,16 @@ def _write(
 ) -> bool:
     """False if it had to stop at a run that changes the columns."""
     with FrozenWriter(folder, dtypes) as writer:
+        files = None
         for run in runs:
             if columns.adapt(run):
                 return False
+            files = _value_files(writer, columns.types) if files is None else files
+            fields = {key: run.fields[key] for key in columns.types}
+            for keys, file in files:
+                fields |= _as_handles({key: fields[key] for key in keys}, file)
             try:
-                writer.append(nested({key: run.fields[key] for key in columns.types}), run.cuts)
+                writer.append(nested(fields), run.cuts)
             except (ValueError, TypeError) as error:
                 raise ValueError(f"{columns.source}: {run.place}: {error}") from error
             if run.ends_episode:
@@ -97,3 +121,33 @@ def _write(
         if not columns.types:
             raise ValueError(f"{columns.source} holds no steps. Record some first.")
     return True
+
+
+def _value_files(
+    writer: FrozenWriter, types: dict[Key, _Type]
+) -> list[tuple[list[Key], ValueFile]]:
+    """One for each field of bytes, and for each of encoded images together with its twin."""
+    files = []
+    for key in (key for key, own in types.items() if str(own.dtype) == BYTES):
+        field = Field(key, torch.int64, types[key].shape, text=True, binary=True)
+        files.append(([key], writer.keep_apart(BYTES, [field])))
+    images = {key: own for key, own in types.items() if not own.is_numeric}
+    images = {key: own for key, own in images.items() if own.dtype not in (BYTES, "str")}
+    for kind in dict.fromkeys(images.values()):
+        for keys in with_twins([key for key in images if images[key] == kind]):
+            fields = [Field(key, torch.uint8, kind.shape) for key in keys]
+            files.append((keys, writer.keep_apart(kind.dtype, fields)))
+    return files
+
+
+def _as_handles(fields: Fields, file: ValueFile) -> Fields:
+    """An object that both an observation and a next one hold is stored once."""
+    items = {id(item): item for values in fields.values() for item in values.flat}
+    handles = {
+        number: item.put(file) if isinstance(item, Frame) else file.put(item)
+        for number, item in items.items()
+    }
+    return {
+        key: np.array([handles[id(item)] for item in values.flat]).reshape(values.shape)
+        for key, values in fields.items()
+    }

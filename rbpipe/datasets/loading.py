@@ -2,68 +2,77 @@
 
 import copy
 import inspect
-import os
 import warnings
-from pathlib import Path
 from typing import Any
 
-from rbpipe.arguments import amount
+from rbpipe.arguments import amount, clipped, count
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.dataset import Dataset
+from rbpipe.datasets.normalize import Normalize
+from rbpipe.datasets.sources import SourceName
+from rbpipe.datasets.storage import DatasetStorage
+from rbpipe.pipeline.stage import as_stages
 from rbpipe.sampling.samplers import (
     PrioritizedSliceSampler,
     SamplerWithoutReplacement,
     SliceSampler,
 )
-from rbpipe.storage.frozen import FrozenStorage
 
 _DATASET_OPTIONS = set(inspect.signature(Dataset).parameters) - {"source"}
 _BUFFER_OPTIONS = set(inspect.signature(ReplayBuffer.__init__).parameters) - {"self", "storage"}
 
 
-def load_dataset(source: str | os.PathLike[str], **options: Any) -> ReplayBuffer:
+def load_dataset(source: SourceName, **options: Any) -> ReplayBuffer:
     """A read-only buffer over an offline dataset, which goes by epochs unless given a sampler.
 
     The first call imports the source into a memory-mapped cache, and later calls open that. Every
     call warns of whatever the import had to derive or leave out.
 
     Args:
-        source: A Minari id or folder, a D4RL-style hdf5 file, an ``.npz`` file, or a folder
-            written by the ``dumps`` of rbpipe or TorchRL.
+        source: A Minari or LeRobot id; a Minari, LeRobot, RLDS or zarr folder; an hdf5 or npz file,
+            or a folder, glob or list of them; or what the ``dumps`` of rbpipe or TorchRL wrote.
         **options: Any keyword of ``ReplayBuffer`` but ``storage``, and these:
 
-            - ``cache_dir``: where imports are kept; ``~/.cache/rbpipe`` by default.
+            - ``fields``: import only these keys, with the episode and its end flags.
+            - ``episodes``: a list of the source's ids, or a function of length and return.
+            - ``split``: the name of a split that the source defines.
+            - ``images``: ``"source"`` decodes images when a batch is read. ``"jpeg"`` and ``"raw"``
+              decode them once, and bring them to the ``(height, width)`` of ``resize``.
             - ``dtypes``: the types of columns, by key, applied on import.
-            - ``root``, ``download``: where Minari ids are kept, and whether to fetch one.
-            - ``keys``: for hdf5 and npz, array names by role, as in ``{"action": "u"}``.
-            - ``max_episode_steps``: for hdf5 and npz, a time limit that the file does not mark.
-            - ``drop_unobserved``: for hdf5 and npz, drop the rows that did not terminate and
-              whose next observation the file lacks.
+            - ``cache_dir``: where imports are kept; ``~/.cache/rbpipe`` by default.
+            - ``root``, ``download``: where ids are kept, and whether to fetch one.
+            - ``keys``: array names by role, as in ``{"action": "u"}``.
+            - ``alignment``: ``"previous_action"`` if a row has the action and reward that led to
+              its observation; ``"final_observation"`` if each episode's last row is only that.
+            - ``max_episode_steps``: a time limit that the source does not mark.
+            - ``drop_unobserved``: drop the rows that did not terminate and whose next
+              observation the source lacks.
             - ``ignore_jumps``: for hdf5 and npz, end no episode where a row's next observation
               is not the following row's observation.
             - ``ignore_terminals``: for hdf5 and npz, end no episode at a termination, as AntMaze
               needs. The file's ``terminated`` and ``done`` arrays go under ``info``.
     """
     dataset, keywords = _open(source, options)
-    return _by_epochs(dataset.rows, keywords)
+    return _by_epochs(dataset.storage, keywords)
 
 
 def split_dataset(
-    source: str | os.PathLike[str], val_fraction: float, **options: Any
+    source: SourceName, val_fraction: float, *, split_seed: int = 0, **options: Any
 ) -> tuple[ReplayBuffer, ReplayBuffer]:
     """A training and a validation buffer, the second with ``val_fraction`` of the episodes.
 
-    The choice of episodes looks random, but is the same in every run and on every rank. Each side
-    gets at least one. A slice sampler's ``traj_key`` and ``end_key`` say where they end.
-    ``source`` and ``options`` are as for ``load_dataset``.
+    ``split_seed`` alone says which, and no row is copied. Each side gets at least one. A slice
+    sampler's ``traj_key`` and ``end_key`` say where they end. ``source`` and ``options`` are as for
+    ``load_dataset``.
     """
     fraction = amount("val_fraction", val_fraction, most=1)
     if fraction in (0, 1):
         raise ValueError(f"val_fraction must lie between 0 and 1, not at {val_fraction!r}.")
+    seed = count("split_seed", split_seed, 0, 2**63)
     dataset, keywords = _open(source, options)
     sampler = keywords.get("sampler")
     takes_slices = isinstance(sampler, SliceSampler | PrioritizedSliceSampler)
-    train, val = dataset.split(fraction, copy.deepcopy(sampler) if takes_slices else None)
+    train, val = dataset.split(fraction, seed, copy.deepcopy(sampler) if takes_slices else None)
     val_keywords = keywords | {"sampler": copy.deepcopy(sampler)}
     return _by_epochs(train, keywords), _by_epochs(val, val_keywords)
 
@@ -76,12 +85,11 @@ class MinariExperienceReplay(ReplayBuffer):
 
     def __init__(self, dataset_id: str, batch_size: int | None = None, **options: Any) -> None:
         dataset, keywords = _open(dataset_id, options | {"batch_size": batch_size})
-        super().__init__(storage=FrozenStorage(dataset.rows), **keywords)
+        super().__init__(storage=dataset.storage, **keywords)
+        _fit_stages(self, keywords)
 
 
-def _open(
-    source: str | os.PathLike[str], options: dict[str, Any]
-) -> tuple[Dataset, dict[str, Any]]:
+def _open(source: SourceName, options: dict[str, Any]) -> tuple[Dataset, dict[str, Any]]:
     """The dataset, and those of ``options`` that are left for its buffer."""
     known = _DATASET_OPTIONS | _BUFFER_OPTIONS
     if unknown := options.keys() - known:  # found now, and not after a long import
@@ -91,11 +99,19 @@ def _open(
         )
     dataset = Dataset(source, **{name: options[name] for name in options.keys() & _DATASET_OPTIONS})
     for note in dataset.notes:
-        warnings.warn(f"{source}: {note}", stacklevel=3)
+        warnings.warn(f"{clipped(str(source))}: {note}", stacklevel=3)
     return dataset, {name: options[name] for name in options.keys() - _DATASET_OPTIONS}
 
 
-def _by_epochs(rows: Path, keywords: dict[str, Any]) -> ReplayBuffer:
+def _by_epochs(storage: DatasetStorage, keywords: dict[str, Any]) -> ReplayBuffer:
     if keywords.get("sampler") is None:
         keywords = keywords | {"sampler": SamplerWithoutReplacement()}
-    return ReplayBuffer(storage=FrozenStorage(rows), **keywords)
+    buffer = ReplayBuffer(storage=storage, **keywords)
+    _fit_stages(buffer, keywords)
+    return buffer
+
+
+def _fit_stages(buffer: ReplayBuffer, keywords: dict[str, Any]) -> None:
+    for stage in as_stages(keywords.get("transform")):
+        if isinstance(stage.fn, Normalize) and stage.fn.stats is None:
+            stage.fn.fit(buffer)

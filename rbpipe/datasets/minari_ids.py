@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from rbpipe.datasets.readers.common import require
+from rbpipe.datasets.extras import require
 from rbpipe.paths import local_path
 
 _ROOT_VARIABLE = "MINARI_DATASETS_PATH"
@@ -20,12 +20,15 @@ def is_minari_id(text: str) -> bool:
     return re.fullmatch(r"([-\w]+/)*[-\w]+-v\d+", text) is not None
 
 
+def root_folder(root: str | os.PathLike[str] | None) -> Path:
+    if root:
+        return local_path("root", root)
+    return local_path(_ROOT_VARIABLE, os.environ.get(_ROOT_VARIABLE) or "~/.minari/datasets")
+
+
 def locate(dataset_id: str, root: str | os.PathLike[str] | None, download: bool) -> Path:
     """The dataset's folder under ``root``, downloaded first if need be."""
-    if root:
-        root = local_path("root", root)
-    else:
-        root = local_path(_ROOT_VARIABLE, os.environ.get(_ROOT_VARIABLE) or "~/.minari/datasets")
+    root = root_folder(root)
     folder = root / dataset_id
     if folder.exists():
         return folder
@@ -49,7 +52,7 @@ def _download(dataset_id: str, root: Path) -> None:
     # Minari downloads in place, and would later take an interrupted download for a dataset.
     with tempfile.TemporaryDirectory(prefix=".download-", dir=root) as staging:
         try:
-            with _minari_root(staging):
+            with minari_root(staging):
                 minari.download_dataset(dataset_id)
         except ImportError as error:  # Minari's message has the install command for its remote
             raise ImportError(f"{purpose} needs another package: {error}") from error
@@ -63,7 +66,7 @@ def _download(dataset_id: str, root: Path) -> None:
 
 
 @contextmanager
-def _minari_root(root: str) -> Iterator[None]:
+def minari_root(root: str) -> Iterator[None]:
     """Minari takes its root from the environment alone."""
     before = os.environ.get(_ROOT_VARIABLE)
     os.environ[_ROOT_VARIABLE] = root

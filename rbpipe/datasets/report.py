@@ -10,36 +10,52 @@ from typing import Any
 import numpy as np
 
 from rbpipe.arguments import spell_bytes
+from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.dataset import Dataset
-from rbpipe.datasets.summary import Summary, summarize
+from rbpipe.datasets.images import FORMS
+from rbpipe.datasets.readers.options import ALIGNMENTS
+from rbpipe.datasets.stored import StoredRows
+from rbpipe.datasets.summary import list_episodes, list_fields
 from rbpipe.paths import local_path
 
 
 def main(argv: list[str]) -> None:
     options = vars(_parser().parse_args(argv))
-    source, plot, as_json = options.pop("source"), options.pop("plot"), options.pop("json")
+    sources, plot, as_json = options.pop("source"), options.pop("plot"), options.pop("json")
+    source = sources[0] if len(sources) == 1 else sources
     try:
         options["keys"] = _arrays_by_role(options["keys"])
+        plot = plot and local_path("--plot", plot)
         with redirect_stdout(sys.stderr):  # Minari prints while it downloads
             dataset = Dataset(source, **options)
-        summary = summarize(dataset.rows)
-        if plot is not None:
-            _save_plot(summary, source, local_path("--plot", plot))
+        with ReplayBuffer(storage=dataset.storage, seed=0) as buffer:
+            rows = StoredRows(buffer, "rbpipe inspect")
+            episodes, fields = list_episodes(rows), list_fields(rows)
+            if plot is not None:
+                from rbpipe.datasets.plot import (
+                    save_plot,
+                )  # loads for longer than most reports take
+
+                save_plot(rows, episodes, _title(source), plot)
     except (ValueError, TypeError, OSError, ImportError) as error:
         print(f"rbpipe inspect: error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
     report = {
         "source": source,
-        "format": dataset.source.format,
-        "rows": int(summary.lengths.sum()),
-        "bytes": sum(field["bytes"] for field in summary.fields),
-        "episodes": len(summary.lengths),
-        "lengths": _spread(summary.lengths),
-        "returns": _spread(summary.returns),
-        "fields": summary.fields,
+        "format": dataset.format,
+        "rows": int(episodes.lengths.sum()),
+        "bytes": sum(field["bytes"] for field in fields),
+        "episodes": len(episodes.lengths),
+        "lengths": _spread(episodes.lengths),
+        "returns": _spread(episodes.returns),
+        "fields": fields,
         "notes": dataset.notes,
     }
     print(json.dumps(report, indent=2) if as_json else _as_text(report))
+
+
+def _title(source: str | list[str]) -> str:
+    return source if isinstance(source, str) else f"{source[0]} and {len(source) - 1} more"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,12 +63,18 @@ def _parser() -> argparse.ArgumentParser:
         prog="rbpipe inspect", description="Describe a dataset's fields and episodes."
     )
     add = parser.add_argument
-    add("source", help="a Minari id or folder, an hdf5 or npz file, or a folder written by dumps")
-    add("--plot", type=Path, metavar="FILE", help="save histograms of lengths and returns")
+    add("source", nargs="+", help="a dataset's id, folder or file, or its episodes' files")
+    add("--plot", type=Path, metavar="FILE", help="save histograms of the episodes, and frames")
     add("--json", action="store_true", help="print JSON")
+    add("--fields", nargs="+", action="extend", metavar="KEY", help="import only these")
+    add("--episodes", nargs="+", action="extend", type=int, metavar="ID", help="only these")
+    add("--split", metavar="NAME", help="a split that the source defines")
+    add("--images", choices=FORMS, help="how to keep images")
+    add("--resize", nargs=2, type=int, metavar=("HEIGHT", "WIDTH"), help="with --images")
+    add("--alignment", choices=ALIGNMENTS, help="how rows pair actions with observations")
     add("--cache-dir", metavar="FOLDER", help="where imported datasets are kept")
-    add("--root", metavar="FOLDER", help="where Minari ids are kept")
-    add("--no-download", action="store_false", dest="download", help="never fetch a Minari id")
+    add("--root", metavar="FOLDER", help="where Minari and LeRobot ids are kept")
+    add("--no-download", action="store_false", dest="download", help="never fetch an id")
     add("--max-episode-steps", type=int, metavar="N", help="a time limit that the file lacks")
     add("--drop-unobserved", action="store_true", help="drop rows that lack a next observation")
     add("--ignore-jumps", action="store_true", help="end no episode where observations jump")
@@ -95,7 +117,7 @@ def _spread(values: np.ndarray | None) -> dict[str, float | None] | None:
 
 def _as_text(report: dict[str, Any]) -> str:
     lines = [
-        f"{report['source']} ({report['format']})",
+        f"{_title(report['source'])} ({report['format']})",
         f"{report['episodes']} episodes, {report['rows']} rows, {spell_bytes(report['bytes'])}",
     ]
     for quantity in ("length", "return"):
@@ -117,20 +139,3 @@ def _figure(value: float | None) -> str:
     if value is None:
         return "not finite"
     return f"{value:.3g}" if abs(value) < 1 else f"{value:.2f}".removesuffix(".00")
-
-
-def _save_plot(summary: Summary, title: str, file: Path) -> None:
-    from matplotlib.figure import Figure  # takes longer to load than most reports take
-
-    panels = {"episode length": summary.lengths}
-    if summary.returns is not None:
-        panels["episode return"] = summary.returns[np.isfinite(summary.returns)]
-    figure = Figure(figsize=(4.5 * len(panels), 3.5), layout="constrained")
-    figure.suptitle(title, parse_math=False)
-    for position, (label, values) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(1, len(panels), position, xlabel=label, ylabel="episodes")
-        # Rounding apart, all returns may be equal, and that range would be too narrow for bins.
-        flat = len(values) and np.allclose(values, values[0], rtol=1e-9, atol=0)
-        axes.hist(np.full_like(values, values[0]) if flat else values, bins=30)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(file, dpi=120, format=file.suffix[1:] or "png")

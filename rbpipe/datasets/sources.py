@@ -1,73 +1,149 @@
 """From what the user names to the reader for it."""
 
+import functools
+import glob
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from rbpipe.checkpoint.folder import MANIFEST
+from rbpipe.datasets import hub
+from rbpipe.datasets.folders import Folder
+from rbpipe.datasets.images import Images
 from rbpipe.datasets.minari_ids import is_minari_id, locate
-from rbpipe.datasets.readers import buffers, hdf5, minari, npz, torchrl_dumps
+from rbpipe.datasets.readers import buffers, files, lerobot, minari, rlds, torchrl_dumps, zarr
 from rbpipe.datasets.readers.common import Notes, Run
+from rbpipe.datasets.readers.episodes import episode_runs
+from rbpipe.datasets.readers.options import Options
 from rbpipe.paths import local_path
 
-_READERS: dict[str, Callable[..., Iterator[Run]]] = {
-    "minari": minari.read,
-    "hdf5": hdf5.read,
-    "npz": npz.read,
-    "torchrl": torchrl_dumps.read,
-    "rbpipe": buffers.read,
-}
-_SUFFIXES = {".hdf5": "hdf5", ".h5": "hdf5", ".npz": "npz"}
+SourceName: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
 _KINDS = (
-    "a Minari id such as 'D4RL/door/human-v2', a Minari dataset's folder, an .hdf5, .h5 or .npz "
-    "file, or a folder written by the dumps() of rbpipe or TorchRL"
+    "a Minari id such as 'D4RL/door/human-v2' or a LeRobot id such as 'lerobot/pusht'; a Minari, "
+    "LeRobot, RLDS or zarr folder; an .hdf5, .h5 or .npz file, or a folder, glob or list of them; "
+    "or a folder written by the dumps() of rbpipe or TorchRL"
 )
+_FOR_STEPS = {"keys", "alignment", "max_episode_steps", "drop_unobserved"}
+_FOR_ENDS = {"ignore_jumps", "ignore_terminals"}
 
 
-@dataclass(frozen=True)
+class Format(NamedTuple):
+    name: str
+    read: Callable[[Any, Options, Notes], Iterator[Any]]  # yields `Run`s, or else `Episode`s
+    takes: set[str]  # of the options that not every format has
+    by_episodes: bool = False
+    files: Callable[[Any, Options], list[Path]] | None = None  # if it does not need them all
+
+    def check(self, options: Options, source: object) -> None:
+        refused = sorted(options.given().keys() & {*_FOR_STEPS, *_FOR_ENDS, "split"} - self.takes)
+        if refused == ["split"]:
+            raise TypeError(f"{source} defines no splits. Use episodes=, or split_dataset.")
+        if refused and self.by_episodes:
+            raise TypeError(f"{source} says where its episodes end. Leave out {refused[0]}.")
+        if refused:
+            raise TypeError(
+                f"{', '.join(refused)} can be set for hdf5 and npz files only, and for robot "
+                f"datasets. {source} is neither, so leave that out."
+            )
+
+
+_MINARI = Format("minari", minari.read, set())
+_LEROBOT = Format("lerobot", lerobot.read, _FOR_STEPS | {"split"}, True, lerobot.files)
+_RLDS = Format("rlds", rlds.read, _FOR_STEPS | {"split"}, True, rlds.files)
+_ZARR = Format("zarr", zarr.read, _FOR_STEPS, True)
+_FILES = Format("episode files", files.read, _FOR_STEPS | _FOR_ENDS | {"split"}, True, files.listed)
+
+
+def _format_of_file(path: Path) -> Format:
+    name, layout = files.layout_of(path)
+    if layout is None:
+        return Format(name, files.read_table, _FOR_STEPS | _FOR_ENDS)
+    return Format(layout.name, files.read_layout, _FOR_STEPS | {"split"}, True)
+
+
 class Source:
-    path: Path
-    format: str
-    options: dict[str, Any] = field(default_factory=dict)
+    """``place`` is what the reader takes. A file's format is found only if it is needed."""
 
-    def read(self, notes: Notes) -> Iterator[Run]:
-        return _READERS[self.format](self.path, notes, **self.options)
+    def __init__(self, path: Path, place: Any, kind: Format | None, name: str = "") -> None:
+        self.path, self._place, self._kind = path, place, kind
+        self.name = name  # tells it from other sources in the same folder
+
+    @functools.cached_property
+    def format(self) -> Format:
+        return self._kind or _format_of_file(self.path)
+
+    def files(self, options: Options) -> list[Path] | None:
+        """Those that an import depends on, which are fetched if need be. None for all."""
+        if self._kind is None or self._kind.files is None:
+            return None
+        self._kind.check(options, self.path)
+        return self._kind.files(self._place, options)
+
+    def read(self, options: Options, images: Images | None, notes: Notes) -> Iterator[Run]:
+        kind = self.format
+        kind.check(options, self.path)
+        if kind is _MINARI and images == Images():
+            raise ValueError("Minari decodes its own images. Pass images='jpeg' or 'raw'.")
+        runs = kind.read(self._place, options, notes)
+        if kind.by_episodes:
+            runs, images = episode_runs(runs, options, notes), images or Images()
+        elif options.fields is not None:
+            runs = (run.with_fields(options.picked(run.fields, self.path)) for run in runs)
+        return runs if images is None else images.applied(runs, self.path)
 
 
 def find_source(
-    name: str | os.PathLike[str],
-    root: str | os.PathLike[str] | None,
-    download: bool,
-    table_options: dict[str, Any],
+    name: SourceName, root: str | os.PathLike[str] | None, download: bool, options: Options
 ) -> Source:
-    """A string in the form of a Minari id is one, unless there is such a path and no ``root``."""
-    path = local_path("source", name)
-    if isinstance(name, str) and is_minari_id(name) and (root is not None or not path.exists()):
-        _refuse(table_options, name)  # before a download, not after it
-        path = locate(name, root, download)
-    elif root is not None:
-        raise TypeError(f"root= says where Minari ids are kept, and {str(name)!r} is not one.")
+    """A string in the form of an id is one, unless there is such a path and no ``root``."""
+    if isinstance(name, str) and (root is not None or not os.path.exists(name)):
+        if is_minari_id(name):
+            _MINARI.check(options, name)  # before a download, not after it
+            return _at(locate(name, root, download))
+        if hub.is_id(name, root):
+            _LEROBOT.check(options, name)
+            folder = hub.HubFolder(name, root, download, lerobot.MARKER)
+            return Source(folder.path, folder, _LEROBOT)
+    if root is not None:
+        raise TypeError(f"root= says where Minari ids and LeRobot ids are kept. {name} is neither.")
+    if isinstance(name, list | tuple):
+        return _of_files([local_path("source", each) for each in name], None)
+    path = local_path("source", name)  # type: ignore[arg-type]
+    if not path.exists() and glob.has_magic(str(path)):
+        pattern = os.path.abspath(path)
+        return _of_files(files.among(map(Path, glob.iglob(pattern, recursive=True))), pattern)
+    return _at(path)
+
+
+def _at(path: Path) -> Source:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. A dataset is {_KINDS}.")
-
-    if path.is_file() and path.suffix.lower() in _SUFFIXES:
-        return Source(path.resolve(), _SUFFIXES[path.suffix.lower()], table_options)
-    _refuse(table_options, path)
+    is_table, path = path.is_file() and files.has_suffix(path), path.resolve()
+    if is_table:
+        return Source(path, path, None)
     if (path / MANIFEST).is_file():
-        return Source(path.resolve(), "rbpipe")
+        return Source(path, path, Format("rbpipe", buffers.read, set()))
     if (path / torchrl_dumps.MARKER).is_file():
-        return Source(path.resolve(), "torchrl")
+        return Source(path, path, Format("torchrl", torchrl_dumps.read, set()))
+    if (path / lerobot.MARKER).is_file():
+        return Source(path, Folder(path), _LEROBOT)
     for folder in (path / "data", path):
-        if (folder / "metadata.json").is_file():
-            return Source(folder.resolve(), "minari")
+        if (folder / "metadata.json").is_file() and not files.among(folder.glob("episode_*")):
+            return Source(folder.resolve(), folder.resolve(), _MINARI)
+    if zarr.is_store(path):
+        return Source(path, path, _ZARR)
+    if version := rlds.newest_version(path):
+        return Source(version, Folder(version), _RLDS)
+    if path.is_dir() and (found := files.among(path.iterdir())):
+        return _of_files(found, str(path))
     raise ValueError(f"{path} is not a dataset that rbpipe can read. A dataset is {_KINDS}.")
 
 
-def _refuse(table_options: dict[str, Any], source: object) -> None:
-    if table_options:
-        raise TypeError(
-            f"{', '.join(table_options)} can be set for hdf5 and npz files only, and {source} is "
-            "neither. Leave that out."
-        )
+def _of_files(paths: list[Path], pattern: str | None) -> Source:
+    if not paths:
+        raise FileNotFoundError(f"{pattern or 'The list'} has no .hdf5, .h5 or .npz file.")
+    paths = files.in_natural_order(paths)
+    folder = Path(os.path.commonpath([path.parent for path in paths]))
+    return Source(folder, paths, _FILES, pattern or "\n".join(map(str, paths)))

@@ -1,49 +1,61 @@
 """What an imported dataset holds."""
 
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rbpipe.buffer import ReplayBuffer
-from rbpipe.datasets.readers.buffers import row_bytes, stored
-from rbpipe.datasets.readers.common import spans
-from rbpipe.storage.frozen import FrozenStorage
-from rbpipe.values import dtype_name
-
-_REWARD_KEYS = (("next", "reward"), ("next.reward",), ("reward",))
+from rbpipe.datasets.readers.options import REWARD_KEYS
+from rbpipe.datasets.stored import StoredRows
 
 
-class Summary(NamedTuple):
-    """``lengths`` and ``returns`` have an entry for each episode."""
+class Episodes(NamedTuple):
+    """Each array has an entry for each episode."""
 
-    fields: list[dict[str, Any]]
+    ids: np.ndarray  # its value of the field "episode", or else its number
     lengths: np.ndarray
     returns: np.ndarray | None
 
+    def matching(self, condition: Callable[..., Any]) -> np.ndarray:
+        """The condition gets all episodes at once, so that it can rank them, if it takes arrays."""
+        returns = np.full(len(self.ids), np.nan) if self.returns is None else self.returns
+        try:
+            answers = np.asarray(condition(self.lengths.copy(), returns.copy()))
+        except (ValueError, TypeError):
+            answers = np.zeros(())
+        if answers.shape != self.ids.shape:
+            answers = np.array(list(map(condition, self.lengths.tolist(), returns.tolist())))
+        if answers.dtype != bool or answers.shape != self.ids.shape:
+            raise TypeError(
+                "episodes= must say True or False for each episode, as in "
+                f"`lambda length, total: total > 0`, and it gave {answers.dtype} values."
+            )
+        if not answers.any():
+            lack = " It has no rewards, so each return is NaN." if self.returns is None else ""
+            raise ValueError(f"episodes= chose none of the dataset's {len(answers):,}.{lack}")
+        return answers
 
-def summarize(rows: Path) -> Summary:
-    with ReplayBuffer(storage=FrozenStorage(rows)) as buffer:
-        example = stored(buffer, slice(0, 1))
-        lengths = np.array([len(slots) for slots in buffer.episodes()])
-    fields = [
+
+def list_episodes(rows: StoredRows) -> Episodes:
+    fields, ids, returns = rows.schema.fields, np.arange(len(rows.starts)), None
+    numbers = [key for key, field in fields.items() if not field.text]
+    if ("episode",) in numbers and fields["episode",].shape in ((), (1,)):
+        ids = rows.read(("episode",), rows.ids[rows.starts]).flatten().long().numpy()
+    if key := next((key for key in REWARD_KEYS if key in numbers), None):
+        sums = [v.double().reshape(len(v), -1).sum(dim=1) for v in rows.blocks(key, rows.ids)]
+        returns = np.add.reduceat(torch.cat(sums).numpy(), rows.starts)
+    return Episodes(ids, rows.lengths, returns)
+
+
+def list_fields(rows: StoredRows) -> list[dict[str, Any]]:
+    fields = sorted(rows.schema.fields.values(), key=lambda f: (f.key[:1] == ("next",), f.key))
+    return [
         {
-            "key": list(key),
-            "dtype": dtype_name(leaf.dtype) if isinstance(leaf, torch.Tensor) else "str",
-            "shape": list(leaf.shape[1:]),
-            "bytes": leaf.nbytes * int(lengths.sum()),
+            "key": list(field.key),
+            "dtype": field.describe().partition("[")[0],
+            "shape": list(field.shape),
+            "bytes": field.nbytes * len(rows.ids),
         }
-        for key, leaf in sorted(
-            example.items(), key=lambda item: (item[0][:1] == ("next",), item[0])
-        )
+        for field in fields
     ]
-    reward_keys = [key for key in _REWARD_KEYS if isinstance(example.get(key), torch.Tensor)]
-    if not reward_keys:
-        return Summary(fields, lengths, None)
-    rewards = np.empty(lengths.sum())
-    with ReplayBuffer(storage=FrozenStorage(rows), text="ids") as buffer:
-        for span in spans(0, len(buffer), row_bytes(buffer)):
-            values = buffer[span][reward_keys[0]].double()
-            rewards[span] = values.reshape(len(values), -1).sum(dim=1).numpy()
-    return Summary(fields, lengths, np.add.reduceat(rewards, np.cumsum(lengths) - lengths))

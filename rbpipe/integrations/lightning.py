@@ -48,6 +48,7 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         dataset: In place of ``buffer``, a source for ``load_dataset``.
         dataset_options: Further keywords for ``load_dataset``, such as ``keys`` or ``root``.
         val_fraction: The share of the dataset's episodes to keep for validation.
+        split_seed: Says which episodes those are; 0 by default.
         collector: Steps environments before each batch, by the module's ``act`` method.
         rollout_steps: Train on-policy. Each of the trainer's epochs then collects this many steps
             in each environment, passes them to the module's ``prepare_rollout`` method if it has
@@ -64,13 +65,14 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         sampler: By default, epochs without replacement.
         prefetch: Batches to prepare ahead.
         transform: Stages for each batch.
-        views: ``NStep`` and ``FrameStack``.
+        views: Such as ``Window`` or ``NStep``.
         seed: Fixes the batches.
         text: ``"str"`` or ``"ids"``.
     """
 
     _fixed_arguments = (
-        *("dataset", "dataset_options", "val_fraction", "rollout_steps", "rollout_epochs"),
+        *("dataset", "dataset_options", "val_fraction", "split_seed"),
+        *("rollout_steps", "rollout_epochs"),
         *LoaderOptions._fields,
         *("batch_size", "sampler", "prefetch", "transform", "views", "seed", "text"),
     )
@@ -80,9 +82,10 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         buffer: ReplaySource | None = None,
         *,
         val_buffer: ReplaySource | None = None,
-        dataset: str | Path | None = None,
+        dataset: str | Path | list[str] | None = None,
         dataset_options: dict[str, Any] | None = None,
         val_fraction: float = 0.0,
+        split_seed: int | None = None,
         collector: GymCollector | None = None,
         rollout_steps: int | None = None,
         rollout_epochs: int | None = None,
@@ -110,6 +113,7 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
             views=views,
             seed=seed,
             text=text,
+            split_seed=split_seed,
         )
         for name, value in (dataset_options or {}).items():
             if self._dataset_keywords.setdefault(name, value) != value:
@@ -157,6 +161,8 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         if buffer is not None and (self._dataset_keywords or self._val_fraction):
             names = ", ".join(self._dataset_keywords or ["val_fraction"])
             raise ValueError(f"{names} goes with dataset=. Set up a buffer when you create it.")
+        if "split_seed" in self._dataset_keywords and not self._val_fraction:
+            raise ValueError("split_seed goes with val_fraction. Set that too, or leave it out.")
         if self._val_fraction and self.val_buffer is not None:
             raise ValueError("Give val_fraction or val_buffer, not both.")
         if buffer is not None:

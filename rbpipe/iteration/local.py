@@ -98,3 +98,8 @@ class StoreFeed(Feed):
         if tree is not None and tree.has_priorities and tree.mass > 0:
             stats |= {"priority_max": tree.highest_priority, "priority_spread": tree.spread}
         return stats
+
+
+def store_of(buffer: Any) -> Store:
+    """That of a ``ReplayBuffer``."""
+    return buffer.internals.feed.store

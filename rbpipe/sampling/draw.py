@@ -1,7 +1,6 @@
 """The second half of sampling: from a plan to a batch, in the same way for every kind of batch."""
 
 import itertools
-import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from operator import call
@@ -10,22 +9,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rbpipe.arguments import Key
+from rbpipe.arguments import Key, spell
 from rbpipe.batch import BUFFER_ID, INDEX, PADDING, ROW_ID, WEIGHT, RowList, new_batch
 from rbpipe.sampling.combining import Outputs
 from rbpipe.sampling.nesting import Nesting, nesting_of
 from rbpipe.sampling.plans import Plan
 from rbpipe.sampling.samplers import Slicing
 from rbpipe.sampling.slices import SliceMarks
-from rbpipe.sampling.taps import Tap, history
+from rbpipe.sampling.taps import Tap, every_frame, history
 from rbpipe.sampling.trails import Trails, has_zeros
 from rbpipe.sampling.view import Tapped, View, finishes
-from rbpipe.schema import Shape
+from rbpipe.schema import Field, Shape
+from rbpipe.storage.columns import Column
 from rbpipe.storage.gathering import BYTES_PER_THREAD, KEEP_IT, NEVER, NO_TRAIL, ZERO_IT, Move
 from rbpipe.storage.pool import leaf_allocator
 from rbpipe.storage.table import Table
 
 _CACHED_LAYOUTS = 8
+_AN_ID = Field((), torch.int64, ())
 _address = torch.Tensor.data_ptr
 
 
@@ -35,6 +36,7 @@ class Layout(NamedTuple):
     lead: Shape
     allocators: list[Callable[[], torch.Tensor]]  # of the stored leaves, and then of slots and ids
     row_bytes: int
+    decoded: dict[int, Callable[[], torch.Tensor]]  # by leaf, of the tensors that columns fill
     nestings: dict[tuple[bool, bool], Nesting]  # by whether there are weights, and buffer ids
 
 
@@ -44,7 +46,7 @@ class Gathered(NamedTuple):
     draw: "Draw"
     plan: Plan
     layout: Layout
-    leaves: list[Any]
+    leaves: list[Any]  # and last, if there are columns, what each has fetched
 
     @property
     def rows(self) -> int:
@@ -90,9 +92,12 @@ class Draw:
         self._moves = np.array(moves, np.int64).reshape(-1, len(Move._fields))
         self._kernel = table.kernel_for(self._moves)
         # The leaves that hold a column's handles. Rows that have no fields go by their ids.
-        kinds = {key: column for column in table.columns for key in column.keys if decode}
-        keys: list[Any] = [tap.frames[0].source for tap in outputs.stored] or [()]
-        self._decoded = [(leaf, kinds[key]) for leaf, key in enumerate(keys) if key in kinds]
+        self._decoded: dict[Column, list[int]] = {}
+        for leaf, column in enumerate([self._column_of(tap) for tap in outputs.stored]):
+            if column is not None and (decode or column is not table.text):
+                self._decoded.setdefault(column, []).append(leaf)
+        if not table.schema.fields:
+            self._decoded[table.columns[0]] = [-1]
         self._finishers = [v.finish for v in views if finishes(v)]
         self._by_time = slices is not None and slices.output_layout == "batch_time"
         self._padded = slices is not None and not slices.strict_length
@@ -104,9 +109,22 @@ class Draw:
         self._alike = weakref.ref(self)  # the latest draw that was found to be like it
         self._layouts: dict[tuple[Shape, bool], Layout] = {}
 
+    def _column_of(self, tap: Tap) -> Column | None:
+        keys: list[Any] = [frame.source for frame in every_frame(tap)]
+        columns = {self._table.column_of.get(key) for key in keys}
+        if len(columns) > 1:
+            raise ValueError(
+                f"A view mixes {' and '.join(map(spell, dict.fromkeys(keys)))} in one field, and "
+                "they are not stored alike. Join them with Tap.combine, or compress neither."
+            )
+        return columns.pop()
+
+    def _as_stored(self, tap: Tap) -> Field:
+        assert isinstance(tap.frames[0].source, tuple)
+        return self._table.stored.fields[tap.frames[0].source]
+
     def _moves_of(self, leaf: int, tap: Tap) -> list[Move]:
-        assert tap.like is not None
-        size, moves = tap.like.nbytes, []
+        size, moves = self._as_stored(tap).nbytes, []
         for number, own in enumerate(tap.frames):
             for frame in filter(None, (own.otherwise, own)):
                 assert isinstance(frame.source, tuple)
@@ -134,14 +152,18 @@ class Draw:
         return (len(plan.ids),)
 
     def _new_layout(self, lead: Shape, pinned: bool, reuse: bool) -> Layout:
-        device = self._table.device
-        kinds = [(t.axes + t.like.shape, t.like.dtype) for t in self._outputs.stored if t.like]
-        allocators = [
-            leaf_allocator(torch.Size(lead + shape), dtype, device, pinned and not device)
-            for shape, dtype in (*kinds, *[((), torch.int64)] * 2)
-        ]
-        row_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in kinds)
-        layout = Layout(lead, allocators, row_bytes, {})
+        device, taps = self._table.device, self._outputs.stored
+
+        def allocator(axes: Shape, field: Any) -> Callable[[], torch.Tensor]:
+            shape = torch.Size(lead + axes + field.shape)
+            return leaf_allocator(shape, field.dtype, device, pinned and not device)
+
+        allocators = [allocator(tap.axes, self._as_stored(tap)) for tap in taps]
+        allocators += [allocator((), _AN_ID) for _ in (INDEX, ROW_ID)]
+        row_bytes = sum(len(tap.frames) * self._as_stored(tap).nbytes for tap in taps)
+        filled = [n for column, own in self._decoded.items() if column.fills_tensors for n in own]
+        decoded = {leaf: allocator(taps[leaf].axes, taps[leaf].like) for leaf in filled}
+        layout = Layout(lead, allocators, row_bytes, decoded, {})
         if reuse:
             if len(self._layouts) >= _CACHED_LAYOUTS:
                 self._layouts.clear()
@@ -166,9 +188,10 @@ class Draw:
         targets, at = np.fromiter(map(_address, leaves), np.int64, len(leaves)), 0
         for draw, piece in pieces or ((self, plan),):
             at = draw.fill(piece, leaves, targets, layout.row_bytes, at)
-        for leaf, column in self._decoded:
-            handles = leaves[leaf] if self._schema.fields else leaves[-1]
-            leaves[leaf] = column.fetch(handles.cpu().numpy()), handles.shape
+        if self._decoded:
+            leaves.append([_fetch(column, own, leaves) for column, own in self._decoded.items()])
+            for leaf, allocate in layout.decoded.items():
+                leaves[leaf] = allocate()
         return Gathered(self, plan, layout, leaves)
 
     def fill(self, plan: Plan, leaves: list[Any], targets: Any, row_bytes: int, at: int) -> int:
@@ -186,10 +209,14 @@ class Draw:
         extras = plan.weights is not None, plan.buffers is not None
         if self._is_plain and extras == (False, False):
             return self._nested(leaves, layout, extras)
-        for leaf, column in self._decoded:
-            leaves[leaf] = column.decode(*leaves[leaf])
+        fetched = leaves.pop() if self._decoded else ()
+        for (column, own), values in zip(self._decoded.items(), fetched, strict=True):
+            for leaf, value in zip(
+                own, column.decode(values, [leaves[n] for n in own]), strict=True
+            ):
+                leaves[leaf] = value
         if not self._schema.fields:
-            return RowList(leaves[0], self.info(plan))
+            return RowList(leaves[-1], self.info(plan))
         fields = self._fields(plan, layout.lead, leaves)
         batch = fields[0] if self._schema.bare else self._nested(fields, layout, extras)
         for finish in self._finishers:
@@ -250,6 +277,11 @@ class Draw:
             fields.append(upload(each.reshape(lead) if self._by_time else each))
         if plan.buffers is not None:
             fields.append(upload(plan.buffers.reshape(lead)))
+
+
+def _fetch(column: Column, own: list[int], leaves: list[Any]) -> Any:
+    handles = [leaves[leaf].numpy(force=True).ravel() for leaf in own]
+    return column.fetch(handles[0] if len(handles) == 1 else np.concatenate(handles))
 
 
 def _info_names(extras: tuple[bool, bool]) -> list[str]:

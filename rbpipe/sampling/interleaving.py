@@ -41,7 +41,7 @@ def resumptions(table: Table, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _values(table: Table, key: Key, ids: np.ndarray) -> np.ndarray:
     """One item for each row, to compare."""
-    raw = as_bytes(table.read_field(key, ids)).numpy()
+    raw = as_bytes(table.read_values(key, ids)).numpy()
     return raw.view(f"V{raw.shape[1]}").ravel()
 
 
@@ -82,6 +82,7 @@ class Interleaving:
     def _evidence(self) -> str | None:
         table, fields = self._table, self._table.schema.fields
         twins = [key for key in twinned(table.schema) if 0 < fields[key].nbytes <= _MOST_BYTES]
+        twins = [key for key in twins if not (table.is_frozen and key in table.column_of)]  # slow
         key = max(twins, key=lambda key: fields[key].nbytes, default=None)
         ends, starts = (ids[:_PROBES] for ids in resumptions(table, newest_ids(table)))
         if key is not None and len(ends):  # an id may also just be used again

@@ -88,10 +88,9 @@ class Rows:
         """A stored field of these rows. Floats that NumPy lacks come as float32."""
         table, flat = self._table, held_ids(self._timeline, ids, "The caller of rows.read", FLOOR)
         field = table.schema.field(key, "rows.read")
-        column = table.read_field(field.key, flat)
-        values = (column if field.dtype in NUMPY_DTYPES else column.to(torch.float32)).numpy()
-        if field.text and table.text is not None:
-            values = np.array(table.text.fetch(values), object)
+        values = table.read_values(field.key, flat)
+        if not field.text:
+            values = (values if field.dtype in NUMPY_DTYPES else values.to(torch.float32)).numpy()
         return values.reshape((*np.shape(ids), *field.shape))
 
     def episode(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,8 @@ def prepare_append(
 ) -> np.ndarray:
     """Returns the slots, by stream."""
     timeline, streams, sources, steps = table.timeline, write.streams, write.sources, write.steps
-    columns, priorities, cuts = table.encode(write.columns), write.priorities, write.cuts
+    columns = table.encode(write.columns, streams, sources)
+    priorities, cuts = write.priorities, write.cuts
     placement = table.make_room(change, columns, streams, sources, steps, cuts)
     turns = None
     fills_it = steps == timeline.length and len(streams) == timeline.streams and not len(timeline)

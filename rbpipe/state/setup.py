@@ -18,7 +18,7 @@ from rbpipe.settings import Settable
 from rbpipe.state.limiter import RateLimiter, check_capacity
 from rbpipe.storage import kinds
 from rbpipe.storage.kinds import Storage
-from rbpipe.storage.table import describe
+from rbpipe.storage.layout import describe, kept_apart
 from rbpipe.storage.twins import twin_keys
 from rbpipe.timeline import Geometry
 
@@ -151,6 +151,6 @@ class Setup:
         check_capacity(self.limiter, length * streams)
         twins, rule = twin_keys(schema, self.storage.share_next), self.rule_for(schema)
         earlier = max(map(history, Tapped(schema, self.views).taps.values()), default=0)
-        return describe(
-            Geometry(streams, length, length + max(earlier, least_history)), schema, twins, rule
-        )
+        geometry = Geometry(streams, length, length + max(earlier, least_history))
+        apart = kept_apart(schema, self.storage.compress, rule)
+        return describe(geometry, schema, twins, rule, apart)

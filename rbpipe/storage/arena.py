@@ -152,7 +152,8 @@ class Directory:
         return self.arrays[name]
 
     def switch(self, change: Change, **arrays: Any) -> None:
-        arrays = {**self.arrays, **arrays}
+        """Add or replace these arrays, and drop those given as None."""
+        arrays = {name: own for name, own in (self.arrays | arrays).items() if own is not None}
         self.arena.relist(change, self, arrays)
         change.assign(self, arrays=arrays)
 

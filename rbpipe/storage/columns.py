@@ -22,6 +22,7 @@ class Column(ABC):
 
     keys: list[Key]
     is_overgrown = False  # whether it is time to `sweep`
+    fills_tensors = False  # whether `decode` wants tensors of the field's own type and shape
 
     def encode(self, values: Any) -> Any:
         """One field of a write, as the table is to append it."""
@@ -33,15 +34,22 @@ class Column(ABC):
 
     @abstractmethod
     def fetch(self, handles: np.ndarray) -> Any:
-        """Whatever ``decode`` needs, in a form that no later write changes."""
+        """Whatever ``decode`` needs for these flat handles, in a form that no write changes."""
 
     @abstractmethod
-    def decode(self, fetched: Any, shape: torch.Size) -> Any:
-        """A batch's values."""
+    def decode(self, fetched: Any, leaves: list[torch.Tensor]) -> list[Any]:
+        """The values of some leaves of a batch, whose handles were fetched together.
 
-    @abstractmethod
+        The leaves hold those handles, unless the column ``fills_tensors``.
+        """
+
+    def values(self, handles: np.ndarray) -> Any:
+        """As they were written: a tensor, or an array of objects."""
+        return as_objects(self.fetch(handles.ravel())).reshape(handles.shape)
+
     def export(self, handles: np.ndarray) -> dict[str, Any]:
         """What a checkpoint's chunk must hold beside these handles."""
+        return {}
 
     def sweep(self, in_use: Iterable[np.ndarray], rows: int) -> None:
         """Forget the values of all other handles."""
@@ -50,3 +58,7 @@ class Column(ABC):
     def clear(self, change: Change) -> None:
         """Every row is being dropped."""
         return
+
+
+def as_objects(items: list[Any]) -> np.ndarray:
+    return np.fromiter(items, object, len(items))

@@ -76,7 +76,7 @@ class DeviceTable(Table):
         self._take_turn()
         where = self.upload(self.timeline.cells_of(ids))
         for key, column in columns.items():
-            offset, size = self.offsets[key], self.schema.fields[key].nbytes
+            offset, size = self.offsets[key], self.stored.fields[key].nbytes
             stored = self.records[:, offset : offset + size]
             change.call(stored.index_copy_, 0, where, as_bytes(self.upload(column)))
         super().update(change, ids, columns)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self
@@ -12,14 +12,17 @@ from typing import IO, Any, ClassVar, Self
 import numpy as np
 import xxhash
 
-from rbpipe.arguments import Key
+from rbpipe.arguments import Key, spell
 from rbpipe.atomic import atomically
 from rbpipe.episodes import EpisodeRule
-from rbpipe.schema import Columns, Leaves, Schema, declared_dtypes
+from rbpipe.schema import Columns, Field, Leaves, Schema, declared_dtypes, lookup
 from rbpipe.settings import Setting, Use
+from rbpipe.storage.apart import Kept, site_name
 from rbpipe.storage.arena import Arena, Directory, map_file
+from rbpipe.storage.heap import SLAB_SHIFT, as_extent
 from rbpipe.storage.kinds import Storage, given_rows
-from rbpipe.storage.table import Table, describe, record_layout, under_next
+from rbpipe.storage.layout import describe, record_layout, under_next
+from rbpipe.storage.table import Table
 from rbpipe.storage.twins import twinned
 from rbpipe.timeline import CLOCK_COLUMNS, HEAD, Geometry
 from rbpipe.values import as_bytes
@@ -27,6 +30,27 @@ from rbpipe.values import as_bytes
 _BLOCK_BYTES = 2 << 20
 _NARROWEST_TWIN = 256  # below this, following a link costs more than reading the copy
 _FILES = ("records", "edges", "text", "spill", "spill_links", "meta.json")
+
+
+class ValueFile:
+    """Writes the one slab of a heap that never changes."""
+
+    def __init__(self, file: IO[bytes], digest: Any) -> None:
+        self._file, self._digest, self.size = file, digest, 0
+        self._latest: dict[str, tuple[Any, int]] = {}
+
+    def put(self, string: bytes, base: int = 0) -> int:
+        """Returns its handle."""
+        handle, extent = (1 << SLAB_SHIFT) + self.size, as_extent(string, base)
+        self._digest.update(extent)
+        self.size += self._file.write(extent)
+        return handle
+
+    def put_once(self, kind: str, name: Any, string: Callable[[], bytes], base: int = 0) -> int:
+        """A value that several in a row have as their base."""
+        if kind not in self._latest or self._latest[kind][0] != name:
+            self._latest[kind] = name, self.put(string(), base)
+        return self._latest[kind][1]
 
 
 class FrozenWriter:
@@ -43,6 +67,8 @@ class FrozenWriter:
         self._rows = self._spilled = 0
         self._records_digest, self._spill_digest = xxhash.xxh3_128(), xxhash.xxh3_128()
         self._writing: Future[None] | None = None
+        self._apart: list[tuple[Kept, ValueFile]] = []
+        self._fields_apart: dict[Key, Field] = {}
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -57,6 +83,18 @@ class FrozenWriter:
         with self._resources:
             if error is None:
                 self._finish()
+
+    def keep_apart(self, kind: str, fields: list[Field]) -> ValueFile:
+        """Before the first rows, which must have handles from this file for these fields."""
+        self._fields_apart |= {field.key: field for field in fields}
+        for key in (key for key in self._dtypes if lookup(key, self._fields_apart)):
+            raise ValueError(f"{spell(key)} is kept as {kind} data. Leave it out of dtypes.")
+        path = self._folder / (name := f"{site_name(len(self._apart))}/1")
+        path.parent.mkdir()
+        self._files[name] = self._resources.enter_context(path.open("xb"))
+        file = ValueFile(self._files[name], self._spill_digest)
+        self._apart.append((Kept(kind, [field.key for field in fields]), file))
+        return file
 
     def append(self, rows: Any, cuts: np.ndarray | None = None) -> None:
         parsed = Leaves(rows)
@@ -77,7 +115,8 @@ class FrozenWriter:
             atomically(self._ring.timeline.end_episodes)
 
     def _lay_out(self, schema: Schema) -> Table:
-        self._schema, self._twins = schema, _wide_twins(schema)
+        self._schema = schema
+        self._twins = [key for key in _wide_twins(schema) if key not in self._fields_apart]
         offsets, width = record_layout(schema, under_next(self._twins))
         self._block = max(_BLOCK_BYTES // (width + 1), 1)
         stored = Schema([schema.fields[key] for key in offsets], schema.nodes)
@@ -126,8 +165,12 @@ class FrozenWriter:
         if rest := rows % self._block:
             self._hand_over(ring, rest)
         self._wait()
-        meta = describe(Geometry(1, rows, rows), self._schema, self._twins, ring.rule)
+        fields = self._schema.fields | self._fields_apart
+        schema = Schema(fields.values(), self._schema.nodes, self._schema.names)
+        apart = [kept for kept, _ in self._apart]
+        meta = describe(Geometry(1, rows, rows), schema, self._twins, ring.rule, apart)
         shapes = meta["files"] = {"records": [rows, ring.width], "edges": [rows]}
+        shapes |= {f"{site_name(n)}/1": [file.size] for n, (_, file) in enumerate(self._apart)}
         if ring.text is not None:
             shapes["text"] = [self._files["text"].write(ring.text.used().data)]
         if self._twins:
@@ -161,7 +204,7 @@ class FrozenStorage(Storage):
 
 
 @given_rows.register
-def _mapped_rows(storage: FrozenStorage, arena: Arena) -> Directory:
+def mapped_rows(storage: FrozenStorage, arena: Arena) -> Directory:
     directory = Directory(arena, dict(storage.meta))
     for name, shape in storage.meta["files"].items():
         path = storage.folder / name
@@ -169,7 +212,9 @@ def _mapped_rows(storage: FrozenStorage, arena: Arena) -> Directory:
             raise ValueError(f"{path} has the wrong size. Delete {storage.folder.parent}.")
         # The kernels are compiled for writable arrays. Copy-on-write would be charged against
         # the machine's memory, though, so the bulk stays read-only, with a gather of its own.
-        array = map_file(path, "r" if name in ("records", "spill") else "c", tuple(shape))
+        array = map_file(
+            path, "c" if name in ("edges", "text", "spill_links") else "r", tuple(shape)
+        )
         directory.arrays[name] = array.view(np.int64) if name == "spill_links" else array
     directory.array("clock", (1, CLOCK_COLUMNS), np.int64)[0, HEAD] = storage.max_size
     return directory

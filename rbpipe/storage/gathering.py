@@ -7,7 +7,7 @@ import torch
 
 from rbpipe.native import address_of, inlined, long_kernel, memcpy, memzero, prefetch
 from rbpipe.storage.copying import copy_each
-from rbpipe.threads import in_background
+from rbpipe.threads import in_shares
 from rbpipe.timeline import ring_places
 from rbpipe.values import addresses
 
@@ -121,15 +121,5 @@ def gather_in_threads(
     kernel: Any, ids: np.ndarray, trail: np.ndarray, leaves: list[Any], nbytes: int, at: int
 ) -> None:
     """``kernel`` is ``gather`` with its arguments up to the moves. Torch sets the thread count."""
-    targets = addresses(leaves)
-    shares = max(min(torch.get_num_threads(), nbytes // BYTES_PER_THREAD), 1)
-
-    def fill(share: int, alive: tuple[Any, ...] = tuple(leaves)) -> None:
-        # `alive` outlasts this call, even on a thread that nobody waits for after a Ctrl-C.
-        start, stop = len(ids) * share // shares, len(ids) * (share + 1) // shares
-        kernel(ids, trail, targets, start, stop, at)
-
-    helpers = [in_background(fill, share) for share in range(1, shares)]
-    fill(0)
-    for helper in helpers:
-        helper.result()
+    targets, shares = addresses(leaves), min(torch.get_num_threads(), nbytes // BYTES_PER_THREAD)
+    in_shares(lambda *span: kernel(ids, trail, targets, *span, at), (), len(ids), shares, leaves)

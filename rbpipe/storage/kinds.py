@@ -36,6 +36,12 @@ def _twins(name: str, keys: bool | Sequence[KeyLike]) -> bool | list[Key]:
     return keys if isinstance(keys, bool) else FixedList(map(as_key, keys))
 
 
+def _keys(name: str, keys: Any) -> list[Key]:
+    if not isinstance(keys, str | Sequence):
+        raise TypeError(f"{name} takes a list of keys, such as ['observation'], not {keys!r}.")
+    return FixedList(map(as_key, [keys] if isinstance(keys, str) else keys))
+
+
 def _folder(name: str, path: Any) -> Path | None:
     return None if path is None else local_path(name, path).resolve()
 
@@ -49,6 +55,7 @@ class Storage(Settable):
         "streams": Setting(optional_count, Use.ROWS),
         "shared": Setting(flag, Use.BUFFER),
         "share_next": Setting(_twins, Use.ROWS),
+        "compress": Setting(_keys, Use.ROWS),
         "device": Setting(_accelerator, Use.NONE),
         "holds_objects": Setting(flag, Use.NONE),
     }
@@ -62,9 +69,11 @@ class Storage(Settable):
         streams: int | None = None,
         shared: bool = False,
         share_next: bool | Sequence[KeyLike] = False,
+        compress: Sequence[KeyLike] = (),
     ) -> None:
         self.max_size, self.ndim, self.streams, self.shared = max_size, ndim, streams, shared
         self.share_next = _twins("share_next", share_next)
+        self.compress = _keys("compress", compress)
         self.in_use = False
         check(self)
 
@@ -82,6 +91,7 @@ class LazyTensorStorage(Storage):
         streams: With ``ndim=2``, how many streams. By default, as many as in the first write.
         shared: Let several processes write and read the buffer.
         share_next: Store a field and its twin under ``"next"`` once: every such field, or a list.
+        compress: Keep these fields or nested nodes, and their twins, losslessly compressed.
     """
 
     _SETTINGS: ClassVar = {"device": Setting(_accelerator, Use.BUFFER)}
@@ -95,9 +105,10 @@ class LazyTensorStorage(Storage):
         streams: int | None = None,
         shared: bool = False,
         share_next: bool | Sequence[KeyLike] = False,
+        compress: Sequence[KeyLike] = (),
     ) -> None:
         self.device = _accelerator("device", device)
-        super().__init__(max_size, ndim, streams, shared, share_next)
+        super().__init__(max_size, ndim, streams, shared, share_next, compress)
 
 
 class LazyMemmapStorage(Storage):
@@ -122,8 +133,9 @@ class LazyMemmapStorage(Storage):
         streams: int | None = None,
         shared: bool = False,
         share_next: bool | Sequence[KeyLike] = False,
+        compress: Sequence[KeyLike] = (),
     ) -> None:
-        super().__init__(max_size, ndim, streams, shared, share_next)
+        super().__init__(max_size, ndim, streams, shared, share_next, compress)
         self.scratch_dir = _folder("scratch_dir", scratch_dir)
 
 
@@ -146,10 +158,11 @@ def check(storage: Storage) -> None:
         raise ValueError(
             f"max_size={storage.max_size} leaves no row for each of {storage.streams} streams."
         )
-    if storage.device is not None and (storage.shared or storage.share_next):
+    needs_host = storage.shared or storage.share_next or storage.compress
+    if storage.device is not None and needs_host:
         raise ValueError(
-            "shared and share_next need the rows in RAM. Pass device= to the buffer instead, "
-            "which moves each batch."
+            "shared, share_next and compress need the rows in RAM. Pass device= to the buffer "
+            "instead, which moves each batch."
         )
     for name in ("get", "set"):
         if callable(getattr(storage, name, None)):
@@ -157,8 +170,10 @@ def check(storage: Storage) -> None:
                 f"{type(storage).__name__}.{name} would never be called. Change rows before you "
                 "write them, or in the buffer's transform."
             )
-    if storage.holds_objects and (storage.ndim != 1 or storage.shared or storage.share_next):
-        raise ValueError("ndim, shared and share_next need fields. Use LazyTensorStorage.")
+    if storage.holds_objects and (storage.ndim != 1 or needs_host):
+        raise ValueError(
+            "ndim, shared, share_next and compress need fields. Use LazyTensorStorage."
+        )
 
 
 def new_arena(storage: Storage) -> Arena:

@@ -45,8 +45,8 @@ class Objects(Column):
     def fetch(self, handles: np.ndarray) -> list[Any]:
         return [self._rows[cell] for cell in self._timeline.cells_of(handles).tolist()]
 
-    def decode(self, fetched: list[Any], shape: torch.Size) -> list[Any]:
-        return list(map(independent, fetched))
+    def decode(self, fetched: list[Any], leaves: list[torch.Tensor]) -> list[Any]:
+        return [list(map(independent, fetched))]
 
     def export(self, handles: np.ndarray) -> dict[str, Any]:
         return {"objects": self.fetch(handles)}

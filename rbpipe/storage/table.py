@@ -1,8 +1,9 @@
 """Rows of one schema, packed into records on a timeline."""
 
+import contextlib
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -13,9 +14,13 @@ from rbpipe.episodes import EpisodeRule
 from rbpipe.native import compiled
 from rbpipe.schema import Columns, Schema
 from rbpipe.storage import copying, gathering
+from rbpipe.storage.apart import Apart, Kept, Site, site_name
 from rbpipe.storage.arena import Directory
+from rbpipe.storage.blobs import Blobs
 from rbpipe.storage.bounds import EpisodeIndex
 from rbpipe.storage.columns import Column
+from rbpipe.storage.compressed import Compressed
+from rbpipe.storage.layout import BYTES, COMPRESSED, as_stored, record_layout, under_next
 from rbpipe.storage.objects import Objects
 from rbpipe.storage.origins import steps_before
 from rbpipe.storage.packer import compile_packer
@@ -48,39 +53,17 @@ class Placement(NamedTuple):
     origins: np.ndarray | None = None  # if they replace all rows, where their first episodes began
 
 
-def describe(geometry: Geometry, schema: Schema, twins: list[Key], rule: EpisodeRule) -> Any:
-    """The plain data that a table is opened from."""
-    return {
-        "geometry": list(geometry),
-        "schema": schema.to_json(),
-        "twins": [list(key) for key in twins],
-        "rule": rule.to_json(),
-    }
-
-
-def record_layout(schema: Schema, left_out: Iterable[Key] = ()) -> tuple[dict[Key, int], int]:
-    """Each stored field's offset, and a record's width. Small fields share the first lines."""
-    offsets, width, left_out = {}, 0, set(left_out)
-    for field in sorted(schema.fields.values(), key=lambda field: (field.nbytes, field.key)):
-        if field.key not in left_out:
-            offsets[field.key] = width
-            width += field.nbytes
-    return offsets, width
-
-
-def under_next(keys: Iterable[Key]) -> list[Key]:
-    return [("next", *key) for key in keys]
-
-
 class Table:
     """Reads records, and prepares changes to them. The caller holds the lock and has checked."""
 
     device: torch.device | None = None
     upload: Any = staticmethod(torch.from_numpy)  # makes a tensor that lives beside the records
+    kinds: ClassVar[dict[str, type[Apart]]] = {COMPRESSED: Compressed, BYTES: Blobs}
 
     def __init__(self, directory: Directory) -> None:
         meta, self.directory = directory.meta, directory
-        self.schema = schema = Schema.from_json(meta["schema"])
+        self.schema, kept = Schema.from_json(meta["schema"]), Kept.listed_in(meta)
+        self.stored = schema = as_stored(self.schema, kept)
         self.rule = EpisodeRule.from_json(meta["rule"])
         twins = [tuple(key) for key in meta["twins"]]
         self.offsets, self.width = record_layout(schema, under_next(twins))
@@ -92,10 +75,12 @@ class Table:
         clock = directory.array("clock", (geometry.streams, CLOCK_COLUMNS), np.int64)
         self.timeline = Timeline(geometry, clock, directory.array("edges", (cells,), np.uint8))
         self.twins = Twins(directory, self.timeline, schema, twins) if twins else None
-        texts = [key for key, field in schema.fields.items() if field.text]
+        texts = [key for key, field in schema.fields.items() if field.text and not field.binary]
         self.text = Text(directory, texts) if texts else None
-        self.columns: list[Column] = [self.text] if self.text else []
+        self.apart = [self._open_column(*each) for each in enumerate(kept)]
+        self.columns: list[Column] = [*filter(None, [self.text]), *self.apart]
         self.columns += [] if schema.fields else [Objects(directory, self.timeline)]
+        self.column_of = {key: column for column in self.columns for key in column.keys}
         is_packable = not (twins or self.columns) and geometry.cells > 1
         self.pack = compile_packer(schema, self.offsets) if is_packable else None
         # How often `update` has changed each field, for whoever keeps what follows from them.
@@ -110,12 +95,17 @@ class Table:
         self._append_record: Any = None
         self._scratch = np.empty(len(rule), np.int64)
 
+    def _open_column(self, number: int, kept: Kept) -> Apart:
+        field = self.schema.fields[kept.keys[0]]
+        site = Site(self.directory, self.timeline, site_name(number), kept.keys, field)
+        return self.kinds[kept.kind](site)
+
     def _elsewhere(self) -> list[Key]:
         """The fields that the records in this machine's memory leave out."""
         return []
 
     def _spans_of(self, keys: Iterable[Key]) -> np.ndarray:
-        spans = [(self._host_offsets[key], self.schema.fields[key].nbytes) for key in keys]
+        spans = [(self._host_offsets[key], self.stored.fields[key].nbytes) for key in keys]
         return np.array(spans, np.int64).reshape(-1, 2)
 
     @property
@@ -126,11 +116,18 @@ class Table:
         """Goes up when ``update`` changes one of these fields."""
         return sum(self._edits.item(self._numbers[key]) for key in keys)
 
-    def encode(self, columns: Columns) -> Columns:
-        """Columns as they are stored: with handles for values, and where the records are."""
+    def encode(self, columns: Columns, *going_on: np.ndarray) -> Columns:
+        """Columns as they are stored: with handles for values, and where the records are.
+
+        ``going_on`` is the streams that they are for, and each one's first row among them.
+        """
         for column in self.columns:
-            own = {key: column.encode(columns[key]) for key in column.keys if key in columns}
-            columns = columns | own
+            if not (keys := [key for key in column.keys if key in columns]):
+                continue
+            if self.twins is not None and keys[0] in self.twins.keys:
+                columns = columns | self.twins.encode(column, columns, *going_on)
+            else:
+                columns = columns | {key: column.encode(columns[key]) for key in keys}
         return self._moved(columns) if self.offsets else columns
 
     def _moved(self, columns: Columns) -> Columns:
@@ -256,7 +253,8 @@ class Table:
         return starts
 
     def read_field(self, key: Key, ids: np.ndarray) -> torch.Tensor:
-        field, (offset, spill_at) = self.schema.fields[key], self.place_of(key)
+        """As the records hold it, which may be as handles."""
+        field, (offset, spill_at) = self.stored.fields[key], self.place_of(key)
         if self.twins is None or spill_at < 0:
             return field.from_bytes(self.read_records(ids, slice(offset, offset + field.nbytes)))
         column = torch.empty((len(ids), *field.shape), dtype=field.dtype, device="cpu")
@@ -267,8 +265,22 @@ class Table:
         self.gather(np.array([move], np.int64), ids, gathering.NO_TRAIL, [column, unused, unused])
         return column
 
+    def read_values(self, key: Key, ids: np.ndarray) -> Any:
+        """As they were written: a tensor, or an array of strings."""
+        stored, column = self.read_field(key, ids), self.column_of.get(key)
+        return stored if column is None else column.values(stored.numpy())
+
+    def places_of(self, ids: np.ndarray) -> np.ndarray:
+        """Where in ``records`` these rows are."""
+        return self.timeline.cells_of(ids)
+
+    def successors(self, ids: np.ndarray) -> np.ndarray:
+        """Where in ``records`` each row's ``next`` values are, or ``~entry`` in the twins' pool."""
+        assert self.twins is not None
+        return self.twins.successors(self.timeline.cells_of(ids))
+
     def read_records(self, ids: np.ndarray, span: slice = slice(None)) -> np.ndarray:
-        cells = self.timeline.cells_of(ids)
+        cells = self.places_of(ids)
         if len(cells) and (np.diff(cells) == 1).all():
             return self.records[cells[0] : cells[-1] + 1, span]
         return self.records[cells, span]
@@ -299,16 +311,21 @@ class Table:
         """Fill the leaves from row ``at`` on; see ``gathering.gather``."""
         gathering.gather_in_threads(self.kernel_for(moves), ids, trail, leaves, nbytes, at)
 
+    def as_released(self) -> contextlib.AbstractContextManager["Table"]:
+        """These rows as rbpipe 0.1.0 would have held them, to know them in its checkpoints."""
+        return contextlib.nullcontext(self)
+
     def kept_ids(self) -> Iterable[np.ndarray]:
         for _, starts, stops in self.timeline.chunks(max(_SCAN_ROWS // self.timeline.streams, 1)):
             yield self.timeline.ids_between(starts, stops)
 
     def handles(self, column: Column, ids: np.ndarray) -> np.ndarray:
         """All that these rows have in the column, flat."""
-        stored = [key for key in column.keys if key in self.offsets]
-        return np.concatenate(
-            [self.read_field(key, ids).numpy().ravel() for key in stored] or [ids]
-        )
+        found = []
+        for key in (key for key in column.keys if key in self.stored.fields):
+            own = ids if key in self.offsets else ids[self.successors(ids) < 0]
+            found.append(self.read_field(key, own).numpy().ravel())
+        return np.concatenate(found or [ids])
 
     def sweep(self, always: bool) -> None:
         """Let the columns forget values that no row holds. No result changes by it."""

@@ -10,7 +10,7 @@ import xxhash
 
 from rbpipe.arguments import Key
 from rbpipe.atomic import Change, atomically
-from rbpipe.batch import new_strings
+from rbpipe.batch import strings_for
 from rbpipe.storage.arena import Directory
 from rbpipe.storage.columns import Column
 
@@ -88,23 +88,19 @@ class Text(Column):
         log[: len(content)] = content
         return log
 
-    def fetch(self, handles: np.ndarray) -> Any:
-        """The strings, in nested lists shaped like ``handles``."""
+    def fetch(self, handles: np.ndarray) -> list[str]:
         self._catch_up()
         strings, swept = self._strings, self._swept
         try:
-            found = [strings[i] if i in strings else swept[i] for i in handles.ravel().tolist()]
+            return [strings[i] if i in strings else swept[i] for i in handles.tolist()]
         except KeyError as error:
             raise ValueError(
                 f"{error} is not the id of a string in this buffer. An id can be decoded while a "
                 "row holds it, so decode a batch before its rows are overwritten."
             ) from None
-        if handles.ndim == 1:
-            return found
-        return np.array(found, object).reshape(handles.shape).tolist()
 
-    def decode(self, fetched: Any, shape: torch.Size) -> Any:
-        return new_strings(fetched, shape)
+    def decode(self, fetched: list[str], leaves: list[torch.Tensor]) -> list[Any]:
+        return strings_for(fetched, leaves)
 
     def export(self, handles: np.ndarray) -> dict[str, Any]:
         distinct = np.unique(handles)

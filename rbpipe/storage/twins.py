@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from rbpipe.arguments import Key, spell
 from rbpipe.atomic import Change
@@ -15,6 +16,7 @@ from rbpipe.episodes import END_FLAGS
 from rbpipe.native import address_of, inlined, kernel, long_kernel, memcmp, memcpy
 from rbpipe.schema import Columns, Schema
 from rbpipe.storage.arena import Directory
+from rbpipe.storage.columns import Column
 from rbpipe.timeline import FLOOR, HEAD, Timeline, evict
 from rbpipe.values import addresses
 
@@ -156,6 +158,19 @@ def _successors(links: np.ndarray, cells: np.ndarray, per_stream: int, found: np
         found[i] = -links[cell] if links[cell] else after
 
 
+@long_kernel
+def _compare(left: int, right: int, size: int, equal: np.ndarray) -> None:
+    for row in range(len(equal)):
+        equal[row] = memcmp(left + row * size, right + row * size, size) == 0
+
+
+def _equal(left: torch.Tensor, right: torch.Tensor) -> np.ndarray:
+    """For each row of two contiguous columns, whether it has the same bytes in both."""
+    equal = np.empty(len(left), bool)
+    _compare(left.data_ptr(), right.data_ptr(), left.nbytes // max(len(left), 1), equal)
+    return equal
+
+
 class Twins:
     """The pool of spilled ``next`` values. ``free`` is a stack of entries, its height first."""
 
@@ -183,6 +198,30 @@ class Twins:
 
     def _pointers(self, columns: Columns, *prefix: str) -> np.ndarray:
         return addresses([columns[(*prefix, *key)] for key in self.keys])
+
+    def encode(self, column: Column, columns: Columns, *going_on: np.ndarray) -> Columns:
+        """A field and its twin as handles. Equal values must get the same, to be seen as shared."""
+        key, twin = column.keys
+        current, following = (columns[each].cpu() for each in column.keys)
+        later = column.encode(following).numpy()
+        handles = np.zeros_like(later)
+        handles[1:] = later[:-1] * _equal(current[1:], following[:-1])
+        if going_on:
+            streams, sources = going_on
+            newest = self._newest_handles(key, streams)
+            handles[sources] = newest * _equal(current[sources], column.values(newest))
+        if len(new := np.flatnonzero(handles == 0)):
+            handles[new] = column.encode(current[new]).numpy()
+        return {key: torch.from_numpy(handles), twin: torch.from_numpy(later)}
+
+    def _newest_handles(self, key: Key, streams: np.ndarray) -> np.ndarray:
+        """Of each stream's last ``next`` value, which is always spilled; 0 if it has none."""
+        timeline, at, handles = self._timeline, self.offsets[key], np.zeros_like(streams)
+        heads = timeline.clock[streams, HEAD]
+        links = self.links[streams * timeline.cells + (heads - 1) % timeline.cells]
+        has_one = (heads > timeline.clock[streams, FLOOR]) & (links > 0)
+        handles[has_one] = self.pool[links[has_one] - 1, at : at + 8].view(np.int64)[:, 0]
+        return handles
 
     def spill(self, change: Change, columns: Columns, *placed: np.ndarray) -> None:
         """Before the rows are appended. ``placed`` is their streams, sources and counts."""

@@ -176,3 +176,22 @@ def test_each_format_version_opens_whole(version):
     many = buffer.sample(2000)[::2]
     weights = dict(zip(many["x"].tolist(), many["priority_weight"].tolist(), strict=True))
     assert weights == {5: 0.5, 6: 1, 7: 0.5, 8: 0.5, 10: 0.5, 100: 1, 101: 0.5}
+
+
+def compressed_fixture_rows():
+    frames = (torch.arange(41)[:, None] // 20 * 7 + torch.arange(300) ** 2 % 251).to(torch.uint8)
+    frames[torch.arange(41), torch.arange(41)] = 0
+    rows = transitions(40, episode=100).set("blob", [b"\0" * step for step in range(40)])
+    return rows.set("observation", frames[:-1]).set(("next", "observation"), frames[1:])
+
+
+def write_compressed_fixture(folder):
+    storage = LazyTensorStorage(32, share_next=True, compress=["observation"])
+    filled(compressed_fixture_rows(), storage=storage).dumps(folder)
+
+
+@pytest.mark.parametrize("compress", [[], ["observation"]])
+def test_compressed_values_and_bytes_of_format_2_open_whole(compress):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(32, compress=compress))
+    buffer.loads(FIXTURES / "v2-compressed")
+    assert plain(buffer[:].exclude("index", "row_id")) == plain(compressed_fixture_rows()[8:])

@@ -269,8 +269,8 @@ def numbered(pattern, values):
 
 
 def test_a_file_of_many_demos_is_refused_in_a_few_lines(make_table):
-    path = make_table(**numbered("data/demo_{}/actions", np.zeros(3)))
-    with pytest.raises(ValueError, match=r"'data/demo_0/actions', .* and 19\d more\.") as caught:
+    path = make_table(**numbered("runs/take_{}/actions", np.zeros(3)))
+    with pytest.raises(ValueError, match=r"'runs/take_0/actions', .* and 19\d more\.") as caught:
         load_dataset(path)
     assert len(str(caught.value).removeprefix(str(path))) < 500
 

@@ -107,7 +107,8 @@ def epoch_settings():
 def mixed(count, start=0):
     x = torch.arange(start, start + count)
     words = [f"row {number}" for number in x.tolist()]
-    return {"x": x, "deep": {"half": x.bfloat16()}, "text": words}
+    blobs = [word.encode() + b"\0" for word in words]
+    return {"x": x, "deep": {"half": x.bfloat16()}, "text": words, "blob": blobs}
 
 
 @pytest.fixture(scope="module")
@@ -496,7 +497,8 @@ def test_what_cannot_work_is_refused(settings, message):
 )
 def test_every_kind_of_slice_is_that_of_a_single_buffer(sampler):
     def slices_of(kind, *shards):
-        storage = LazyMemmapStorage(300, ndim=2, streams=3, share_next=True)
+        compress = ["observation"] if shards else []
+        storage = LazyMemmapStorage(300, ndim=2, streams=3, share_next=True, compress=compress)
         views = [FrameStack("observation", 2), rbpipe.Select(["x", "observation", "next"])]
         found = {}
         settings = {"storage": storage, "sampler": sampler(), "views": views, "batch_size": 24}

@@ -74,6 +74,7 @@ KINDS = {
     "packed": Kind(flat, steps),
     "rich": Kind(rich, both),
     "shared": Kind(lambda: rich(shared=True), both),
+    "compressed": Kind(lambda: rich(compress=["observation"]), both),
     "objects": Kind(lambda: flat(rbpipe.ListStorage), objects),
     "device": Kind(lambda: flat(TorchStorage, views=rbpipe.NStep(2, 0.5)), steps),
     "prefetched": Kind(lambda: flat(prefetch=2, transform=doubled), steps),

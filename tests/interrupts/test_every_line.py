@@ -111,6 +111,7 @@ CASES = [
     *(("packed", call) for call in ("add", "sample", "update_priority", "first write")),
     *(("rich", call) for call in ("extend", "overfill", "update_rows", "empty", "end_episodes")),
     *(("shared", call) for call in ("add", "first write", "sample", "update_rows", "loads")),
+    *(("compressed", call) for call in ("extend", "sample")),
     *(("objects", call) for call in ("extend", "empty")),
     *(("device", call) for call in ("extend", "update_rows")),
     *(("prefetched", call) for call in ("extend", "sample", "sample another size", "loads")),

@@ -157,10 +157,12 @@ def churn(buffer, stream, started):
 
 
 @pytest.mark.filterwarnings("ignore:share_next")
+@pytest.mark.parametrize("compress", [[], ["a", "state"]], ids=["plain", "compressed"])
 @pytest.mark.parametrize("kills", [20, pytest.param(600, marks=pytest.mark.soak)])
-def test_c4_a_killed_writer_blocks_no_one_and_leaves_no_half_row(kills):
+def test_a_killed_writer_blocks_no_one_and_leaves_no_half_row(kills, compress):
+    shape = {"ndim": 2, "streams": 2, "share_next": True, "compress": compress}
     buffer = ReplayBuffer(
-        storage=LazyTensorStorage(128, ndim=2, streams=2, shared=True, share_next=True),
+        storage=LazyTensorStorage(128, shared=True, **shape),
         sampler=PrioritizedSliceSampler(slice_len=2, truncated_key=None),
         batch_size=64,
     )

@@ -1,27 +1,39 @@
 """A file's arrays by the fields that they stand for, checked as they are read."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rbpipe.arguments import Key
-from rbpipe.datasets.readers.common import as_column, reading
+from rbpipe.datasets.faults import reading
+from rbpipe.datasets.readers.common import as_column, progress, spans
 from rbpipe.datasets.readers.endings import MARKS
 
 
 class Table:
     """``names`` gives the array behind each field. Each of ``arrays`` has a shape and a dtype."""
 
-    def __init__(self, path: Path, arrays: Mapping[str, Any], names: dict[Key, str]) -> None:
-        self.path, self._arrays, self.names = path, arrays, names
+    def __init__(
+        self,
+        path: object,
+        arrays: Mapping[str, Any],
+        names: dict[Key, str],
+        bar: Path | None = None,
+    ) -> None:
+        """``path`` says in messages where it is. With ``bar``, reading it shows its progress."""
+        self.path, self._arrays, self.names, self._bar = path, arrays, names, bar
         used = [arrays[name] for name in names.values()]
         self.rows: int = used[0].shape[0]
         self.row_bytes = sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in used)
         self.observations = [key for key in names if key[0] == "observation"]
-        self.has_next_observations = ("next", *self.observations[0]) in names
+        self.has_next_observations = any(key[:2] == ("next", "observation") for key in names)
+
+    def blocks(self, rows: int) -> Iterable[slice]:
+        pieces = spans(0, rows, self.row_bytes)
+        return progress(pieces, self._bar, " blocks") if self._bar else pieces
 
     def read(self, key: Key, span: slice) -> np.ndarray:
         name = self.names[key]
@@ -30,7 +42,7 @@ class Table:
         if column is None:
             raise ValueError(
                 f"{self.path}: {name!r} holds neither UTF-8 text nor numbers of one shape in "
-                f"{place(span)}. Save it as a plain array."
+                f"{place(span)}. Save it as a plain array, or leave it out with fields=."
             )
         return column
 

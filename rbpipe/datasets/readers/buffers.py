@@ -1,46 +1,37 @@
-"""Rows out of an rbpipe buffer: one restored from a checkpoint, or a dataset being split."""
+"""Rows out of an rbpipe checkpoint."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
-from tensordict import is_non_tensor
 
-from rbpipe.batch import BOOKKEEPING
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.checkpoint import storage_for
-from rbpipe.datasets.readers.common import Fields, Notes, Run, flatten, progress, spans
+from rbpipe.datasets.readers.common import Notes, Run, progress, spans
+from rbpipe.datasets.readers.options import Options
+from rbpipe.iteration.local import store_of
+from rbpipe.storage.table import Table
 
 
-def read(path: Path, notes: Notes) -> Iterator[Run]:
+def read(path: Path, options: Options, notes: Notes) -> Iterator[Run]:
     with ExitStack() as stack:
         try:
-            buffer = stack.enter_context(ReplayBuffer(storage=storage_for(path)))
+            buffer = stack.enter_context(ReplayBuffer(storage=storage_for(path), seed=0))
             buffer.loads(path)
         except (ValueError, TypeError) as error:
             message = f"{path} must be a whole checkpoint of one buffer with rows of one shape."
             raise ValueError(f"{message} {error}") from error
-        yield from episode_runs(buffer, progress(buffer.episodes(), path, " episodes"))
+        if len(buffer):
+            yield from progress(table_runs(store_of(buffer).laid_out().table), path, " blocks")
 
 
-def episode_runs(buffer: ReplayBuffer, episodes: Iterable[torch.Tensor]) -> Iterator[Run]:
-    size = row_bytes(buffer)
-    for number, slots in enumerate(episodes):
-        for span in spans(0, len(slots), size):
-            yield Run(stored(buffer, slots[span]), f"episode {number}", span.stop == len(slots))
-
-
-def stored(buffer: ReplayBuffer, slots: Any) -> Fields:
-    """The fields that were written to ``slots``, without the buffer's own."""
-    return {
-        key: np.array(leaf.tolist(), dtype=object) if is_non_tensor(leaf) else leaf
-        for key, leaf in flatten(buffer[slots]).items()
-        if not (len(key) == 1 and key[0] in BOOKKEEPING)
-    }
-
-
-def row_bytes(buffer: ReplayBuffer) -> int:
-    return sum(leaf.nbytes for leaf in stored(buffer, slice(0, 1)).values()) if len(buffer) else 0
+def table_runs(table: Table) -> Iterator[Run]:
+    """The episodes of a table that nobody writes to."""
+    timeline, fields = table.timeline, table.schema.fields
+    episodes, row_bytes = timeline.episodes(), sum(field.nbytes for field in fields.values())
+    for number, (first, length) in enumerate(zip(*episodes, strict=True)):
+        ids = first + timeline.streams * np.arange(length)
+        for span in spans(0, len(ids), row_bytes):
+            values = {key: table.read_values(key, ids[span]) for key in fields}
+            yield Run(values, f"episode {number}", span.stop == len(ids))

@@ -1,22 +1,20 @@
 """What all readers share: the run of rows that they yield, and the way they speak to the user."""
 
-import importlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from tensordict import is_non_tensor
 
-from rbpipe.arguments import Key, clipped
+from rbpipe.arguments import Key
 from rbpipe.bars import Bar
+from rbpipe.datasets.media.frames import holds_frames
 
 RUN_BYTES = 8 << 20
 
-# Arrays or tensors with one entry a row. Text is a NumPy array of ``str`` objects.
+# Arrays or tensors with one entry a row. Text and encoded images are NumPy arrays of objects.
 Fields: TypeAlias = dict[Key, Any]
 Item = TypeVar("Item")
 
@@ -29,13 +27,45 @@ class Run:
     place: str
     ends_episode: bool = False
     cuts: np.ndarray | None = None  # the rows that begin an episode, though no flag says so
+    episode: int | None = None  # its id, if the source can leave it out
+
+    @property
+    def rows(self) -> int:
+        return len(next(iter(self.fields.values())))
+
+    def with_fields(self, fields: Fields) -> "Run":
+        return replace(self, fields=fields)
+
+    def piece(self, span: slice) -> "Run":
+        return replace(
+            self,
+            fields={key: values[span] for key, values in self.fields.items()},
+            ends_episode=self.ends_episode and span.stop == self.rows,
+            cuts=None if self.cuts is None else self.cuts[span],
+        )
 
 
-class Notes(dict[str, None]):
+class Notes:
     """Sentences for the user, each once, in the order in which they came up."""
 
+    def __init__(self) -> None:
+        self._counts: dict[str, int | None] = {}
+
     def add(self, sentence: str) -> None:
-        self[sentence] = None
+        self._counts[sentence] = None
+
+    def count(self, template: str, number: Any) -> None:
+        """A sentence with a place for a number, which is summed over the episodes."""
+        self._counts[template] = (self._counts.get(template) or 0) + int(number)
+
+    def sentences(self) -> list[str]:
+        return [text if n is None else text.format(n) for text, n in self._counts.items()]
+
+
+def with_twins(keys: Collection[Key]) -> list[list[Key]]:
+    """Each key, together with its twin under "next" if that is among them."""
+    firsts = [key for key in keys if not (key[:1] == ("next",) and key[1:] in keys)]
+    return [[key, ("next", *key)] if ("next", *key) in keys else [key] for key in firsts]
 
 
 def spans(start: int, stop: int, row_bytes: int) -> list[slice]:
@@ -46,30 +76,6 @@ def spans(start: int, stop: int, row_bytes: int) -> list[slice]:
 
 def progress(items: Iterable[Item], path: Path, unit: str) -> Iterable[Item]:
     return Bar(items, desc=f"Importing {path.name}", unit=unit, delay=0.5, mininterval=0.5)
-
-
-def require(module: str, package: str, purpose: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"{purpose} needs {package}, which did not load ({error}). "
-            f"Install it with: pip install {package}"
-        ) from error
-
-
-@contextmanager
-def reading(path: Path, place: str) -> Iterator[None]:
-    """Name the file and place in what a library raises, since damage surfaces as any error."""
-    try:
-        yield
-    except (ImportError, MemoryError):
-        raise
-    except Exception as error:
-        raise ValueError(
-            f"{path}: cannot read {place} ({type(error).__name__}: {clipped(str(error))}). "
-            "If the data is cut off or damaged, download or record it again."
-        ) from error
 
 
 def flatten(value: Any, key: Key = ()) -> Fields:
@@ -85,10 +91,12 @@ def flatten(value: Any, key: Key = ()) -> Fields:
 
 
 def as_column(values: Any) -> np.ndarray | None:
-    """``values`` as an array of numbers or of ``str`` objects, or None if they are neither."""
+    """``values`` as an array of numbers, strings or encoded images; or else None."""
     array = values if isinstance(values, np.ndarray) else np.array(values, dtype=object)
     if array.dtype.kind in "biufc":
         return array.astype(array.dtype.newbyteorder("="), copy=False)
+    if holds_frames(array):
+        return array
     items = array.ravel().tolist()
     if not all(isinstance(item, str | bytes) for item in items):
         return None

@@ -48,7 +48,6 @@ def find_endings(
         at_limit = (_steps_taken(ended[:, 0] | jumps) % limit == 0)[:, None]
         truncated = truncated | (at_limit & ~terminated)
         done |= at_limit
-        notes.add(f"An episode that reaches {limit} steps counts as truncated there.")
     knows_truncation = "truncated" in marks or limit is not None
     marks_every_end = "done" in marks or "episode_start" in marks
     if "terminated" in marks and marks_every_end and not knows_truncation:
@@ -71,10 +70,11 @@ def find_endings(
 
     cuts = jumps & ~all_set(done)
     if cuts.any():
-        notes.add(
-            f"At {np.count_nonzero(cuts):,} of the rows with no end flag, the next observation is "
-            "not the following row's observation. An episode ends at each, and no flag is set "
-            "there. Pass ignore_jumps=True to let the episodes run on."
+        notes.count(
+            "At {:,} of the rows with no end flag, the next observation is not the following "
+            "row's observation. An episode ends at each, and no flag is set there. Pass "
+            "ignore_jumps=True to let the episodes run on.",
+            np.count_nonzero(cuts),
         )
     return Endings(terminated, truncated, done, cuts)
 
@@ -93,7 +93,8 @@ def _note_repeated_terminations(
     rows = all_set(terminated)
     repeated = np.count_nonzero(rows[:-1] & rows[1:])
     if truncated.any() and 2 * repeated > np.count_nonzero(rows):
-        notes.add(
-            f"{repeated:,} terminated rows follow another, so each is an episode of one step. If "
-            "episodes end only at their time-outs, pass ignore_terminals=True."
+        notes.count(
+            "{:,} terminated rows follow another, so each is an episode of one step. If episodes "
+            "end only at their time-outs, pass ignore_terminals=True.",
+            repeated,
         )

@@ -1,25 +1,62 @@
-"""D4RL-style hdf5 files: one dataset a field, with a row for each step."""
+"""The arrays in an hdf5 file."""
 
-from collections.abc import Iterator
+import os
 from pathlib import Path
 from typing import Any
 
-from rbpipe.datasets.readers.common import Notes, Run, reading, require
-from rbpipe.datasets.readers.table import read_table
+from rbpipe.datasets.extras import require
+from rbpipe.datasets.faults import reading
 
 
-def read(path: Path, notes: Notes, **options: Any) -> Iterator[Run]:
-    h5py = require("h5py", "h5py", "Reading an hdf5 file")
-    arrays = {}
+def _h5py() -> Any:
+    return require("h5py", "h5py", "Reading an hdf5 file")
+
+
+def opened(path: Path) -> Any:
+    h5py = _h5py()
+    with reading(path, "the file"):
+        return h5py.File(path, "r")
+
+
+def member(group: Any, name: str) -> Any:
+    """None if there is none. A link is not followed, since it may lead to any file."""
+    path = group.file.filename
+    with reading(path, repr(name)):
+        link = group.get(name, getlink=True)
+        if link is None or isinstance(link, _h5py().HardLink):
+            return group.get(name)
+    raise ValueError(
+        f"{path}: {name!r} is a link, and links are not followed. Pass the files that it leads "
+        "to, as a list."
+    )
+
+
+def is_group(item: Any) -> bool:
+    return isinstance(item, _h5py().Group)
+
+
+def arrays_in(path: Path, group: Any) -> dict[str, Any]:
+    arrays, dataset = {}, _h5py().Dataset
 
     def collect(name: str, item: Any) -> None:
         # D4RL keeps policy weights under "metadata", where a length may match the rows by chance.
-        if isinstance(item, h5py.Dataset) and not name.startswith("metadata/"):
+        if isinstance(item, dataset) and not name.startswith("metadata/"):
             arrays[name] = item
 
     with reading(path, "the file"):
-        file = h5py.File(path, "r")
-    with file:
-        with reading(path, "the file"):
-            file.visititems(collect)
-        yield from read_table(path, arrays, notes, **options)
+        group.visititems(collect)
+    return {name: kept_inside(path, array) for name, array in arrays.items()}
+
+
+def kept_inside(path: Path, array: Any) -> Any:
+    """An array may take its bytes from other files, which must lie in the same folder."""
+    others = [os.path.abspath(name) for name, _, _ in array.external or ()]
+    if array.is_virtual:
+        others += [path.parent / source.file_name for source in array.virtual_sources()]
+    for other in others:
+        if not Path(os.path.realpath(other)).is_relative_to(os.path.realpath(path.parent)):
+            raise ValueError(
+                f"{path}: {array.name!r} takes its values from {other}, which is outside that "
+                "folder. Save it as a plain array."
+            )
+    return array

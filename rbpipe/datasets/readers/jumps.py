@@ -4,7 +4,7 @@ import numpy as np
 
 from rbpipe.arguments import Key
 from rbpipe.datasets.readers.arrays import Table
-from rbpipe.datasets.readers.common import Notes, progress, spans
+from rbpipe.datasets.readers.common import Notes
 
 _ROUNDING_STEPS = 4
 
@@ -12,7 +12,7 @@ _ROUNDING_STEPS = 4
 def find_jumps(table: Table, ended: np.ndarray, notes: Notes) -> np.ndarray:
     """The rows that have not ``ended``, yet whose next observation is not the following row's."""
     jumps = np.zeros(table.rows, bool)
-    for span in progress(spans(0, table.rows - 1, table.row_bytes), table.path, " blocks"):
+    for span in table.blocks(table.rows - 1):
         for key in table.observations:
             jumps[span] |= _jumps_in(table, key, span)
     jumps &= ~ended

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from rbpipe.arguments import Key, spell
+from rbpipe.datasets.extras import require
+from rbpipe.datasets.faults import reading
 from rbpipe.datasets.readers.common import (
     Fields,
     Notes,
@@ -17,14 +19,13 @@ from rbpipe.datasets.readers.common import (
     flatten,
     outcome,
     progress,
-    reading,
-    require,
 )
+from rbpipe.datasets.readers.options import Options
 
 _LONGEST_ARROW_EPISODE = 32_767
 
 
-def read(path: Path, notes: Notes) -> Iterator[Run]:
+def read(path: Path, options: Options, notes: Notes) -> Iterator[Run]:
     """``path`` is the folder that holds ``metadata.json``."""
     dataset = _open(path)
     numbers = range(dataset.total_episodes)

@@ -1,37 +1,45 @@
-"""NumPy ``.npz`` archives: one array a field, with a row for each step."""
+"""The arrays in a NumPy ``.npz`` archive."""
 
 import math
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
 from rbpipe.arguments import listed
-from rbpipe.datasets.readers.common import RUN_BYTES, Notes, Run, reading
+from rbpipe.datasets.faults import reading
+from rbpipe.datasets.readers.common import RUN_BYTES, Notes
 from rbpipe.datasets.readers.spellings import names_with_a_role
-from rbpipe.datasets.readers.table import read_table
 
 _DIRECTORY_ENTRY = b"PK\x01\x02"
 
 
-def read(path: Path, notes: Notes, **options: Any) -> Iterator[Run]:
+class Archive(NamedTuple):
+    file: zipfile.ZipFile
+    arrays: dict[str, "_Member"]
+
+
+def is_archive(path: Path) -> bool:
+    """A link's target, as in Hugging Face's cache, may have no suffix."""
+    suffix = path.suffix.lower()
+    return suffix == ".npz" or (suffix not in (".hdf5", ".h5") and zipfile.is_zipfile(path))
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Archive]:
     with ExitStack() as files:
         with reading(path, "the archive"):
             archive = files.enter_context(zipfile.ZipFile(path))
-        _verify(path, archive)
-        with reading(path, "the archive"):
-            arrays = {
-                name.removesuffix(".npy"): _Member(files.enter_context(archive.open(name)))
-                for name in archive.namelist()
-                if name.endswith(".npy")
-            }
-        plain = _without_pickles(path, arrays, options.get("keys", {}), notes)
-        yield from read_table(path, plain, notes, **options)
+        arrays = {}
+        for member in (name for name in archive.namelist() if name.endswith(".npy")):
+            with reading(path, repr(name := member.removesuffix(".npy"))):
+                arrays[name] = _Member(files.enter_context(archive.open(member)))
+        yield Archive(archive, arrays)
 
 
 def _verify(path: Path, archive: zipfile.ZipFile) -> None:
@@ -45,9 +53,11 @@ def _verify(path: Path, archive: zipfile.ZipFile) -> None:
                     pass
 
 
-def _without_pickles(
-    path: Path, arrays: dict[str, "_Member"], keys: Mapping[str, str], notes: Notes
+def plain_arrays(
+    path: Path, archive: Archive, keys: Mapping[str, str], notes: Notes
 ) -> dict[str, "_Member"]:
+    _verify(path, archive.file)
+    arrays = archive.arrays
     pickled = [name for name, array in arrays.items() if array.dtype.hasobject]
     if needed := names_with_a_role(arrays, keys).intersection(pickled):
         raise ValueError(

@@ -1,11 +1,16 @@
 """Which of a table's arrays is the observation, which the action, and so on."""
 
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Mapping
+from enum import Enum, auto
 from typing import Any
 
 from rbpipe.arguments import Key, listed
+from rbpipe.batch import BOOKKEEPING
+from rbpipe.datasets.faults import Damaged
 from rbpipe.datasets.readers.common import Notes
+from rbpipe.datasets.readers.endings import MARKS
+from rbpipe.datasets.readers.hints import HINTS, time_step_arrays
+from rbpipe.datasets.readers.options import Options
 from rbpipe.episodes import END_FLAGS
 
 _SPELLINGS = {
@@ -22,50 +27,77 @@ _NESTED = {"next_observation": ("next", "observation"), "reward": ("next", "rewa
 _MAY_BE_GROUPS = ("observation", "action", "next_observation")
 
 
+class Naming(Enum):
+    """Where the arrays that have no role go. If none is the observation, they may be that."""
+
+    TABLE = auto()  # under "info"
+    EPISODE = auto()  # likewise, and so do the source's own flags
+    OWN = auto()  # where their names say
+
+
 def assign_arrays(
-    path: Path,
+    path: object,
     arrays: Mapping[str, Any],
-    keys: Mapping[str, str],
-    ignored: Collection[str],
+    options: Options,
     notes: Notes,
+    naming: Naming = Naming.TABLE,
 ) -> dict[Key, str]:
-    """The name of the array behind each field, observations first. All have the same length.
-
-    The arrays of ``ignored`` roles go under ``info``, like those that have no role.
-    """
-    for role in keys:
-        if role not in _SPELLINGS:
-            raise ValueError(
-                f"keys= maps a role to the name of an array, and {role!r} is no role. "
-                f"The roles are: {', '.join(_SPELLINGS)}."
-            )
-    names: dict[Key, str] = {}
-    for role in _SPELLINGS:
-        members = _find(arrays, role, keys)
-        if not members and (role in keys or role in ("observation", "action")):
-            tried = " or ".join(map(repr, _candidates(role, keys)))
-            raise ValueError(
-                f"{path} has no {role} under {tried}. Its arrays are "
-                f"{listed([repr(name) for name in arrays])}. Name the right one with "
-                f"keys={{{role!r}: ...}}. It must hold the steps of all episodes, one a row."
-            )
-        if role not in ignored:
-            names |= members
-    rows = _common_length(path, arrays, list(names.values()))
+    """The name of the array behind each field, observations first. All have the same length."""
+    may_gather = naming is not Naming.TABLE or bool(time_step_arrays(arrays))
+    required = {*options.keys, *["observation"] * (not may_gather)}
+    names = _by_role(
+        path, arrays, options, required if naming is Naming.OWN else {*required, "action"}
+    )
+    rows = _common_length(path, arrays, list(arrays if naming is Naming.OWN else names.values()))
     _check_successors(path, arrays, names)
-    if ("next", "reward") not in names:
-        notes.add("No rewards were found, so rows have none. keys={'reward': ...} can name them.")
-
+    gathers = not any(key[0] == "observation" for key in names)
+    others = arrays.keys() - names.values()
+    if naming is not Naming.TABLE:
+        flags = {key: name for key, name in names.items() if key[0] in MARKS}
+        names |= {("info", name.rpartition("/")[2]): name for name in flags.values()}
     left_out = []
-    for name in sorted(arrays.keys() - names.values()):
+    for name in sorted(others):
         if (arrays[name].shape or ())[:1] == (rows,):
-            key = ("info", *name.removeprefix("infos/").split("/"))
+            key = _key_of(name, naming, gathers)
             names[("info", name) if key in names else key] = name
         else:
             left_out.append(repr(name))
     if left_out:
         notes.add(f"Left out, for not having one entry a step: {listed(left_out)}.")
     return names
+
+
+def _by_role(
+    path: object, arrays: Mapping[str, Any], options: Options, required: set[str]
+) -> dict[Key, str]:
+    if unknown := options.keys.keys() - _SPELLINGS.keys():
+        raise ValueError(
+            f"keys= maps a role to the name of an array, and {min(unknown, key=str)!r} is no role. "
+            f"The roles are: {', '.join(_SPELLINGS)}."
+        )
+    names: dict[Key, str] = {}
+    for role in _SPELLINGS:
+        members = _find(arrays, role, options.keys)
+        if not members and role in required:
+            tried = " or ".join(map(repr, _candidates(role, options.keys)))
+            raise ValueError(
+                f"{path} has no {role} under {tried}. Its arrays are "
+                f"{listed([repr(name) for name in arrays])}. Name the right one with "
+                f"keys={{{role!r}: ...}}. It must hold the steps of all episodes, one a row."
+            )
+        if not (options.ignore_terminals and role in ("terminated", "done")):
+            names |= members
+    return names
+
+
+def _key_of(name: str, naming: Naming, gathers: bool) -> Key:
+    parts = tuple(name.split("/"))
+    is_seen = name not in HINTS and parts[0] not in ("next", "info", "infos")
+    if gathers and is_seen and not any(name in _SPELLINGS[mark] for mark in MARKS):
+        return ("observation", *parts)
+    if naming is Naming.OWN and parts[0] not in (*BOOKKEEPING, *MARKS, "episode", "infos"):
+        return parts
+    return ("info", *name.removeprefix("infos/").split("/"))
 
 
 def names_with_a_role(arrays: Mapping[str, Any], keys: Mapping[str, str]) -> set[str]:
@@ -99,19 +131,21 @@ def _members(arrays: Mapping[str, Any], role: str, name: str) -> dict[Key, str]:
     }
 
 
-def _common_length(path: Path, arrays: Mapping[str, Any], names: list[str]) -> int:
+def _common_length(path: object, arrays: Mapping[str, Any], names: list[str]) -> int:
+    if not names:
+        raise ValueError(f"{path} has no array with a row for each step.")
     shapes = {name: list(arrays[name].shape or ()) for name in names}
     first = names[0]
     for name, shape in shapes.items():
         if not shape or shape[0] != shapes[first][0]:
-            raise ValueError(
+            raise Damaged(
                 f"{path}: {name!r} has shape {shape} and {first!r} has shape {shapes[first]}. "
                 "Save every array with one row for each step."
             )
     return shapes[first][0]
 
 
-def _check_successors(path: Path, arrays: Mapping[str, Any], names: dict[Key, str]) -> None:
+def _check_successors(path: object, arrays: Mapping[str, Any], names: dict[Key, str]) -> None:
     def shapes(*prefix: str) -> dict[str, list[int]]:
         return {
             "/".join(key[len(prefix) - 1 :]): list(arrays[name].shape)

@@ -12,7 +12,9 @@ import torch
 
 from rbpipe.arguments import Key, spell
 from rbpipe.batch import BOOKKEEPING
-from rbpipe.datasets.readers.common import Fields, Notes, Run, as_column, progress, reading, spans
+from rbpipe.datasets.faults import reading
+from rbpipe.datasets.readers.common import Fields, Notes, Run, as_column, progress, spans
+from rbpipe.datasets.readers.options import Options
 from rbpipe.values import as_dtype
 
 MARKER = Path("storage", "storage_metadata.json")
@@ -34,7 +36,7 @@ class _Column:
         return torch.from_numpy(np.array(self.data[where])).view(self.dtype).squeeze(-1)
 
 
-def read(path: Path, notes: Notes) -> Iterator[Run]:
+def read(path: Path, options: Options, notes: Notes) -> Iterator[Run]:
     """Rows from oldest to newest, one stream after another."""
     storage = _json(path / MARKER)
     with reading(path, "the storage"):

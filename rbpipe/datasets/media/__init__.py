@@ -1,0 +1,1 @@
+"""Images that stay encoded until a batch asks for them."""

@@ -1,0 +1,105 @@
+"""JPEG and PNG pictures."""
+
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rbpipe.datasets.extras import require
+from rbpipe.datasets.media.frames import Frame, pixels_at
+from rbpipe.storage.apart import Encoded, Site
+from rbpipe.storage.columns import as_objects
+from rbpipe.storage.frozen import ValueFile
+from rbpipe.storage.heap import Heap, Values
+
+_FORMATS = ("JPEG", "PNG")  # some of Pillow's other decoders start programs
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_QUALITY = 95
+
+
+def _pillow() -> Any:
+    return require("PIL.Image", "pillow", "Reading or resizing pictures")
+
+
+def _opened(data: bytes) -> Any:
+    return _pillow().open(io.BytesIO(data), formats=_FORMATS)
+
+
+def _pixels(data: bytes, channels: int) -> np.ndarray:
+    image = _opened(data)
+    image = image if image.mode == _MODES[channels] else image.convert(_MODES[channels])
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, channels)
+
+
+class Picture(Frame):
+    __slots__ = ("data", "shape")
+    kind = "picture"
+
+    def __init__(self, data: bytes, shape: tuple[int, ...]) -> None:
+        self.data, self.shape = data, shape
+
+    @property
+    def is_jpeg(self) -> bool:
+        return self.data.startswith(b"\xff\xd8")
+
+    def put(self, file: ValueFile) -> int:
+        return file.put(self.data)
+
+    @staticmethod
+    def decoded(frames: Sequence["Picture"]) -> Iterator[np.ndarray]:
+        return (_pixels(frame.data, frame.shape[2]) for frame in frames)
+
+
+def as_pictures(encoded: Sequence[bytes], channels: int | None = None) -> np.ndarray:
+    """``Picture``s; or, if they have more than 8 bits, as depth maps do, their values."""
+    images = list(map(_opened, encoded))
+    if images[0].mode.startswith("I"):
+        return np.stack([np.asarray(image, np.uint16) for image in images])[..., None]
+    if channels not in _MODES:
+        channels = {mode: count for count, mode in _MODES.items()}.get(images[0].mode, 3)
+    if len(sizes := {image.size for image in images}) > 1:
+        raise ValueError(f"the pictures differ in size: {sorted(sizes)[:2]}")
+    shape = images[0].height, images[0].width, channels
+    return as_objects([Picture(data, shape) for data in encoded])
+
+
+def _as_image(pixels: np.ndarray) -> Any:
+    return _pillow().fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    image = _as_image(pixels).resize((width, height), _pillow().Resampling.BILINEAR)
+    return np.asarray(image).reshape(height, width, -1)
+
+
+def as_jpeg(pixels: np.ndarray) -> Picture:
+    if pixels.shape[2] == 4:
+        raise ValueError("JPEG cannot hold a picture's fourth channel. Pass images='raw'.")
+    _as_image(pixels).save(data := io.BytesIO(), "JPEG", quality=_QUALITY)
+    return Picture(data.getvalue(), pixels.shape)
+
+
+class Pictures(Encoded):
+    """Each picture's file, in a heap."""
+
+    can_be_saved = False
+    bytes_per_thread = 1 << 18
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._heap = Heap(site.directory, site.name, site.timeline)
+
+    def pack(self, handles: np.ndarray) -> Values:
+        return self._heap.get(handles)
+
+    def unpack(self, packed: Values, targets: np.ndarray, start: int, stop: int) -> None:
+        shape = self.field.shape
+        for number in range(start, stop):
+            try:
+                pixels_at(targets[number], shape)[:] = _pixels(packed.string(number), shape[2])
+            except (OSError, SyntaxError) as error:
+                raise ValueError(
+                    f"A picture of {'.'.join(self.keys[0])!r} is damaged ({error}). Load the "
+                    "dataset with images='jpeg' or 'raw' to learn in which episode."
+                ) from error

@@ -1,0 +1,111 @@
+"""An import, or some of its episodes, as a storage."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import xxhash
+
+from rbpipe.datasets.importing import import_rows
+from rbpipe.datasets.media.pictures import Picture, Pictures
+from rbpipe.datasets.media.video import VideoFrame, VideoFrames
+from rbpipe.datasets.readers.buffers import table_runs
+from rbpipe.storage import kinds
+from rbpipe.storage.arena import Arena, Directory
+from rbpipe.storage.frozen import FrozenStorage, mapped_rows
+from rbpipe.storage.table import Table
+from rbpipe.timeline import CUT, HEAD, Geometry
+
+
+class DatasetStorage(FrozenStorage):
+    """The rows in ``folder``, whose videos are in ``source``; or only those at these ``places``."""
+
+    def __init__(self, folder: Path, source: Path, places: np.ndarray | None = None) -> None:
+        super().__init__(folder)
+        self._source, self._places = source, places
+        self.meta |= {"source": str(source), "folder": str(folder)}
+        if places is not None:
+            self.max_size = len(places)
+
+    def part(self, slots: np.ndarray) -> "DatasetStorage":
+        """The rows in these slots, which are whole episodes. None is copied."""
+        places = slots if self._places is None else self._places[slots]
+        return DatasetStorage(self.folder, self._source, places)
+
+    def rows_in(self, arena: Arena) -> Directory:
+        directory, places = mapped_rows(self, arena), self._places
+        if places is not None:
+            directory.meta["geometry"] = list(Geometry(1, len(places), len(places)))
+            directory.meta["digest"] += xxhash.xxh3_128_hexdigest(places.data)
+            directory.arrays["clock"][0, HEAD] = len(places)
+            directory.arrays["edges"] = _edges_at(directory.arrays["edges"], places)
+            directory.arrays["places"] = np.append(places, -1)  # so that no cell stays no cell
+        return directory
+
+
+def _edges_at(edges: np.ndarray, places: np.ndarray) -> np.ndarray:
+    own = edges[places]
+    own[np.diff(places, prepend=-2) != 1] |= CUT
+    return own
+
+
+class DatasetTable(Table):
+    kinds: ClassVar = Table.kinds | {Picture.kind: Pictures, VideoFrame.kind: VideoFrames}
+
+
+class PartTable(DatasetTable):
+    """It has cells and edges of its own, and each cell has a place in the records of the whole."""
+
+    def __init__(self, directory: Directory) -> None:
+        super().__init__(directory)
+        self._places = directory.arrays["places"]
+
+    def places_of(self, ids: np.ndarray) -> np.ndarray:
+        return self._places[ids]
+
+    def successors(self, ids: np.ndarray) -> np.ndarray:
+        assert self.twins is not None
+        places = self.places_of(ids)
+        return np.where(links := self.twins.links[places], -links, places + 1)
+
+    def kernel_for(self, moves: np.ndarray) -> Any:
+        kernel, places = super().kernel_for(moves), self._places
+
+        def through_places(ids: np.ndarray, trail: np.ndarray, *job: Any) -> Any:
+            return kernel(ids, places.take(trail if trail.size else ids[None]), *job)
+
+        return through_places
+
+    def mark_all_edges(self) -> None:
+        whole = self._opened(Path(self.directory.meta["folder"]))
+        self.timeline.edges[:] = _edges_at(whole.timeline.edges, self._places[:-1])
+
+    @contextlib.contextmanager
+    def as_released(self) -> Iterator[Table]:
+        """rbpipe 0.1.0 copied each side of a split, and its checkpoints have the copy's hash."""
+        whole = Path(self.directory.meta["folder"])
+        with tempfile.TemporaryDirectory(dir=whole.parents[1]) as scratch:
+            import_rows(lambda _: table_runs(self), whole, Path(scratch, "rows"), {})
+            yield self._opened(Path(scratch, "rows"))
+
+    def _opened(self, folder: Path) -> Table:
+        """With this table's rule for episodes."""
+        directory = DatasetStorage(folder, Path(self.directory.meta["source"])).rows_in(Arena())
+        stored, directory.meta["rule"] = directory.meta["rule"], self.rule.to_json()
+        table = DatasetTable(directory)
+        if stored != directory.meta["rule"]:
+            table.mark_all_edges()
+        return table
+
+
+@kinds.given_rows.register
+def _rows_of(storage: DatasetStorage, arena: Arena) -> Directory:
+    return storage.rows_in(arena)
+
+
+@kinds.open_table.register
+def _table_of(storage: DatasetStorage, directory: Directory) -> Table:
+    return (PartTable if "places" in directory.arrays else DatasetTable)(directory)

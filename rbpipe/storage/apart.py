@@ -1,0 +1,150 @@
+"""Columns that keep one field's values apart, under handles that mean nothing in another table."""
+
+import math
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rbpipe.arguments import Key
+from rbpipe.native import kernel, long_kernel, memcpy, memzero, scramble
+from rbpipe.schema import Field
+from rbpipe.storage.arena import Directory
+from rbpipe.storage.columns import Column
+from rbpipe.threads import in_shares
+from rbpipe.timeline import Timeline
+from rbpipe.values import addresses
+
+
+class Kept(NamedTuple):
+    """What a table's description says of such a column."""
+
+    kind: str
+    keys: list[Key]  # a field, and perhaps its twin under "next"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": self.kind, "keys": [list(key) for key in self.keys]}
+
+    @classmethod
+    def listed_in(cls, meta: Any) -> list["Kept"]:
+        return [cls(own["kind"], list(map(tuple, own["keys"]))) for own in meta.get("apart", ())]
+
+
+class Site(NamedTuple):
+    """Where such a column lives."""
+
+    directory: Directory
+    timeline: Timeline
+    name: str  # for its arrays
+    keys: list[Key]
+    field: Field  # what a value is
+
+
+def site_name(number: int) -> str:
+    return f"column{number}"
+
+
+@kernel
+def _number(handles: np.ndarray, places: np.ndarray, numbers: np.ndarray, found: np.ndarray) -> int:
+    count, mask = 0, len(places) - 1
+    for i, handle in enumerate(handles):
+        place = np.int64(scramble(np.uint64(handle))) & mask
+        while places[place] and found[places[place] - 1] != handle:
+            place = (place + 1) & mask
+        if handle and not places[place]:
+            found[count], count = handle, count + 1
+            places[place] = count
+        numbers[i] = places[place] - 1
+    return count
+
+
+def distinct(handles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The handles once each, as they first come; and each one's number there, or -1 for 0."""
+    numbers, found = np.empty_like(handles), np.empty_like(handles)
+    places = np.zeros(2 << len(handles).bit_length(), np.int64)
+    return found[: _number(handles, places, numbers, found)], numbers
+
+
+class Apart(Column):
+    """A checkpoint numbers its values afresh, and keeps what ``save`` makes of them."""
+
+    can_be_saved = True
+
+    def __init__(self, site: Site) -> None:
+        self.keys, self.field = site.keys, site.field
+
+    def save(self, handles: np.ndarray) -> dict[str, Any]:
+        """These distinct values, as plain data."""
+        raise NotImplementedError
+
+    @staticmethod
+    def load(saved: dict[str, Any], field: Field) -> Any:
+        """The values that were saved, as they were written."""
+        raise NotImplementedError
+
+    def adopt(self, saved: dict[str, Any]) -> np.ndarray:
+        """Store the values that were saved, and return their handles."""
+        return self.encode(self.load(saved, self.field)).numpy()
+
+
+@kernel
+def _place(
+    leaves: np.ndarray, counts: np.ndarray, size: int, numbers: np.ndarray, targets: np.ndarray
+) -> None:
+    """Line 0 of ``targets`` gets the address of each value, and line 1 the first of each number."""
+    at = seen = 0
+    for leaf, count in enumerate(counts):
+        for row in range(count):
+            targets[0, at] = leaves[leaf] + row * size
+            if numbers[at] == seen:
+                targets[1, seen], seen = targets[0, at], seen + 1
+            at += 1
+
+
+@long_kernel
+def _repeat(size: int, numbers: np.ndarray, targets: np.ndarray) -> None:
+    for at, number in enumerate(numbers):
+        if number < 0:
+            memzero(targets[0, at], size)
+        elif targets[1, number] != targets[0, at]:
+            memcpy(targets[0, at], targets[1, number], size)
+
+
+class _Fetched(NamedTuple):
+    packed: Any
+    distinct: int
+    numbers: np.ndarray
+
+
+class Encoded(Apart):
+    """Tensors in some encoding. Each distinct one of a batch is decoded once; 0 reads as zeros."""
+
+    fills_tensors = True
+    bytes_per_thread = 1 << 20  # of decoded values, that are worth starting one for
+
+    @abstractmethod
+    def pack(self, handles: np.ndarray) -> Any:
+        """What ``unpack`` needs for these distinct handles."""
+
+    @abstractmethod
+    def unpack(self, packed: Any, targets: np.ndarray, start: int, stop: int) -> None:
+        """Decode those from ``start`` to ``stop`` to their addresses. Any thread may call this."""
+
+    def fetch(self, handles: np.ndarray) -> _Fetched:
+        found, numbers = distinct(handles)
+        return _Fetched(self.pack(found), len(found), numbers)
+
+    def decode(self, fetched: _Fetched, leaves: list[torch.Tensor]) -> list[Any]:
+        size, (packed, count, numbers) = self.field.nbytes, fetched
+        outer = [leaf.shape[: leaf.ndim - len(self.field.shape)] for leaf in leaves]
+        targets = np.empty((2, len(numbers)), np.int64)
+        _place(addresses(leaves), np.array(list(map(math.prod, outer))), size, numbers, targets)
+        shares = min(torch.get_num_threads(), count * size // self.bytes_per_thread, count)
+        in_shares(self.unpack, (packed, targets[1]), count, shares, leaves)
+        _repeat(size, numbers, targets)
+        return leaves
+
+    def values(self, handles: np.ndarray) -> torch.Tensor:
+        leaf = torch.empty(handles.shape + self.field.shape, dtype=self.field.dtype, device="cpu")
+        return self.decode(self.fetch(handles.flatten()), [leaf])[0]
