@@ -68,14 +68,15 @@ def _windows(folder: Path) -> list[Result]:
     )
 
 
-def _opened_and_sought(path: Path, number: int) -> np.ndarray:
+def _opened_and_sought(path: Path, number: int, threads: int) -> np.ndarray:
+    """With 0 threads, FFmpeg chooses how many to start, as it does by default."""
     with av.open(str(path)) as container:
         stream = container.streams.video[0]
-        stream.codec_context.thread_count = 1
+        stream.codec_context.thread_count = threads
         stamp = round(number / FPS / stream.time_base)
         container.seek(stamp, stream=stream)
         frame = next(frame for frame in container.decode(stream) if frame.pts >= stamp)
-        return frame.reformat(format="rgb24", threads=1).to_ndarray()
+        return frame.reformat(format="rgb24", threads=threads).to_ndarray()
 
 
 def _video(folder: Path) -> Iterator[Result]:
@@ -85,9 +86,11 @@ def _video(folder: Path) -> Iterator[Result]:
     jpeg = rbpipe.load_dataset(folder, images="jpeg", resize=(224, 224), **options)
     rng, videos = np.random.default_rng(0), videos_of(folder)
 
-    def with_pyav() -> np.ndarray:
+    def with_pyav(threads: int) -> np.ndarray:
         picks = rng.integers((len(videos), 120), size=(FRAMES, 2))
-        return np.stack([_opened_and_sought(videos[video], number) for video, number in picks])
+        return np.stack(
+            [_opened_and_sought(videos[video], number, threads) for video, number in picks]
+        )
 
     def on_threads(threads: int) -> None:
         torch.set_num_threads(threads)
@@ -95,10 +98,13 @@ def _video(folder: Path) -> Iterator[Result]:
         torch.set_num_threads(1)
 
     jobs = {"source": source.sample, "2 threads": partial(on_threads, 2), "jpeg": jpeg.sample}
-    times = in_turns(jobs | {"PyAV": with_pyav}, rounds=15, turn=0.1)
-    yield from speedups("16 frames from their video", times, {"PyAV": 1.8}, ours="source")
+    peers = {"PyAV": partial(with_pyav, 0), "PyAV held to one thread": partial(with_pyav, 1)}
+    times = in_turns(jobs | peers, rounds=15, turn=0.1)
+    yield from speedups(
+        "16 frames from their video", times, dict.fromkeys(peers, 1.8), ours="source"
+    )
     yield from speedups("The same with 2 threads", times, {"source": 1}, ours="2 threads")
-    yield from speedups("16 frames as 224 x 224 JPEG", times, {"PyAV": 15}, ours="jpeg")
+    yield from speedups("16 frames as 224 x 224 JPEG", times, dict.fromkeys(peers, 15), ours="jpeg")
 
 
 def _opening(few: Path, many: Path, cache: Path) -> list[Result]:

@@ -1,6 +1,7 @@
 """What pictures and the frames of videos have in common."""
 
 import ctypes
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -33,4 +34,5 @@ def holds_frames(values: Any) -> bool:
 
 def pixels_at(address: int, shape: tuple[int, ...]) -> np.ndarray:
     """The place in a batch that an image is decoded to."""
-    return np.ctypeslib.as_array(ctypes.cast(int(address), ctypes.POINTER(ctypes.c_uint8)), shape)
+    memory = (ctypes.c_uint8 * math.prod(shape)).from_address(int(address))
+    return np.frombuffer(memory, np.uint8).reshape(shape)

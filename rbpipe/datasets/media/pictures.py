@@ -1,5 +1,6 @@
 """JPEG and PNG pictures."""
 
+import functools
 import io
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,9 +16,10 @@ from rbpipe.storage.heap import Heap, Values
 
 _FORMATS = ("JPEG", "PNG")  # some of Pillow's other decoders start programs
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_QUALITY = 95
+_JPEG, _QUALITY = b"\xff\xd8", 90
 
 
+@functools.cache
 def _pillow() -> Any:
     return require("PIL.Image", "pillow", "Reading or resizing pictures")
 
@@ -26,10 +28,14 @@ def _opened(data: bytes) -> Any:
     return _pillow().open(io.BytesIO(data), formats=_FORMATS)
 
 
-def _pixels(data: bytes, channels: int) -> np.ndarray:
-    image = _opened(data)
-    image = image if image.mode == _MODES[channels] else image.convert(_MODES[channels])
-    return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, channels)
+def _pixels(data: bytes, shape: tuple[int, ...]) -> np.ndarray:
+    """``shape`` is from the picture's own header."""
+    mode = _MODES[shape[2]]
+    if data.startswith(_JPEG):  # reading that header again would take a third as long as decoding
+        image = _pillow().frombytes(mode, (shape[1], shape[0]), data, "jpeg", mode, "")
+    else:
+        image = _opened(data).convert(mode)
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(shape)
 
 
 class Picture(Frame):
@@ -41,14 +47,14 @@ class Picture(Frame):
 
     @property
     def is_jpeg(self) -> bool:
-        return self.data.startswith(b"\xff\xd8")
+        return self.data.startswith(_JPEG)
 
     def put(self, file: ValueFile) -> int:
         return file.put(self.data)
 
     @staticmethod
     def decoded(frames: Sequence["Picture"]) -> Iterator[np.ndarray]:
-        return (_pixels(frame.data, frame.shape[2]) for frame in frames)
+        return (_pixels(frame.data, frame.shape) for frame in frames)
 
 
 def as_pictures(encoded: Sequence[bytes], channels: int | None = None) -> np.ndarray:
@@ -97,8 +103,8 @@ class Pictures(Encoded):
         shape = self.field.shape
         for number in range(start, stop):
             try:
-                pixels_at(targets[number], shape)[:] = _pixels(packed.string(number), shape[2])
-            except (OSError, SyntaxError) as error:
+                pixels_at(targets[number], shape)[:] = _pixels(packed.string(number), shape)
+            except (OSError, SyntaxError, ValueError) as error:
                 raise ValueError(
                     f"A picture of {'.'.join(self.keys[0])!r} is damaged ({error}). Load the "
                     "dataset with images='jpeg' or 'raw' to learn in which episode."

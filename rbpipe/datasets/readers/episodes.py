@@ -11,7 +11,7 @@ from rbpipe.arguments import Key
 from rbpipe.datasets.faults import in_episode
 from rbpipe.datasets.readers import table as tables
 from rbpipe.datasets.readers.arrays import Table
-from rbpipe.datasets.readers.common import Notes, Run
+from rbpipe.datasets.readers.common import Fields, Notes, Run
 from rbpipe.datasets.readers.options import Options
 from rbpipe.datasets.readers.spellings import Naming, assign_arrays
 
@@ -105,7 +105,8 @@ def _runs(episode: Episode, options: Options, notes: Notes) -> Iterator[Run]:
     # Without rewards nobody bootstraps, so rows say neither what came next nor why they ended.
     has_rewards = ("next", "reward") in table.names
     steps = tables.find_steps(table, marks, options, notes if has_rewards else Notes())
-    flags = tables.flags_of(steps) if has_rewards else {("next", "done"): steps.endings.done}
+    flags: Fields = {("next", "done"): steps.endings.done}
+    flags = tables.flags_of(steps) if has_rewards else flags
     if not (has_rewards or options.alignment):
         steps = steps._replace(observed=None)
     elif not has_rewards:
