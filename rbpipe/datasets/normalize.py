@@ -1,10 +1,10 @@
 """A stage that brings fields to a common scale, and back."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, Self, TypeAlias
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 from rbpipe.arguments import Key, KeyLike, as_key, listed, spell
 from rbpipe.buffer import ReplayBuffer
@@ -13,6 +13,7 @@ from rbpipe.schema import lookup
 
 _MODES = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantiles": ("q01", "q99")}
 _NO_SPREAD = 1e-6
+_Scales: TypeAlias = dict[Key, tuple[torch.Tensor, torch.Tensor]]  # each field's centre and scale
 
 
 class Normalize:
@@ -26,7 +27,7 @@ class Normalize:
     """
 
     def __init__(self, modes: Mapping[Any, str], stats: Any = None) -> None:
-        self.modes, self.stats = modes, stats
+        self.modes, self.stats = modes, TensorDict(stats) if isinstance(stats, dict) else stats
 
     @property
     def modes(self) -> Mapping[Any, str]:
@@ -46,40 +47,41 @@ class Normalize:
         return self
 
     def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        for key, centre, scale in self._scales():
-            if not (keys := _present(batch, key)):
+        scales = self._scales()
+        for key in scales:
+            if batch.get(key, None) is None and batch.get(("next", *key), None) is None:
                 raise ValueError(f"Normalize names {spell(key)}, which the batch does not have.")
-            for own in keys:
-                values = _as_floats(batch.get(own))
-                batch.set(own, (values - centre.to(values)) / scale.to(values))
+        for key, (centre, scale) in _with_twins(scales).items():
+            if (values := batch.get(key, None)) is not None:
+                values = _as_floats(values)
+                batch.set(key, (values - centre.to(values)) / scale.to(values))
         return batch
 
     def undo(self, values: Any, key: KeyLike | None = None) -> Any:
         """In the source's units: one field's tensor, given its ``key``; or a copy of a batch."""
-        scales = {own: (centre, scale) for own, centre, scale in self._scales()}
+        named = self._scales()
+        scales = _with_twins(named)
         if key is not None:
             if (found := lookup(as_key(key), scales)) is None:
                 raise ValueError(
-                    f"Normalize scales {listed(list(map(spell, scales)))}, not {key!r}."
+                    f"Normalize scales {listed(list(map(spell, named)))}, not {key!r}."
                 )
-            centre, scale = scales[found]
-            values = _as_floats(torch.as_tensor(values))
-            return values * scale.to(values) + centre.to(values)
+            return _unscaled(torch.as_tensor(values), *scales[found])
         if not isinstance(values, TensorDictBase):
             raise TypeError("Say which field this is, as in undo(tensor, 'action').")
         batch = values.copy()
-        for field in scales:
-            for own in _present(batch, field):
-                batch.set(own, self.undo(batch.get(own), field))
+        for field, (centre, scale) in scales.items():
+            if (own := batch.get(field, None)) is not None:
+                batch.set(field, _unscaled(own, centre, scale))
         return batch
 
-    def _scales(self) -> Iterator[tuple[Key, torch.Tensor, torch.Tensor]]:
-        """Each field with its centre and its scale. Of two names for it, the longer counts."""
+    def _scales(self) -> _Scales:
+        """Of two names for a field, the longer counts."""
         if self.stats is None:
             raise RuntimeError("Normalize has no statistics. Pass stats=, or call fit(buffer).")
         fields = {as_key(key)[:-1]: None for key in self.stats.keys(True, True)}
         nodes = {field[:end]: None for field in fields for end in range(1, len(field) + 1)}
-        modes = {}
+        modes, scales = {}, {}
         for name, mode in self.modes.items():
             if (node := lookup(as_key(name), nodes)) is None:
                 raise ValueError(f"Normalize has no statistics of {name!r}. Call fit(buffer).")
@@ -87,14 +89,26 @@ class Normalize:
         for field in fields:
             if named := [node for node in modes if field[: len(node)] == node]:
                 mode = modes[max(named, key=len)]
-                first, second = (self.stats[(*field, name)] for name in _MODES[mode])
+                first, second = (self.stats.get((*field, name), None) for name in _MODES[mode])
+                if first is None or second is None:
+                    raise ValueError(
+                        f"For {mode!r}, Normalize needs the {' and '.join(_MODES[mode])} of "
+                        f"{spell(field)}, which its statistics lack. Call fit(buffer)."
+                    )
                 if mode != "mean_std":
                     first, second = (first + second) / 2, (second - first) / 2
-                yield field, first, second.where(second > _NO_SPREAD, 1)
+                scales[field] = first, second.where(second > _NO_SPREAD, 1)
+        return scales
 
 
-def _present(batch: TensorDictBase, key: Key) -> list[Key]:
-    return [own for own in (key, ("next", *key)) if batch.get(own, None) is not None]
+def _with_twins(scales: _Scales) -> _Scales:
+    """A twin that is named itself has its own scale, and not both."""
+    return {("next", *key): own for key, own in scales.items()} | scales
+
+
+def _unscaled(values: torch.Tensor, centre: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    values = _as_floats(values)
+    return values * scale.to(values) + centre.to(values)
 
 
 def _as_floats(values: torch.Tensor) -> torch.Tensor:

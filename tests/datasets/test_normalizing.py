@@ -95,3 +95,20 @@ def test_a_split_fits_it_on_the_training_side_for_windows_and_images(tmp_path):
 def test_a_stage_that_cannot_work_says_why(use, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         use(filled({"x": [1.0, 2.0]}, 2))
+
+
+@pytest.mark.parametrize("twin", ["next.x", "next", None])
+def test_a_twin_is_scaled_once_and_can_be_undone_by_its_own_key(twin):
+    buffer = filled({"x": [10.0, 30.0], "next": {"x": torch.tensor([30.0, 10.0])}}, 2)
+    normalize = Normalize(dict.fromkeys(["x", twin or "x"], "min_max")).fit(buffer)
+    batch = normalize(buffer[:])
+    assert batch["next", "x"].tolist() == [1, -1]
+    assert normalize.undo(batch)["next", "x"].tolist() == [30, 10]
+    assert normalize.undo(batch["next", "x"], "next.x").tolist() == [30, 10]
+
+
+def test_saved_statistics_may_be_a_dict_and_must_suit_the_mode():
+    stats = Normalize({"x": "min_max"}).fit(filled({"x": [1.0, 3.0]}, 2)).stats.to_dict()
+    assert Normalize({"x": "min_max"}, stats).undo(torch.ones(1), "x").item() == 3
+    with pytest.raises(ValueError, match="q01 and q99 of 'x'"):
+        Normalize({"x": "quantiles"}, stats).undo(torch.ones(1), "x")
