@@ -16,12 +16,13 @@ from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.extras import require
 from rbpipe.datasets.minari_ids import is_minari_id, minari_root, root_folder
 from rbpipe.datasets.readers.common import Notes, progress
-from rbpipe.datasets.readers.options import REWARD_KEYS
+from rbpipe.datasets.readers.options import OBSERVED, REWARD_KEYS
 from rbpipe.datasets.stored import StoredRows
 from rbpipe.schema import Field, nested
 from rbpipe.values import NUMPY_DTYPES, on_host
 
 _LONGEST_TEXT = 1 << 16
+_NO_LAST = "Rows have no next observation at an episode's end, so it repeats its last."
 
 
 def export_minari(
@@ -49,6 +50,8 @@ def export_minari(
     if folder.exists():
         raise FileExistsError(f"{folder} exists. Raise the id's version, or delete that dataset.")
     episodes = _Episodes(StoredRows(buffer, "export_minari"), notes)
+    if metadata.get("data_format") in ("arrow", "parquet"):
+        episodes.check_for_arrow()
     options = {"jpeg_encoding": False} | ({} if "env" in metadata else episodes.spaces()) | metadata
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=root) as staging:
@@ -83,6 +86,15 @@ class _Episodes:
     def _under(self, name: str) -> list[Key]:
         return [key for key in self._rows.schema.fields if key[:1] == (name,)]
 
+    def check_for_arrow(self) -> None:
+        fields = self._rows.schema.fields
+        unfit = [key for key in self._infos if fields[key].text or ("next", *key) not in fields]
+        if unfit:
+            raise ValueError(
+                "In arrow and parquet, Minari's infos are numbers with an entry for each "
+                f"observation, unlike {listed(list(map(spell, unfit)))}. Leave out data_format."
+            )
+
     def spaces(self) -> dict[str, spaces.Space[Any]]:
         fields = self._rows.schema.fields
         return {
@@ -93,6 +105,8 @@ class _Episodes:
     def each(self, folder: Path) -> Iterator[dict[str, Any]]:
         for ids in progress(np.split(self._rows.ids, self._rows.starts[1:]), folder, " episodes"):
             terminated, truncated = self._flags(ids)
+            if OBSERVED in self._rows.schema.fields and not self._read(OBSERVED, ids[-1:]).all():
+                self._notes.add(_NO_LAST)
             rewards = self._read(self._reward, ids) if self._reward else np.zeros(len(ids))
             yield {
                 "observations": nested(
@@ -116,7 +130,7 @@ class _Episodes:
         """Minari has one more observation than it has steps, and none twice."""
         values = self._read(key, ids)
         if ("next", *key) not in self._rows.schema.fields:
-            self._notes.add("Rows have no next observation, so each episode repeats its last.")
+            self._notes.add(_NO_LAST)
             return np.concatenate([values, values[-1:]])
         following = self._read(("next", *key), ids)
         if not np.array_equal(values[1:], following[:-1], equal_nan=values.dtype.kind == "f"):

@@ -61,3 +61,18 @@ def test_a_refused_export_leaves_nothing_and_replaces_nothing(tmp_path):
     with pytest.raises(ValueError, match="not always the following row's"):
         export_minari(filled(rows), "mine/steps-v1", root=root)
     assert sorted(root.rglob("*")) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*The file")
+def test_a_last_observation_that_the_source_lacks_is_warned_of(tmp_path):
+    steps = np.arange(4.0)
+    np.savez(path := tmp_path / "steps.npz", obs=steps, acts=steps, rews=steps, dones=steps % 2)
+    with pytest.warns(UserWarning, match="repeats its last"):
+        export_minari(load_dataset(path), "steps-v0")
+
+
+@pytest.mark.parametrize("data_format", ["arrow", "parquet"])
+def test_infos_that_arrow_cannot_hold_are_named(tmp_path, data_format):
+    dataset = load_dataset(write_lerobot(tmp_path / "robot", camera=None))
+    with pytest.raises(ValueError, match=r"unlike .*'task'.* Leave out data_format"):
+        export_minari(dataset, "robot-v0", data_format=data_format)
