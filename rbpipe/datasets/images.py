@@ -9,16 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from rbpipe.arguments import Key, count
+from rbpipe.arguments import Key, count, listed, spell
 from rbpipe.datasets.faults import in_episode, reading
 from rbpipe.datasets.media.frames import Frame, holds_frames
 from rbpipe.datasets.media.pictures import Picture, as_jpeg, resized
-from rbpipe.datasets.readers.common import Run, spans, with_twins
+from rbpipe.datasets.readers.common import Notes, Run, spans, with_twins
 from rbpipe.storage.columns import as_objects
 
 FORMS = ("source", "jpeg", "raw")
 _SHORTEST_SIDE = 16  # anything smaller is more likely a grid of symbols
 _LONGEST_SIDE = 1 << 13
+_WHAT_COUNTS = (
+    "An array counts as an image if its rows are uint8, with 1 or 3 channels and sides of at "
+    f"least {_SHORTEST_SIDE}."
+)
 
 
 @dataclass(frozen=True)
@@ -39,19 +43,15 @@ class Images:
         height, width = (count("resize", side, most=_LONGEST_SIDE) for side in size)
         return cls(form, (height, width))
 
-    def applied(self, runs: Iterable[Run], source: object) -> Iterator[Run]:
+    def applied(self, runs: Iterable[Run], source: object, notes: Notes) -> Iterator[Run]:
         for run in runs:
             run = run.with_fields({key: _channels_last(v) for key, v in run.fields.items()})
             if self.form == "source":
                 yield run
                 continue
             keys = [key for key, values in run.fields.items() if _image_shape(values)]
-            if not keys and (self.size or self.form == "jpeg"):
-                raise ValueError(
-                    f"{source} has no images among the chosen fields, so images= and resize= have "
-                    "nothing to act on. An array counts if its rows are uint8, with 1 or 3 "
-                    f"channels and sides of at least {_SHORTEST_SIDE}."
-                )
+            if self.size or self.form == "jpeg":
+                _check_reach(run, keys, source, notes)
             with in_episode(run.episode), reading(source, f"the images of {run.place}"):
                 yield from self._in_pieces(run, keys)
 
@@ -91,6 +91,17 @@ class Images:
         elif self.form == "jpeg" and isinstance(image, Picture) and image.is_jpeg:
             return image
         return as_jpeg(pixels) if self.form == "jpeg" else pixels
+
+
+def _check_reach(run: Run, keys: list[Key], source: object, notes: Notes) -> None:
+    if not keys:
+        raise ValueError(
+            f"{source} has no images among the chosen fields, so images= and resize= have "
+            f"nothing to act on. {_WHAT_COUNTS}"
+        )
+    alike = [key for key, own in run.fields.items() if is_image(own.shape[1:], (1, 3, 4))]
+    if skipped := [spell(key) for key, *_ in with_twins(alike) if key not in keys]:
+        notes.add(f"images= and resize= did not act on {listed(skipped)}. {_WHAT_COUNTS}")
 
 
 def _are_equal(first: Any, second: Any) -> bool:

@@ -91,7 +91,7 @@ class Source:
             runs, images = episode_runs(runs, options, notes), images or Images()
         elif options.fields is not None:
             runs = (run.with_fields(options.picked(run.fields, self.path)) for run in runs)
-        return runs if images is None else images.applied(runs, self.path)
+        return runs if images is None else images.applied(runs, self.path, notes)
 
 
 def find_source(
@@ -130,7 +130,7 @@ def _at(path: Path) -> Source:
     if (path / lerobot.MARKER).is_file():
         return Source(path, Folder(path), _LEROBOT)
     for folder in (path / "data", path):
-        if (folder / "metadata.json").is_file() and not files.among(folder.glob("episode_*")):
+        if _is_minari(folder):
             return Source(folder.resolve(), folder.resolve(), _MINARI)
     if zarr.is_store(path):
         return Source(path, path, _ZARR)
@@ -139,6 +139,14 @@ def _at(path: Path) -> Source:
     if path.is_dir() and (found := files.among(path.iterdir())):
         return _of_files(found, str(path))
     raise ValueError(f"{path} is not a dataset that rbpipe can read. A dataset is {_KINDS}.")
+
+
+def _is_minari(folder: Path) -> bool:
+    """A folder with an episode a file may have a ``metadata.json`` too."""
+    if not (folder / "metadata.json").is_file():
+        return False
+    has_own_data = (folder / "main_data.hdf5").exists() or (folder / "0").is_dir()
+    return has_own_data or not files.among(folder.iterdir())
 
 
 def _of_files(paths: list[Path], pattern: str | None) -> Source:

@@ -276,7 +276,67 @@ def test_imitations_episodes_each_have_one_more_observation(tmp_path):
     )
     dataset = load_dataset(path)
     assert transitions(dataset[:]) == [(0, 5, 1, 1), (1, 6, 2, 2), (10, 7, 3, 11)]
-    assert flags(dataset) == [[0, 1, 0], [0, 0, 1]]
+    assert flags(dataset) == [[0, 0, 0], [0, 0, 1]]
     np.savez(path, **arrays | {"indices": [1, 2]})
     with pytest.raises(ValueError, match="does not fit"):
         load_dataset(path)
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"), [(2, [[0, 0, 1], [0, 1, 0]]), (9, [[0, 1, 1], [0, 0, 0]])]
+)
+def test_imitations_terminal_may_be_a_time_out(tmp_path, limit, expected):
+    arrays = {"obs": [0, 1, 2, 10, 11], "acts": [5, 6, 7], "rews": [1.0, 2.0, 3.0], "indices": [2]}
+    np.savez(path := tmp_path / "rollouts.npz", **arrays, terminal=[True, True])
+    with pytest.warns(UserWarning, match="does not tell termination from time-out"):
+        assert not np.any(flags(load_dataset(path)))
+    with pytest.warns(UserWarning, match="counts as truncated"):
+        assert flags(load_dataset(path, max_episode_steps=limit)) == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*counts as truncated")
+@pytest.mark.parametrize("alignment", ["previous_action", "final_observation"])
+@pytest.mark.parametrize("mark", ["is_last", "is_first", None])
+def test_a_time_limit_drops_an_aligned_row_only_where_a_reset_may_follow(tmp_path, alignment, mark):
+    step = np.arange(12)
+    arrays = {"observation": step, "action": step, "reward": step}
+    arrays |= {mark: step % 6 == (5 if mark == "is_last" else 0)} if mark else {}
+    np.savez(path := tmp_path / "steps.npz", **arrays)
+    for source in (path, [path]):
+        dataset = load_dataset(source, alignment=alignment, max_episode_steps=2)
+        dropped = step % (6 if mark else 3) == (5 if mark else 2)
+        assert dataset[:]["observation"].tolist() == step[~dropped].tolist()
+        assert dataset[:]["next", "observation"].tolist() == (step[~dropped] + 1).tolist()
+        assert lengths(dataset) == ((2, 2, 1) * 2 if mark else (2,) * 4)
+        assert flags(dataset)[0] == ([0, 0, 0, 0, 1] * 2 if mark else [0] * 8)
+
+
+@pytest.mark.parametrize("alignment", ["previous_action", "final_observation"])
+@pytest.mark.parametrize("name", ["terminals", "dones", "is_terminal"])
+def test_the_sources_own_flags_move_with_the_alignment(tmp_path, alignment, name):
+    arrays = {"observation": [0, 1, 2], "action": [0, 1, 2], "reward": [0, 0, 1], name: [0, 0, 1]}
+    np.savez(path := tmp_path / "episode_0.npz", **arrays)
+    for source, ignored in ((path, True), ([path], True), ([path], False)):
+        rows = load_dataset(source, alignment=alignment, ignore_terminals=ignored)[:]
+        assert rows["info", name].tolist() == [0, 1]
+
+
+def test_flags_that_cut_a_file_into_single_steps_bring_a_warning(tmp_path):
+    arrays = {"obs": np.arange(6), "action": np.arange(6), "done": np.arange(6) >= 3}
+    folder = write_hdf5(tmp_path / "arm" / "episode_0.hdf5", arrays).parent
+    with pytest.warns(UserWarning, match="2 rows .* ignore_terminals=True"):
+        assert lengths(load_dataset(folder)) == (4, 1, 1)
+    assert lengths(load_dataset(folder, ignore_terminals=True)) == (6,)
+
+
+def test_an_empty_split_is_called_that(tmp_path):
+    path = write_demos(tmp_path / "demos.hdf5", **{"mask/valid": np.array([], "S6")})
+    for source in (path, [path]):
+        with pytest.raises(ValueError, match=r"split 'valid' of .* is empty"):
+            load_dataset(source, split="valid")
+
+
+def test_a_folder_of_episodes_may_have_a_metadata_file_of_its_own(tmp_path):
+    folder = write_hdf5(tmp_path / "arm" / "trial_0.h5", {"obs": [0, 1], "action": [0, 1]}).parent
+    (folder / "metadata.json").write_text("{}")
+    assert lengths(load_dataset(folder)) == (2,)

@@ -91,3 +91,13 @@ def test_inspect_finds_the_format_and_plots_frames(tmp_path, capsys):
             heights.append(picture.height)
     assert heights[1] > heights[0]
     assert [f["shape"] for f in report["fields"] if f["key"] == list(TOP)] == [[32, 32, 3]]
+
+
+@pytest.mark.filterwarnings("ignore:.*(The file|No rewards|Without next)")
+def test_images_that_resize_cannot_act_on_are_named(tmp_path):
+    seen = screens(0, 4)
+    arrays = {"obs/top": seen, "obs/wrist": seen / 255, "obs/mask": seen[..., [0, 1, 2, 0]]}
+    np.savez(path := tmp_path / "arm.npz", **arrays, action=np.arange(4))
+    with pytest.warns(UserWarning, match="did not act on .*'wrist'.*'mask'"):
+        rows = load_dataset(path, images="raw", resize=(16, 16))[:]["observation"]
+    assert [rows[name].shape[1] for name in ("top", "wrist", "mask")] == [16, 64, 64]

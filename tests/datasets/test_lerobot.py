@@ -1,3 +1,4 @@
+import json
 import pickle
 import shutil
 
@@ -266,3 +267,36 @@ def test_a_mistyped_path_asks_no_server(hub, tmp_path, path):
     with pytest.raises(FileNotFoundError, match="does not exist"):
         load_dataset(path)
     assert not hub.asked
+
+
+@pytest.mark.filterwarnings("ignore:.*The file")
+@pytest.mark.parametrize(
+    ("keys", "moved"),
+    [
+        ({"observation": "observation.state"}, "observation.images.top"),
+        ({"observation": "observation.images"}, "observation.state"),
+        ({"action": "observation.state"}, "action"),
+        ({"done": "next.success"}, "next.done"),
+        ({"reward": "next.success"}, "next.reward"),
+    ],
+)
+def test_an_array_whose_role_goes_to_another_is_kept_under_info(tmp_path, keys, moved):
+    def outcomes(number, length):
+        step = np.arange(length)
+        return {"next.reward": 1.0 * step, "next.done": step > 5, "next.success": step > 9}
+
+    folder, key = write_lerobot(tmp_path / "robot", more=outcomes), tuple(moved.split("."))
+    usual = load_dataset(folder)[:]
+    expected = usual["info", "done"] if moved == "next.done" else usual[key]
+    assert load_dataset(folder, keys=keys)[:]["info", *key].flatten().equal(expected.flatten())
+    with pytest.raises(ValueError, match="name of an array"):
+        load_dataset(folder, keys=dict.fromkeys(keys))
+
+
+def test_a_feature_that_the_files_lack_is_named_and_can_be_left_out(tmp_path):
+    folder = write_lerobot(tmp_path / "robot", camera=None)
+    features = json.loads((folder / "meta/info.json").read_text())["features"]
+    robots.edit_info(folder, features=features | {"effort": {"dtype": "float32", "shape": [2]}})
+    with pytest.raises(ValueError, match=r"file-000.parquet.*'effort'.*fields=.*episode 0"):
+        load_dataset(folder)
+    assert len(load_dataset(folder, fields=["observation", "action"])) == sum(LENGTHS)

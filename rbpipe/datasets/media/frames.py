@@ -35,4 +35,4 @@ def holds_frames(values: Any) -> bool:
 def pixels_at(address: int, shape: tuple[int, ...]) -> np.ndarray:
     """The place in a batch that an image is decoded to."""
     memory = (ctypes.c_uint8 * math.prod(shape)).from_address(int(address))
-    return np.frombuffer(memory, np.uint8).reshape(shape)
+    return np.frombuffer(memoryview(memory), np.uint8).reshape(shape)

@@ -32,6 +32,10 @@ def marked_ends(marks: Mapping[str, np.ndarray], rows: int) -> np.ndarray:
     return ended
 
 
+def marks_every_end(marks: Mapping[str, np.ndarray]) -> bool:
+    return "done" in marks or "episode_start" in marks
+
+
 def find_endings(
     marks: Mapping[str, np.ndarray], jumps: np.ndarray, limit: int | None, notes: Notes
 ) -> Endings:
@@ -49,12 +53,11 @@ def find_endings(
         truncated = truncated | (at_limit & ~terminated)
         done |= at_limit
     knows_truncation = "truncated" in marks or limit is not None
-    marks_every_end = "done" in marks or "episode_start" in marks
-    if "terminated" in marks and marks_every_end and not knows_truncation:
+    if "terminated" in marks and marks_every_end(marks) and not knows_truncation:
         truncated = ended & ~terminated
     elif "terminated" not in marks and knows_truncation:
         terminated = ended & ~truncated
-    elif not knows_truncation and marks_every_end:
+    elif not knows_truncation and marks_every_end(marks):
         notes.add(
             "The file does not tell termination from time-out, so an episode's last row has "
             "`done` set and neither `terminated` nor `truncated`. Pass max_episode_steps= to "

@@ -12,6 +12,7 @@ from rbpipe.datasets.faults import in_episode
 from rbpipe.datasets.readers import table as tables
 from rbpipe.datasets.readers.arrays import Table
 from rbpipe.datasets.readers.common import Fields, Notes, Run
+from rbpipe.datasets.readers.endings import marked_ends, marks_every_end
 from rbpipe.datasets.readers.options import Options
 from rbpipe.datasets.readers.spellings import Naming, assign_arrays
 
@@ -27,6 +28,7 @@ class Episode:
     keeps_names: bool = False  # whether arrays with no role stay where they are
     extras: Mapping[Key, Any] = field(default_factory=dict)  # further arrays, by their fields
     terminated: bool | None = None  # if the source says that once for the episode
+    is_fragment: bool = False  # if the source says that the recording stopped before the end
 
     @property
     def where(self) -> str:
@@ -101,10 +103,15 @@ def _runs(episode: Episode, options: Options, notes: Notes) -> Iterator[Run]:
         options = replace(options, ignore_jumps=True)
     if episode.terminated is not None:
         marks["terminated"] = last & episode.terminated
+    if episode.is_fragment:
+        marks["truncated"] = last
+    are_all_marked = episode.is_whole or marks_every_end(marks)
+    _note_repeated_ends(marks, table.rows, notes)
     marks["done"] = marks.get("done", False) | last
     # Without rewards nobody bootstraps, so rows say neither what came next nor why they ended.
     has_rewards = ("next", "reward") in table.names
-    steps = tables.find_steps(table, marks, options, notes if has_rewards else Notes())
+    own_notes = notes if has_rewards else Notes()
+    steps = tables.find_steps(table, marks, are_all_marked, options, own_notes)
     flags: Fields = {("next", "done"): steps.endings.done}
     flags = tables.flags_of(steps) if has_rewards else flags
     if not (has_rewards or options.alignment):
@@ -117,3 +124,13 @@ def _runs(episode: Episode, options: Options, notes: Notes) -> Iterator[Run]:
         **flags,
     }
     yield from tables.transitions(table, steps, extras, options)
+
+
+def _note_repeated_ends(marks: Mapping[str, np.ndarray], rows: int, notes: Notes) -> None:
+    ended = marked_ends(marks, rows)
+    if repeated := np.count_nonzero(ended[:-1] & ended[1:]):
+        notes.count(
+            "{:,} rows with an end flag follow another, so each is an episode of one step. If the "
+            "flags mark every step after a success, pass ignore_terminals=True.",
+            repeated,
+        )

@@ -28,7 +28,7 @@ def episodes(
         indices, steps = arrays["indices"], arrays["acts"].shape[0]
         bounds = np.concatenate([[0], indices[0 : indices.shape[0]], [steps]]).astype(np.int64)
         count = len(bounds) - 1
-        flags = arrays["terminal"][0:count].tolist() if "terminal" in arrays else [None] * count
+        is_over = arrays["terminal"][0:count].tolist() if "terminal" in arrays else [True] * count
     lengths = {arrays["obs"].shape[0] - count, arrays.get("rews", arrays["acts"]).shape[0]}
     if lengths != {steps} or (np.diff(bounds) < 0).any():
         raise Damaged(
@@ -42,6 +42,7 @@ def episodes(
             seen = arrays["obs"][start + number : stop + number + 1]
         own: dict[str, Any] = {"obs": seen[:-1], "next_obs": seen[1:]}
         own |= {name: Stretch(arrays[name], start, stop) for name in {"acts", "rews"} & {*arrays}}
-        return Episode(number, path, own, terminated=flags[number])
+        # Its "terminal" is set at a time-out too, and unset only in a fragment of an episode.
+        return Episode(number, path, own, is_fragment=not is_over[number])
 
     return {number: functools.partial(episode, number) for number in range(count)}

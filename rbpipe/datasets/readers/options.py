@@ -47,6 +47,8 @@ class Options:
             raise TypeError(f"split is the name of one of the source's splits, not {split!r}.")
         if alignment and flags["drop_unobserved"]:
             raise ValueError("alignment= leaves no row unobserved. Leave out drop_unobserved.")
+        if not all(isinstance(name, str) for name in dict(keys or {}).values()):
+            raise ValueError(f"keys= maps each role to the name of an array, unlike {keys!r}.")
         fields = [fields] if isinstance(fields, str) else fields
         return cls(
             fields=None if fields is None else tuple(sorted(set(map(as_key, fields)))),
@@ -85,6 +87,8 @@ class Options:
 
     def chosen(self, ids: Collection[int], source: object) -> list[int]:
         """Those of the source's episodes that are wanted, in its order."""
+        if not ids and self.split is not None:
+            raise ValueError(f"The split {self.split!r} of {source} is empty. Name another.")
         wanted = set(ids if self.episodes is None else self.episodes)
         if absent := sorted(wanted.difference(ids)):
             in_split = source if self.split is None else f"The split {self.split!r} of {source}"

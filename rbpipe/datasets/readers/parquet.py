@@ -23,6 +23,8 @@ class Columns:
         with reading(self.path, repr(name)):
             if name not in self._read:
                 with parquet().ParquetFile(self.path, metadata=self._metadata) as file:
+                    if name not in file.schema_arrow.names:
+                        raise ValueError("there is no such column, so leave it out with fields=")
                     self._read[name] = file.read([name], use_threads=False).column(name)
             return _as_array(self._read[name].slice(start, stop - start).combine_chunks())
 

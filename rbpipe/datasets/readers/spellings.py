@@ -25,6 +25,11 @@ _SPELLINGS = {
 }
 _NESTED = {"next_observation": ("next", "observation"), "reward": ("next", "reward")}
 _MAY_BE_GROUPS = ("observation", "action", "next_observation")
+# No array with another role or none may stay at or under these.
+_TAKEN: set[Key] = {
+    *((name,) for name in (*BOOKKEEPING, *MARKS, "episode", "infos", "observation", "action")),
+    *(("next", name) for name in (*END_FLAGS, "reward", "observed")),
+}
 
 
 class Naming(Enum):
@@ -95,13 +100,19 @@ def _key_of(name: str, naming: Naming, gathers: bool) -> Key:
     is_seen = name not in HINTS and parts[0] not in ("next", "info", "infos")
     if gathers and is_seen and not any(name in _SPELLINGS[mark] for mark in MARKS):
         return ("observation", *parts)
-    if naming is Naming.OWN and parts[0] not in (*BOOKKEEPING, *MARKS, "episode", "infos"):
+    if naming is Naming.OWN and not {parts[:1], parts[:2]} & _TAKEN:
         return parts
     return ("info", *name.removeprefix("infos/").split("/"))
 
 
 def names_with_a_role(arrays: Mapping[str, Any], keys: Mapping[str, str]) -> set[str]:
     return {name for role in _SPELLINGS for name in _find(arrays, role, keys).values()}
+
+
+def end_flag_names(keys: Mapping[str, str]) -> set[str]:
+    """The arrays that flag an episode's last row, whether or not they end it."""
+    usual = (name for role in END_FLAGS for name in _candidates(role, keys))
+    return {*usual, "is_last", "is_terminal", "episode_terminals"}
 
 
 def _candidates(role: str, keys: Mapping[str, str]) -> list[str]:

@@ -9,11 +9,17 @@ import numpy as np
 from rbpipe.arguments import Key, listed
 from rbpipe.datasets.readers.arrays import Table, place
 from rbpipe.datasets.readers.common import Fields, Notes, Run, all_set, outcome
-from rbpipe.datasets.readers.endings import MARKS, Endings, find_endings, marked_ends
+from rbpipe.datasets.readers.endings import (
+    MARKS,
+    Endings,
+    find_endings,
+    marked_ends,
+    marks_every_end,
+)
 from rbpipe.datasets.readers.hints import hinted, time_step_arrays
 from rbpipe.datasets.readers.jumps import find_jumps
 from rbpipe.datasets.readers.options import FINAL_OBSERVATION, OBSERVED, PREVIOUS_ACTION, Options
-from rbpipe.datasets.readers.spellings import assign_arrays
+from rbpipe.datasets.readers.spellings import assign_arrays, end_flag_names
 
 
 class Steps(NamedTuple):
@@ -33,7 +39,8 @@ def read_table(
         notes.add("No rewards were found, so rows have none. keys={'reward': ...} can name them.")
     if table.rows:
         note_time_steps(table, arrays, options, notes)
-        steps = find_steps(table, marks_of(table, options), options, notes)
+        marks = marks_of(table, options)
+        steps = find_steps(table, marks, marks_every_end(marks), options, notes)
         yield from transitions(table, steps, flags_of(steps), options)
 
 
@@ -60,12 +67,15 @@ def marks_of(table: Table, options: Options) -> dict[str, np.ndarray]:
     return marks | hints
 
 
-def find_steps(table: Table, marks: dict[str, np.ndarray], options: Options, notes: Notes) -> Steps:
+def find_steps(
+    table: Table, marks: dict[str, np.ndarray], are_all_marked: bool, options: Options, notes: Notes
+) -> Steps:
+    """Unless the ends ``are_all_marked``, the source may have been reset at the time limit."""
     limit, jumps = options.max_episode_steps, np.zeros(table.rows, bool)
     if limit is not None:
         notes.add(f"An episode that reaches {limit} steps counts as truncated there.")
     if options.alignment:
-        return _aligned(table, marks, limit, notes)
+        return _aligned(table, marks, are_all_marked, limit, notes)
     if table.has_next_observations and not options.ignore_jumps:
         jumps = find_jumps(table, marked_ends(marks, table.rows), notes)
     endings, kept = find_endings(marks, jumps, limit, notes), np.ones(table.rows, bool)
@@ -97,12 +107,27 @@ def find_steps(table: Table, marks: dict[str, np.ndarray], options: Options, not
     return Steps(endings, kept, observed)
 
 
-def _aligned(table: Table, marks: dict[str, np.ndarray], limit: int | None, notes: Notes) -> Steps:
+def _aligned(
+    table: Table,
+    marks: dict[str, np.ndarray],
+    are_all_marked: bool,
+    limit: int | None,
+    notes: Notes,
+) -> Steps:
     """An episode's last row is only an observation, and its flags belong to the row before."""
     if table.has_next_observations:
         raise ValueError(f"{table.path} holds next observations already. Leave out alignment=.")
     marks = marks | {"done": marks.get("done", False) | last_of(table.rows)}
-    found = find_endings(marks, np.zeros(table.rows, bool), limit and limit + 1, notes)
+    no_jumps = np.zeros(table.rows, bool)
+    if limit and are_all_marked:  # the row after the limit is then a step like any other
+        is_final = marked_ends(marks, table.rows)[:, None]
+        marks = {mark: marks[mark] for mark in marks.keys() - {"episode_start"}}
+        marks["done"] = marks["done"] | is_final
+        earlier = {mark: np.roll(flags, -1, axis=0) for mark, flags in marks.items()}
+        earlier["done"] |= is_final
+        kept = ~is_final[:, 0]
+        return Steps(find_endings(earlier, no_jumps, limit, notes), kept, kept)
+    found = find_endings(marks, no_jumps, limit and limit + 1, notes)
     kept = ~all_set(found.done)
     return Steps(Endings(*(np.roll(flags, -1, axis=0) for flags in found)), kept, kept)
 
@@ -131,6 +156,9 @@ def transitions(table: Table, steps: Steps, extras: Fields, options: Options) ->
     later = {("next", *key): key for key in table.observations if steps.observed is not None}
     if options.alignment == PREVIOUS_ACTION:
         later |= {key: key for key in stored if _led_here(key)}
+    if options.alignment:
+        flags = end_flag_names(options.keys)
+        later |= {key: key for key in stored if table.names[key] in flags}
     wanted = options.picked(dict.fromkeys([*stored, *later, *extras]), table.path)
     later = {key: origin for key, origin in later.items() if key in wanted}
     upcoming = {origin: table.read(origin, slice(0, 1)) for origin in later.values()}
