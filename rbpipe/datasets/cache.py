@@ -14,7 +14,7 @@ from filelock import FileLock
 from rbpipe.paths import local_path
 
 # Raise this when the same source would give other rows or files, so that old caches are rebuilt.
-_VERSION = 3
+_VERSION = 4
 _SEAL = "complete.json"
 
 

@@ -76,7 +76,9 @@ class Dataset:
             (entry / "about.json").write_text(json.dumps([source.format.name, notes]))
 
         types = sorted((key, str(to)) for key, to in dtypes.items())
-        recipe = [source.name, options.given(), images and vars(images), types]
+        recipe: list[Any] = [options.given(), types]  # as in 0.1.0, so that its import is replaced
+        if source.name or images:
+            recipe += [source.name, images and vars(images)]
         entry = cached(self._cache_dir, source.path, recipe, build, source.files(options))
         self.format, self.notes = json.loads((entry / "about.json").read_bytes())
         return DatasetStorage(entry / "rows", source.path)
