@@ -15,6 +15,7 @@ GROUPS = (
     "atari",
     "pipeline",
     "text",
+    "tokens",
     "scale",
     "streams",
     "processes",

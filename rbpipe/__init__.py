@@ -10,6 +10,8 @@ from rbpipe.loader import ReplayLoader
 from rbpipe.mixture import Mixture
 from rbpipe.pipeline.stage import Stage
 from rbpipe.sampling.plans import NothingToSample
+from rbpipe.sampling.queues import GroupSampler, QueueSampler
+from rbpipe.sampling.retention import KeepBest, MaxStaleness, MaxUses, Reservoir, Retention
 from rbpipe.sampling.rows import Rows
 from rbpipe.sampling.samplers import (
     PrioritizedSampler,
@@ -26,6 +28,7 @@ from rbpipe.sampling.views import (
     FrameStack,
     Goal,
     Hindsight,
+    Jagged,
     NStep,
     ReturnToGo,
     Select,
@@ -69,11 +72,16 @@ __all__ = [
     "Fields",
     "FrameStack",
     "Goal",
+    "GroupSampler",
     "GymCollector",
     "Hindsight",
+    "Jagged",
+    "KeepBest",
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",
+    "MaxStaleness",
+    "MaxUses",
     "MinariExperienceReplay",
     "Mixture",
     "NStep",
@@ -81,12 +89,15 @@ __all__ = [
     "NothingToSample",
     "PrioritizedSampler",
     "PrioritizedSliceSampler",
+    "QueueSampler",
     "RandomSampler",
     "RateLimiter",
     "RayReplayBuffer",
     "ReplayBuffer",
     "ReplayDataModule",
     "ReplayLoader",
+    "Reservoir",
+    "Retention",
     "ReturnToGo",
     "Rows",
     "Sampler",

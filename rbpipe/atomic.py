@@ -55,6 +55,11 @@ class Change(list[tuple[Any, ...]]):
         """Call this at the end, whether or not the change was made. An interrupt may skip it."""
         self.cleanups += (cleanup,)
 
+    def abandon(self) -> None:
+        """Take none of the steps so far."""
+        self.clear()
+        self._closing = ()
+
     def commit(self) -> None:
         if self._closing:
             self += self._closing
@@ -86,11 +91,10 @@ class Lock:
         with self.mutex: return action(*args)  # fmt: skip  # noqa: E701
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lock, ()
+        return type(self), ()
 
-
-class Turns(Lock):
-    """A lock that can also be waited for with a limit."""
+    def hold_if_free(self, action: Callable[[], Any]) -> Any:
+        return self.hold_within(0, action)
 
     def hold_within(self, seconds: float | None, action: Callable[..., Any], *args: Any) -> Any:
         """Like ``hold``, or None if the time runs out. This thread must not hold it already."""

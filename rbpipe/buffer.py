@@ -1,30 +1,44 @@
 """The replay buffer."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 
-from rbpipe.arguments import KeyLike, as_key, optional_count, spell, spell_bytes
+from rbpipe.arguments import (
+    KeyLike,
+    as_key,
+    count,
+    optional_amount,
+    optional_count,
+    spell,
+    spell_bytes,
+)
 from rbpipe.batch import Batch, with_cuts
+from rbpipe.iteration.claimed import ClaimFeed
 from rbpipe.iteration.local import StoreFeed
 from rbpipe.iteration.runner import Runner
-from rbpipe.iteration.source import ReplaySource, choose_seed
+from rbpipe.iteration.source import BUFFER_ARGUMENTS, ReplaySource, choose_seed
+from rbpipe.keeping.store import KeepingStore
 from rbpipe.pipeline.stage import Transform
+from rbpipe.sampling.budget import check_rows
 from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.plans import Plan
+from rbpipe.sampling.retention import Retention
 from rbpipe.sampling.rows import held_ids
 from rbpipe.sampling.samplers import PrioritizedSampler, Sampler
 from rbpipe.sampling.view import View
 from rbpipe.schema import Leaves, Shape, lookup
-from rbpipe.state import writes
+from rbpipe.state import awaiting, writes
 from rbpipe.state.addressing import addressed_priorities, ids_in_slots, own_row_ids
 from rbpipe.state.limiter import RateLimiter
 from rbpipe.state.setup import Setup
 from rbpipe.state.store import LaidOutMeanwhile, Store
 from rbpipe.storage.kinds import Storage
 from rbpipe.values import integers
+
+Streams: TypeAlias = int | Sequence[int] | None
 
 
 class ReplayBuffer(ReplaySource):
@@ -54,7 +68,12 @@ class ReplayBuffer(ReplaySource):
         priority_key: The field that ``update_tensordict_priority`` reads. If written rows have it,
             it gives their first priorities.
         limiter: Makes writers and samplers wait for each other.
+        retention: A rule or a list of them, such as ``MaxUses``, that say which rows leave.
+        token_budget: Close a batch before its rows have more tokens than this. A row has as many
+            as its longest ragged field has items.
     """
+
+    _fixed_arguments = BUFFER_ARGUMENTS
 
     def __init__(
         self,
@@ -73,19 +92,27 @@ class ReplayBuffer(ReplaySource):
         text: Literal["str", "ids"] = "str",
         priority_key: KeyLike = "td_error",
         limiter: RateLimiter | None = None,
+        retention: Sequence[Retention] | Retention | None = None,
+        token_budget: int | None = None,
     ) -> None:
-        self._setup = Setup(storage, sampler, views, limiter, dtypes, text, priority_key)
-        size = optional_count("batch_size", batch_size)
-        self._store, self._flat = Store(self._setup, size), storage.ndim == 1
+        setup = Setup(
+            storage, sampler, views, limiter, dtypes, text, priority_key, retention, token_budget
+        )
+        size, seed = optional_count("batch_size", batch_size), choose_seed(seed, generator)
+        self._setup, self._flat = setup, storage.ndim == 1
+        store = self._store = (
+            KeepingStore(setup, size, seed) if setup.terms.apply else Store(setup, size)
+        )
+        is_watched = isinstance(store, KeepingStore) and setup.terms.watches_batches
         try:
             runner = Runner(
-                StoreFeed(self._store),
+                ClaimFeed(store) if is_watched else StoreFeed(store),  # type: ignore[arg-type]
                 batch_size=size,
                 prefetch=prefetch,
                 transform=transform,
                 pin_memory=pin_memory,
                 device=device,
-                seed=choose_seed(seed, generator),
+                seed=seed,
             )
         except BaseException:
             self._store.close()
@@ -105,16 +132,36 @@ class ReplayBuffer(ReplaySource):
         """Whether the order of rows matters, so that each environment needs its own stream."""
         return self._setup.needs_episodes or bool(self.storage.share_next)
 
-    def add(self, row: Any, *, stream: int | Sequence[int] | None = None, mask: Any = None) -> Any:
+    @property
+    def version(self) -> int:
+        """The learner's, from 0 on, for ``MaxStaleness``. It can be raised, and never lowered."""
+        return self._store.version
+
+    @version.setter
+    def version(self, version: int) -> None:
+        self._store.set_version(
+            count("version", version.item() if torch.is_tensor(version) else version, 0, 2**53)
+        )
+
+    def add(
+        self, row: Any, *, stream: Streams = None, mask: Any = None, timeout: float | None = None
+    ) -> Any:
         """Write one row and return its slot; or, with ``ndim=2``, one for each stream.
 
         Args:
             row: The row. For several streams, each field has them along its first axis.
             stream: Write to this stream only, or to these.
             mask: One boolean for each stream given; those that are false get nothing.
+            timeout: Seconds to wait for room in a queue or for the limiter.
         """
         table, single = self._store.table, stream is None if self._flat else type(stream) is int
-        if single and mask is None and table is not None and table.pack is not None:
+        if (
+            single
+            and mask is None
+            and timeout is None
+            and table is not None
+            and table.pack is not None
+        ):
             number: Any = stream or 0
             has_priority = self._setup.prioritized and self._setup.priority_field(table.schema)
             record = None if has_priority else table.pack(row)
@@ -123,31 +170,72 @@ class ReplayBuffer(ReplaySource):
                     return self._store.append_record(table, record, number)
                 except LaidOutMeanwhile:
                     pass
-        slots = self._write(row, 0, stream, mask)
-        return torch.from_numpy(slots) if slots.ndim else int(slots)
+        return _as_slots(self._write(row, 0, stream, mask, timeout))
 
-    def extend(self, rows: Any, *, stream: int | Sequence[int] | None = None) -> torch.Tensor:
-        """Write rows, oldest first, and return their slots.
+    def extend(
+        self, rows: Any, *, stream: Streams = None, timeout: float | None = None
+    ) -> torch.Tensor:
+        """Write rows, oldest first, and return their slots: -1 for one that a rule turns away.
 
         Args:
             rows: A list of rows, or fields shaped ``[rows, ...]``; for several streams,
                 ``[streams, time, ...]``.
             stream: With ``ndim=2``, write to this stream only, or to these.
+            timeout: Seconds to wait for room in a queue or for the limiter.
         """
-        return torch.from_numpy(self._write(rows, 1, stream, None))
+        return torch.from_numpy(self._write(rows, 1, stream, None, timeout))
 
-    def _write(self, data: Any, time_dims: int, stream: Any, mask: Any) -> np.ndarray:
+    async def add_async(
+        self, row: Any, *, stream: Streams = None, mask: Any = None, timeout: float | None = None
+    ) -> Any:
+        """``add``, which waits without blocking its loop. If cancelled, it wrote nothing."""
+        return _as_slots(await self._write_async(row, 0, stream, mask, timeout))
+
+    async def extend_async(
+        self, rows: Any, *, stream: Streams = None, timeout: float | None = None
+    ) -> torch.Tensor:
+        """``extend``, which waits without blocking its loop. If cancelled, it wrote nothing."""
+        return torch.from_numpy(await self._write_async(rows, 1, stream, None, timeout))
+
+    def _checked(self, data: Any, time_dims: int, stream: Any, mask: Any) -> writes.Write | Shape:
         self._store.check_writable()
         planner = self._store.current()
         schema = planner.table.schema if planner else None
         streams = planner.table.timeline.streams if planner else self.storage.streams
-        write = writes.checked_write(self._setup, schema, streams, data, time_dims, stream, mask)
+        return writes.checked_write(self._setup, schema, streams, data, time_dims, stream, mask)
+
+    def _write(self, data: Any, time_dims: int, stream: Any, mask: Any, timeout: Any) -> np.ndarray:
+        write, seconds = (
+            self._checked(data, time_dims, stream, mask),
+            optional_amount("timeout", timeout),
+        )
         if not isinstance(write, writes.Write):
             return np.zeros(write, np.int64)
         try:
-            return self._store.append(write).reshape(write.shape)
+            return self._store.append(write, seconds).reshape(write.shape)
         except LaidOutMeanwhile:
-            return self._write(data, time_dims, stream, mask)
+            return self._write(data, time_dims, stream, mask, timeout)
+
+    async def _write_async(
+        self, data: Any, time_dims: int, stream: Any, mask: Any, timeout: Any
+    ) -> np.ndarray:
+        store, write = self._store, None
+        store.check_not_interrupting()
+
+        def attempt() -> np.ndarray | None:
+            nonlocal write
+            write = write or self._checked(data, time_dims, stream, mask)
+            if not isinstance(write, writes.Write):
+                return np.zeros(write, np.int64)
+            try:
+                slots = store.try_append(write)
+            except LaidOutMeanwhile:
+                write = None
+                return None
+            return None if slots is None else slots.reshape(write.shape)
+
+        deadline = store.write_deadline(optional_amount("timeout", timeout))
+        return await awaiting.in_turn(store, attempt, deadline)
 
     def _written(self) -> Planner:
         planner = self._store.current()
@@ -156,7 +244,7 @@ class ReplayBuffer(ReplaySource):
             raise IndexError("The buffer has never held a row, so there is none to update.")
         return planner
 
-    def end_episodes(self, *, stream: int | Sequence[int] | None = None) -> None:
+    def end_episodes(self, *, stream: Streams = None) -> None:
         """Never join the next row to the newest. Call it on a reset that set no end flag."""
         self._store.check_writable()
         if self._flat and stream is not None:
@@ -175,9 +263,12 @@ class ReplayBuffer(ReplaySource):
         schema = planner.table.schema
         ids = own_row_ids(batch, schema.batch_dims(()))
         fields = schema.fields_under(keys, "update_rows")
-        planner.table.check_updatable(fields)
+        self._store.hold(self._store.check_updatable, fields)
         self._store.hold(getattr, planner, "draw").check_writable_back(batch, fields)
-        columns = schema.conform(Leaves.pick(batch, fields), ids.shape, fields)
+        columns = schema.conform(
+            Leaves.pick(batch, fields, schema.ragged, ids.ndim), ids.shape, fields
+        )
+        check_rows(columns, self._setup.token_budget)
         return self._store.update_rows(ids.ravel(), columns)
 
     def update_priority(self, index: Any, priority: Any) -> None:
@@ -281,6 +372,10 @@ class ReplayBuffer(ReplaySource):
         )
         lines = "".join(f"\n  {spell(key)}: {field.describe()}" for key, field in fields)
         return f"{head}{lines}{lines and chr(10)})"
+
+
+def _as_slots(slots: np.ndarray) -> Any:
+    return torch.from_numpy(slots) if slots.ndim else int(slots)
 
 
 def _shaped(rows: Any, shape: Shape | None) -> Any:

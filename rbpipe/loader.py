@@ -168,6 +168,10 @@ class Epochs:
         self.device = runner.device if options.device is None else available_device(options.device)
         if options.num_workers and runner.feed.on_device:
             raise ValueError("Workers cannot read a storage on a device. Use num_workers=0.")
+        if options.num_workers and runner.feed.can_lapse and not runner.feed.shared:
+            raise ValueError(
+                "Rows leave this buffer as it is sampled, so workers need shared=True."
+            )
         if options.multiprocessing_context is not None and not options.num_workers:
             raise ValueError("multiprocessing_context needs num_workers above 0.")
         self._listener = listener
@@ -182,6 +186,10 @@ class Epochs:
     @property
     def rate_limited(self) -> bool:
         return self._runner.feed.gate.limits
+
+    @property
+    def can_lapse(self) -> bool:
+        return self._runner.feed.can_lapse
 
     @property
     def shared_with_workers(self) -> bool:
@@ -281,6 +289,11 @@ class Epochs:
         (rank, world), seed = self._place(), runner.own_seed()
         repeats = self.steering.repeat_first_epoch
         epoch = 0 if repeats else runner.claim_epoch(at_least=self._listener.epoch or 0)
+        if world > 1 and runner.feed.uses_rows_up:
+            raise ValueError(
+                "Ranks cannot share out rows that are used up, since each would use up its own "
+                "copy. Pass shard=False, with a buffer for each rank or one with shared=True."
+            )
         if world > 1:
             seed, epoch = self._agree(seed, epoch)
         elif own_rank := rank_and_world()[0]:

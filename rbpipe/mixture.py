@@ -8,12 +8,13 @@ import torch
 from rbpipe.arguments import Key, KeyLike, amount, as_key, count
 from rbpipe.batch import BUFFER_ID, ROW_ID
 from rbpipe.buffer import ReplayBuffer, priority_field
+from rbpipe.iteration.local import store_of
 from rbpipe.iteration.runner import Runner
 from rbpipe.iteration.source import ReplaySource, choose_seed
 from rbpipe.mixing.feed import MixedFeed
 from rbpipe.pipeline.stage import Step, Transform
 from rbpipe.sampling.samplers import PrioritizedSampler
-from rbpipe.sampling.views import NStep, Window
+from rbpipe.sampling.views import Jagged, NStep, Window
 from rbpipe.schema import spellings
 from rbpipe.settings import FixedList
 from rbpipe.state.addressing import is_per_slice, priorities_for, row_ids
@@ -28,6 +29,16 @@ def _meaning(setup: Setup) -> Any:
     )
     names = "slice_len", "strict_length", "output_layout", "cross_episodes"
     return *sums, slices and tuple(getattr(slices, name) for name in names)
+
+
+def _check_member(setup: Setup) -> None:
+    is_jagged = any(isinstance(view, Jagged) for view in setup.views)
+    if setup.terms.watches_batches or setup.terms.groups or setup.token_budget or is_jagged:
+        raise ValueError(
+            "A Mixture sets each buffer's share of a batch and joins them, so they can have no "
+            "queue, groups, token budget, Jagged or rule that acts at hand-out. KeepBest and "
+            "Reservoir work. For the others, sample each buffer by itself."
+        )
 
 
 def _check_windows(setups: list[Setup]) -> None:
@@ -79,6 +90,7 @@ class Mixture(ReplaySource):
                 raise ValueError(
                     "Give async and concurrent stages to the Mixture, not its buffers."
                 )
+            _check_member(store_of(buffer).setup)
             buffer.internals.warn_of_bypass()
         self._mixed = MixedFeed([buffer.internals for buffer in buffers], shares)
         if len({_meaning(feed.store.setup) for feed in self._mixed.feeds}) > 1:

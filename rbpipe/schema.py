@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, TypeAlias
@@ -14,6 +14,7 @@ from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensorclass
 
 from rbpipe.arguments import Key, KeyLike, as_key, listed, spell
 from rbpipe.batch import BOOKKEEPING, Batch
+from rbpipe.ragged import PADDED, Ragged, as_ragged, pad_key
 from rbpipe.values import as_array, as_dtype, cast, dtype_name
 
 MAX_DEPTH = 32
@@ -36,6 +37,7 @@ class Field:
     text: bool = False
     declared: bool = False
     binary: bool = False
+    ragged: str = ""  # how a batch shows a first axis that varies. `shape` is that after it
 
     @cached_property
     def nbytes(self) -> int:
@@ -50,7 +52,7 @@ class Field:
 
     def describe(self) -> str:
         kind = "bytes" if self.binary else "str" if self.text else dtype_name(self.dtype)
-        return f"{kind}{list(self.shape)}"
+        return f"{kind}[{', '.join(['ragged'] * bool(self.ragged) + list(map(str, self.shape)))}]"
 
 
 def is_record(value: Any) -> bool:
@@ -75,7 +77,7 @@ def _named(value: Any) -> dict[str, Any]:
 
 
 def _kind(leaf: Any) -> str:
-    if isinstance(leaf, torch.Tensor):
+    if isinstance(leaf, torch.Tensor | Ragged):
         return "numbers"
     return "bytes" if isinstance(leaf.flat[0], bytes) else "strings"
 
@@ -83,7 +85,10 @@ def _kind(leaf: Any) -> str:
 class Leaves:
     """A write taken apart: its leaves, and the batch size of each TensorDict in it."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, ragged: Collection[Key] = (), dims: int = 0) -> None:
+        """``ragged`` names fields or nodes, whose rows are counted along ``dims`` axes."""
+        self._ragged = {each for key in ragged for each in spellings(key)} if ragged else ()
+        self._dims = dims
         self.leaves: dict[Key, tuple[Any, torch.dtype | None]] = {}
         self.nodes: dict[Key, Shape | None] = {}
         self.names: dict[Key, Names] = {}
@@ -99,7 +104,7 @@ class Leaves:
             raise ValueError("A row needs at least one field, and this write has none.")
 
     @classmethod
-    def pick(cls, batch: Any, keys: Iterable[Key]) -> Self:
+    def pick(cls, batch: Any, keys: list[Key], ragged: Collection[Key] = (), dims: int = 0) -> Self:
         """Only these fields of a batch, whatever else it carries."""
         picked: dict[str, Any] = {}
         for key in keys:
@@ -108,9 +113,11 @@ class Leaves:
                 for name in key[:-1]:
                     source, target = source[name], target.setdefault(name, {})
                 target[key[-1]] = source[key[-1]]
+                if key in ragged and (mask := source.get(pad_key(key)[-1], None)) is not None:
+                    target[pad_key(key)[-1]] = mask
             except KeyError:
                 raise ValueError(f"The batch has no {spell(key)} to write back.") from None
-        return cls(picked)
+        return cls(picked, ragged, dims)
 
     def _walk(self, key: Key, value: Any) -> None:
         if len(key) > MAX_DEPTH:
@@ -137,8 +144,22 @@ class Leaves:
         for name, child in value.items():
             if not isinstance(name, str):
                 raise TypeError(f"Keys must be strings, and {spell(key)} has the key {name!r}.")
+            if self._ragged and self._takes_as_ragged((*key, name), child, value):
+                continue
             if not (sampled and name in BOOKKEEPING):
                 self._walk((*key, name), child)
+
+    def _takes_as_ragged(self, key: Key, value: Any, node: Any) -> bool:
+        """A padded field's mask is no field. It says which items to keep."""
+        masked = (*key[:-1], key[-1].removesuffix("_is_pad"))
+        if not any(masked[:end] in self._ragged for end in range(1, len(key) + 1)):
+            return False
+        if masked != key and masked[-1] in node.keys():  # noqa: SIM118
+            return True
+        if isinstance(value, Mapping) and not is_non_tensor(value):
+            return False
+        self.leaves[key] = as_ragged(key, value, self._dims, node.get(pad_key(key)[-1], None))
+        return True
 
     def leading(self, dims: int) -> Shape:
         """The first ``dims`` sizes, which count rows and so must be the same for every leaf."""
@@ -173,6 +194,7 @@ class Schema:
         self.nodes = dict(nodes)
         self.names = dict(names or {})  # of those batch dimensions, where a level has any
         self.bare = () in self.fields
+        self.ragged = [key for key, field in self.fields.items() if field.ragged]
 
     @classmethod
     def infer(cls, rows: Leaves, dims: int, dtypes: Mapping[Key, torch.dtype]) -> Self:
@@ -189,7 +211,10 @@ class Schema:
                 raise ValueError(f"{spell(key)} holds strings. Leave it out of dtypes.")
             column = declared.get(key, dtype or torch.int64)
             shape, binary = tuple(leaf.shape[dims:]), _kind(leaf) == "bytes"
-            fields.append(Field(key, column, shape, not dtype, key in declared, binary))
+            field = Field(key, column, shape, not dtype, key in declared, binary)
+            if isinstance(leaf, Ragged):
+                field = dataclasses.replace(field, shape=tuple(leaf.items.shape[1:]), ragged=PADDED)
+            fields.append(field)
         nodes: dict[Key, Shape] = {}
         for key, size in rows.nodes.items():
             nodes[key] = nodes.get(key[:-1], ()) if size is None else size[dims:]
@@ -205,12 +230,15 @@ class Schema:
         size, columns = math.prod(lead), {}
         for key in keys:
             field, (leaf, dtype) = self.fields[key], rows.leaves[key]
+            if field.ragged:
+                columns[key] = _ragged_column(field, leaf, lead)
+                continue
             if leaf.shape != lead + field.shape:
                 raise ValueError(
                     f"{spell(key)} has shape {list(leaf.shape)}, but this write needs "
                     f"{list(lead + field.shape)}: a row of it is {field.describe()}. Reshape it, "
-                    "or write several rows with extend(). For rows of varying shape, use "
-                    "ListStorage."
+                    "or write several rows with extend(). If its first axis varies, name it in "
+                    "the storage's ragged=; for rows of any shape, use ListStorage."
                 )
             if field.text != (dtype is None) or (
                 field.text and field.binary != (_kind(leaf) == "bytes")
@@ -226,11 +254,14 @@ class Schema:
 
     def stack(self, rows: Iterable[Any]) -> Columns:
         """Like ``conform``, for rows that come one by one."""
-        each = [self.conform(Leaves(row), ()) for row in rows]
-        return {
-            key: (np.concatenate if field.text else torch.cat)([row[key] for row in each])
-            for key, field in self.fields.items()
-        }
+        each = [self.conform(Leaves(row, self.ragged), ()) for row in rows]
+        columns = {}
+        for key, field in self.fields.items():
+            join: Any = (
+                Ragged.joined if field.ragged else np.concatenate if field.text else torch.cat
+            )
+            columns[key] = join([row[key] for row in each])
+        return columns
 
     def _mismatch(self, rows: Leaves) -> ValueError:
         missing = [spell(key) for key in self.fields if key not in rows.leaves]
@@ -277,6 +308,7 @@ class Schema:
                     "text": field.text,
                     "declared": field.declared,
                     "binary": field.binary,
+                    "ragged": field.ragged,
                 }
                 for field in self.fields.values()
             ],
@@ -291,12 +323,24 @@ class Schema:
                 tuple(f["key"]),
                 as_dtype(f["dtype"]),
                 tuple(f["shape"]),
-                *(f["text"], f["declared"], f.get("binary", False)),
+                *(f["text"], f["declared"], f.get("binary", False), f.get("ragged", "")),
             )
             for f in data["fields"]
         )
         nodes = {tuple(key): tuple(size) for key, size in data["nodes"]}
         return cls(fields, nodes, {tuple(key): tuple(each) for key, each in data.get("names", ())})
+
+
+def _ragged_column(field: Field, leaf: Ragged, lead: Shape) -> Ragged:
+    if not len(leaf.items):
+        leaf = dataclasses.replace(leaf, items=torch.empty((0, *field.shape), dtype=field.dtype))
+    if leaf.shape != lead or leaf.items.shape[1:] != field.shape:
+        raise ValueError(
+            f"{spell(field.key)} has {list(leaf.shape)} rows of items shaped "
+            f"{list(leaf.items.shape[1:])}, but this write needs {list(lead)} rows of "
+            f"{field.describe()}."
+        )
+    return leaf.cast(field.key, field.dtype, field.declared)
 
 
 def spellings(key: Key) -> tuple[Key, Key]:

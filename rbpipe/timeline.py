@@ -9,6 +9,7 @@ Each stream counts its rows for ever: a row's *position*. Everything else follow
 A stream has a few more cells than slots when views need the rows just before the oldest.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -257,6 +258,17 @@ class Timeline:
             for n in ranges(firsts, lasts + 1 - firsts).tolist()
         ]
 
+    def kept_ids(self, size: int) -> Iterable[np.ndarray]:
+        """Everything kept, in pieces of about so many rows."""
+        for _, starts, stops in self.chunks(max(size // self.streams, 1)):
+            yield self.ids_between(starts, stops)
+
+    def saved_clock(self) -> np.ndarray:
+        """With the origins of the oldest held rows' episodes."""
+        clock = self.clock.copy()
+        clock[:, ORIGIN] = self.episode_starts(np.arange(self.streams), clock[:, TAIL])
+        return clock
+
     def ages(self, ids: np.ndarray) -> np.ndarray:
         """How many rows each one's stream has had since."""
         positions, streams = np.divmod(ids, self.streams)
@@ -281,6 +293,18 @@ class Timeline:
     def restart(self, change: Change, streams: np.ndarray, positions: np.ndarray) -> None:
         """Drop these streams' rows, and go on from ``positions``, at or after their heads."""
         change.run(_restart, self.clock, streams, positions)
+
+    def drop(self, change: Change, ids: np.ndarray) -> np.ndarray:
+        """Let these held rows go, and all before them in their streams. Returns all that go."""
+        tails = self.clock[:, TAIL].copy()
+        np.maximum.at(tails, ids % self.streams, ids // self.streams + 1)
+        change.put(self.clock, (slice(None), TAIL), tails)
+        return self.ids_between(self.clock[:, TAIL], tails)
+
+    def clear(self, change: Change) -> None:
+        """Drop every row. Positions jump ahead, so slots begin at 0 again and ids are new."""
+        heads = self.clock[:, HEAD]
+        self.restart(change, np.arange(self.streams), heads + -heads % self.length)
 
     def end_episodes(self, change: Change, streams: np.ndarray | slice = slice(None)) -> None:
         change.put(self.clock, (streams, CLOSED), 1)

@@ -154,7 +154,7 @@ def _from_numpy(array: np.ndarray) -> torch.Tensor:
 def _unsupported(key: Key, what: str) -> TypeError:
     return TypeError(
         f"{spell(key)} is {what}. Columns hold numbers, booleans, strings and bytes of one shape: "
-        "convert it, leave it out, or use ListStorage for ragged rows and Python objects."
+        "convert it, name it in the storage's ragged=, or use ListStorage for Python objects."
     )
 
 

@@ -1,6 +1,6 @@
 """Rows as checkpoint parts. A chunk stands alone, and is the same until one of its rows changes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,11 @@ import torch
 from rbpipe.arguments import Key
 from rbpipe.batch import BOOKKEEPING, Batch
 from rbpipe.episodes import EpisodeRule
+from rbpipe.loose import LooseTimeline
+from rbpipe.ragged import pad_key
 from rbpipe.sampling.draw import Draw
 from rbpipe.sampling.plans import Plan
-from rbpipe.schema import Columns, Schema
+from rbpipe.schema import Columns, Field, Schema
 from rbpipe.storage.apart import Apart, Kept, distinct
 from rbpipe.storage.arena import Arena, Directory
 from rbpipe.storage.layout import as_stored, describe, record_layout, under_next
@@ -24,32 +26,51 @@ from rbpipe.timeline import Geometry
 _SMALLEST, _USUAL, _LARGEST = 1 << 18, 1 << 21, 1 << 23
 _OBJECTS_PER_CHUNK = _LEAST_STEPS_APART = 256
 # What a value that is kept apart is taken to need. Its true size would move the chunks' bounds.
-_SHRINKAGE, _BLOB_BYTES = 8, 1024
+_SHRINKAGE, _BLOB_BYTES, _RAGGED_ITEMS = 8, 1024, 1024
 
 
-def chunk_steps(table: Table) -> int:
+def parts(table: Table) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Rows that leave in any order are saved oldest first, each chunk with their ids."""
+    timeline = table.timeline
+    if isinstance(timeline, LooseTimeline):
+        for ids in timeline.kept_ids(_chunk_steps(table, 1, timeline.streams)):
+            yield f"rows-{ids[0]}", {"ids": ids} | of_rows(table, ids)
+    else:
+        for number, *span in timeline.chunks(
+            _chunk_steps(table, timeline.streams, timeline.length)
+        ):
+            yield f"rows-{number}", export(table, *span)
+
+
+def _chunk_steps(table: Table, streams: int, length: int) -> int:
     """How many positions of every stream a chunk covers."""
     if not table.schema.fields:
         return _OBJECTS_PER_CHUNK
     apart = [table.schema.fields[key] for column in table.apart for key in column.keys[:1]]
-    beside = sum(_BLOB_BYTES if field.binary else field.nbytes // _SHRINKAGE for field in apart)
-    step_bytes = table.timeline.streams * (table.width + beside + 1)
-    total = step_bytes * table.timeline.length
+    beside = sum(map(_usual_bytes, apart))
+    step_bytes = streams * (table.width + beside + 1)
+    total = step_bytes * length
     wanted = max(_SMALLEST, min(total // 256, _USUAL), min(total // 4096, _LARGEST))
     # Each chunk repeats the dictionaries that its values need, so it takes enough to pay for them.
     least = min(_LEAST_STEPS_APART, _LARGEST // step_bytes) if apart else 1
     return max(wanted // step_bytes, least, 1)
 
 
+def _usual_bytes(field: Field) -> int:
+    if field.ragged:
+        return _RAGGED_ITEMS * field.nbytes
+    return _BLOB_BYTES if field.binary else field.nbytes // _SHRINKAGE
+
+
 def export(table: Table, starts: np.ndarray, stops: np.ndarray) -> dict[str, Any]:
     """Positions ``starts`` to ``stops`` of each stream. It may share memory with the table."""
-    timeline = table.timeline
-    ids = timeline.ids_between(starts, stops)
-    cells, used = timeline.cells_of(ids), np.flatnonzero(stops > starts)
-    chunk: dict[str, Any] = {
-        "runs": np.stack([used, starts[used], stops[used]], axis=1),
-        "edges": timeline.edges[cells],
-    }
+    used = np.flatnonzero(stops > starts)
+    runs = np.stack([used, starts[used], stops[used]], axis=1)
+    return {"runs": runs} | of_rows(table, table.timeline.ids_between(starts, stops))
+
+
+def of_rows(table: Table, ids: np.ndarray) -> dict[str, Any]:
+    chunk: dict[str, Any] = {"edges": table.timeline.edges[table.timeline.cells_of(ids)]}
     if table.schema.fields:
         chunk["records"] = table.read_records(ids)
     for column in table.columns:
@@ -128,6 +149,11 @@ def columns_to_objects(columns: Columns, schema: Schema, count: int) -> Columns:
     table = Table(Directory(Arena(), meta))
     table.append_now(table.encode(columns), 0, count)
     draw = Draw(table)
-    batch = draw.gather(Plan(np.arange(count))).fetch()
-    batch = batch.exclude(*BOOKKEEPING) if isinstance(batch, Batch) else batch
-    return {OBJECTS: [batch[row] for row in range(count)]}
+    # One at a time if they are ragged, so that none is padded.
+    pieces, rows = np.split(np.arange(count), count if schema.ragged else 1), []
+    for ids in pieces:
+        batch = draw.gather(Plan(ids)).fetch()
+        if isinstance(batch, Batch):
+            batch = batch.exclude(*BOOKKEEPING, *map(pad_key, schema.ragged))
+        rows += [batch[row] for row in range(len(ids))]
+    return {OBJECTS: rows}

@@ -13,6 +13,7 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from rbpipe.batch import Batch, RowList
+from rbpipe.ragged import Ragged, as_jagged
 from rbpipe.records import KINDS, NAMES
 from rbpipe.values import as_dtype, dense, dtype_name
 
@@ -62,6 +63,9 @@ class _Packer:
             flat = dense((where,), value).cpu().contiguous().as_strided((value.numel(),), (1,))
             blob = self._blob(flat.view(torch.uint8).numpy())
             return {"tensor": [blob, dtype_name(value.dtype), list(value.shape)]}
+        if isinstance(value, torch.Tensor) and value.layout is torch.jagged:
+            whole: Any = value.contiguous()
+            return {"jagged": self.encode([whole.values(), whole.offsets()], where)}
         if kind is RowList:
             return {"rows": self.encode([list(value), value.info], where)}
         if isinstance(value, NonTensorStack):
@@ -102,7 +106,7 @@ def feed_hash(digest: Any, value: Any) -> None:
 
 
 def unpack(blob: bytes) -> Any:
-    blobs = safetensors.numpy.load(blob)
+    blobs, offsets = safetensors.numpy.load(blob), dict[bytes, torch.Tensor]()
 
     def decode(tagged: dict[str, Any]) -> Any:
         ((kind, body),) = tagged.items()
@@ -125,6 +129,9 @@ def unpack(blob: bytes) -> Any:
                 if tensor.numel():
                     tensor.view(-1).view(torch.uint8).numpy()[:] = blobs[body[0]]
                 return tensor
+            case "jagged":
+                ends = body[1][1:].numpy()
+                return as_jagged([Ragged(body[0], ends, ends.shape)], offsets)[0]
             case "rows":
                 return RowList(*body)
             case "stack":

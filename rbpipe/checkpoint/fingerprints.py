@@ -8,11 +8,13 @@ import xxhash
 from rbpipe.checkpoint import chunks
 from rbpipe.checkpoint.codec import feed_hash
 from rbpipe.episodes import END_FLAGS
+from rbpipe.loose import LooseTimeline
+from rbpipe.ragged import Ragged
 from rbpipe.storage.table import Table
 from rbpipe.timeline import CUT, FIRST, HEAD, TAIL
 from rbpipe.values import as_bytes
 
-_HASHED_AT_ONCE = 1 << 22
+_HASHED_AT_ONCE, _LOOSE_ROWS_AT_ONCE = 1 << 22, 256
 
 
 def of(table: Table, edges: np.ndarray | None = None) -> str:
@@ -24,6 +26,10 @@ def of(table: Table, edges: np.ndarray | None = None) -> str:
     if "digest" in meta:
         digest.update(meta["digest"].encode())
         digest.update(edges.data)
+        return digest.hexdigest()
+    if isinstance(timeline, LooseTimeline):
+        for ids in timeline.kept_ids(_LOOSE_ROWS_AT_ONCE):
+            feed_hash(digest, _decoded(table, ids) if table.apart else chunks.of_rows(table, ids))
         return digest.hexdigest()
     width = table.width + sum(column.field.nbytes for column in table.apart)
     steps = max(_HASHED_AT_ONCE // (timeline.streams * (width + 256)), 1)
@@ -39,9 +45,10 @@ def of(table: Table, edges: np.ndarray | None = None) -> str:
 def _decoded(table: Table, ids: np.ndarray) -> dict[Any, Any]:
     """Equal values may be encoded in other ways, by what was written before them."""
     columns = {key: table.read_values(key, ids) for key in sorted(table.schema.fields)}
-    return {
-        key: own.tolist() if isinstance(own, np.ndarray) else own for key, own in columns.items()
-    }
+    for key, own in columns.items():
+        if isinstance(own, np.ndarray | Ragged):
+            columns[key] = [own.items, own.ends] if isinstance(own, Ragged) else own.tolist()
+    return columns
 
 
 def was_once(table: Table, fingerprint: str | None) -> bool:

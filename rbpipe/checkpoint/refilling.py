@@ -8,8 +8,10 @@ import numpy as np
 
 from rbpipe.arguments import spell
 from rbpipe.atomic import Change, atomically
-from rbpipe.checkpoint import chunks, folder
+from rbpipe.checkpoint import chunks, folder, kept
 from rbpipe.checkpoint.folder import CheckpointError
+from rbpipe.keeping.planner import KeepingPlanner
+from rbpipe.loose import LooseTimeline
 from rbpipe.sampling.planner import Planner
 from rbpipe.schema import Leaves, Schema, lookup
 from rbpipe.state.store import Store
@@ -32,7 +34,7 @@ def draft_for(
             else store.draft(change, current.schema, current.timeline.streams)
         )
     schema, streams = Schema.from_json(header["table"]["schema"]), len(header["clock"])
-    own_streams = current.timeline.streams if current else storage.streams
+    own_streams = len(current.timeline.saved_clock()) if current else storage.streams
     if header["ndim"] != storage.ndim or own_streams not in (None, streams):
         raise CheckpointError(
             f"The checkpoint has ndim={header['ndim']} and {streams} stream(s), and this "
@@ -49,7 +51,7 @@ def draft_for(
     if not schema.fields:
         if not header["rows"]:
             return None if current is None else store.draft(change, current.schema, streams)
-        first = Leaves(saved[prefix + header["rows"][0]]["objects"][0])
+        first = Leaves(saved[prefix + header["rows"][0]]["objects"][0], storage.ragged)
         schema = current.schema if current else Schema.infer(first, 0, dtypes)
     faults = current.schema.differences(schema) if current else []
     for key, dtype in dtypes.items():
@@ -64,12 +66,19 @@ def draft_for(
     return store.draft(change, schema, streams)
 
 
-def fill(storage: Storage, table: Table, saved: Mapping[str, Any], prefix: str, header: Any) -> Any:
+def fill(
+    storage: Storage, draft: Planner, saved: Mapping[str, Any], prefix: str, header: Any
+) -> Any:
     """Write the rows anew. With another capacity they move; returns each stream's shift."""
     if header["table"] is None:
         return None
-    clock = header["clock"]
-    timeline, moved = table.timeline, header["table"]["geometry"][1] != table.timeline.length
+    table, clock = draft.table, header["clock"]
+    each = (saved[prefix + name] for name in header["rows"])
+    encoded = ((chunk, _encoded(chunk, header["table"], table)) for chunk in each)
+    if isinstance(draft, KeepingPlanner) and isinstance(table.timeline, LooseTimeline):
+        return None if kept.fill_loose(draft, header, encoded) else np.zeros(1, np.int64)
+    timeline, was_loose = table.timeline, header["table"].get("loose")
+    moved = bool(was_loose) or header["table"]["geometry"][1] != timeline.length
     shift = -clock[:, TAIL] % timeline.length * moved
     if table.twins is not None:
         table.twins.warned = True  # the saved cuts, which explain a mismatch, come too late
@@ -78,9 +87,13 @@ def fill(storage: Storage, table: Table, saved: Mapping[str, Any], prefix: str, 
     taken_over = CUT | FIRST * (isinstance(storage, _AsSaved) and single)
     floors = np.maximum(clock[:, FLOOR], clock[:, HEAD] - timeline.cells)
     timeline.clock[:, [HEAD, TAIL, FLOOR, ORIGIN]] = (floors + shift)[:, None]
-    for name in header["rows"]:
-        chunk = saved[prefix + name]
-        columns = _encoded(chunk, header["table"], table)
+    for chunk, columns in encoded:
+        if was_loose:  # each row stands alone
+            start, rows = timeline.clock[0, HEAD] - shift[0], len(chunk["ids"])
+            chunk = {
+                "runs": np.array([[0, start, start + rows]]),
+                "edges": np.full(rows, CUT, np.uint8),
+            }
         _append_chunk(table, chunk, columns, floors, shift, taken_over)
     if (timeline.clock[:, HEAD] != clock[:, HEAD] + shift).any():
         raise CheckpointError("The checkpoint's parts do not add up to the rows it lists.")
@@ -136,7 +149,8 @@ def storage_for(path: str | Path) -> LazyMemmapStorage:
     if header["table"] is None:
         raise CheckpointError(f"{path} holds no rows.")
     streams, length, _ = header["table"]["geometry"]
+    ragged = Schema.from_json(header["table"]["schema"]).ragged
     twins = [tuple(key) for key in header["table"]["twins"]]
-    compress = [kept.keys[0] for kept in Kept.listed_in(header["table"]) if kept.kind == COMPRESSED]
+    compress = [own.keys[0] for own in Kept.listed_in(header["table"]) if own.kind == COMPRESSED]
     shape = {"ndim": header["ndim"], "share_next": twins or False, "compress": compress}
-    return _AsSaved(streams * length, **shape)
+    return _AsSaved(streams * length, ragged=ragged, **shape)

@@ -4,21 +4,19 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import numpy as np
-
-from rbpipe.atomic import Change, Result, atomically
-from rbpipe.checkpoint import chunks, fingerprints, refilling
+from rbpipe.atomic import Change, Result
+from rbpipe.checkpoint import chunks, fingerprints, kept, refilling, weights
 from rbpipe.checkpoint.folder import CheckpointError
+from rbpipe.keeping.planner import KeepingPlanner
+from rbpipe.keeping.store import KeepingStore
 from rbpipe.sampling.planner import Planner
-from rbpipe.sampling.tree import first_invalid
 from rbpipe.settings import owners_of
 from rbpipe.state.store import Store, Tally
-from rbpipe.timeline import HEAD, ORIGIN, TAIL
+from rbpipe.timeline import HEAD, ORIGIN
 
 # Which rows a save includes. A "live" buffer is one that was written after its first batch.
 SavedRows: TypeAlias = Literal["all", "live", "none"]
-_PRIORITIES_PER_PART = 1 << 16
-_DESCRIPTION = ("geometry", "schema", "twins", "apart")
+_DESCRIPTION = ("geometry", "schema", "twins", "apart", "loose")
 
 
 class Restored(NamedTuple):
@@ -52,7 +50,8 @@ class Snapshots:
 
     def expect_writes(self, expected: bool) -> None:
         store = self._store
-        store.expect_writes(expected or store.ledger is not None or not store.hold(store.held))
+        changes_anyway = store.ledger is not None or self._setup.terms.watches_batches
+        store.expect_writes(expected or changes_anyway or not store.hold(store.held))
 
     def end_episodes(self) -> None:
         self._store.end_episodes()
@@ -93,29 +92,26 @@ class Snapshots:
             "signature": setup.signature(),
             "sampler": store.briefing.save(store.table),
             "views": setup.annealed(),
+            "version": store.version,
         }
         if setup.prioritized:
             header["exponents"] = [setup.prioritized.alpha, setup.prioritized.beta]
         if store.planner is not None:
             table, tree = store.planner.table, store.planner.tree
             timeline, meta = table.timeline, table.directory.meta
-            header["table"] = {name: meta[name] for name in _DESCRIPTION}
-            header |= {"ndim": setup.storage.ndim, "clock": timeline.clock[:, :ORIGIN].copy()}
-            streams = np.arange(timeline.streams)
-            header["origins"] = timeline.episode_starts(streams, timeline.clock[:, TAIL])
-            for number, starts, stops in (
-                timeline.chunks(chunks.chunk_steps(table)) if with_rows else ()
-            ):
-                header["rows"].append(name := f"rows-{number}")
-                yield prefix + name, chunks.export(table, starts, stops)
+            header["table"] = {name: meta.get(name) for name in _DESCRIPTION}
+            clock = timeline.saved_clock()
+            header |= {"clock": clock[:, :ORIGIN].copy(), "origins": clock[:, ORIGIN].copy()}
+            header["ndim"] = setup.storage.ndim
+            if with_rows and isinstance(store, KeepingStore):
+                header["kept"] = kept.describe(store)
+            for name, chunk in chunks.parts(table) if with_rows else ():
+                header["rows"].append(name)
+                yield prefix + name, chunk
             if priorities and tree is not None and tree.has_priorities:
-                steps = max(_PRIORITIES_PER_PART // timeline.streams, 1)
-                for number, starts, stops in timeline.chunks(steps):
-                    starts = np.clip(timeline.clock[:, TAIL], starts, stops)
-                    if (stops > starts).any():
-                        values = tree.priorities(timeline.ids_between(starts, stops))
-                        header["priorities"].append(name := f"priorities-{number}")
-                        yield prefix + name, {"starts": starts, "stops": stops, "values": values}
+                for name, part in weights.parts(tree, timeline):
+                    header["priorities"].append(name)
+                    yield prefix + name, part
         yield f"{prefix}buffer", header
 
     def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
@@ -126,7 +122,7 @@ class Snapshots:
         if not rebuild:
             self._check_same_rows(header)
         elif draft := refilling.draft_for(store, change, saved, prefix, header):
-            shift = refilling.fill(self._setup.storage, draft.table, saved, prefix, header)
+            shift = refilling.fill(self._setup.storage, draft, saved, prefix, header)
         store.begin_restore(change, to_rows=rebuild)
         planner, tally = draft or store.planner, store.tally()
         if header["rows"] is not None:
@@ -135,7 +131,9 @@ class Snapshots:
             tally = tally._replace(sampled=header["sampled"])
         if planner is not None:
             priorities = [saved[prefix + name] for name in header["priorities"]]
-            self._restore_priorities(None if draft else change, planner, priorities, shift)
+            weights.restore(None if draft else change, planner, priorities, header, shift)
+        if isinstance(store, KeepingStore) and isinstance(draft, KeepingPlanner):
+            kept.take_on(store, draft, header)
         self._restore_settings(change, header, planner)
         if (
             shift is None
@@ -145,7 +143,9 @@ class Snapshots:
             store.briefing.restore(
                 change, header["sampler"], planner.table if planner else None, loads
             )
-        era = store.restore(change, tally, draft)
+        keeps_version = not rebuild and self._setup.terms.apply  # its rows were dropped by that
+        version = store.version if keeps_version else header.get("version", 0)
+        era = store.restore(change, tally, version, draft)
         return Restored(shift is None, era, tally.written, tally.sampled)
 
     def _restore_settings(self, change: Change, header: Any, planner: Planner | None) -> None:
@@ -164,24 +164,6 @@ class Snapshots:
                         owner.note_changed_views(change, owner.planner)
             self._store.note_changed_views(change, planner)
 
-    def _restore_priorities(
-        self, change: Change | None, planner: Planner, priorities: list[Any], shift: Any
-    ) -> None:
-        """Without a change, the table is a draft, and takes them at once."""
-        if any(first_invalid(part["values"]) >= 0 for part in priorities):
-            raise CheckpointError("The checkpoint holds a priority that is not valid.")
-        tree, timeline = planner.tree, planner.table.timeline
-        if tree is None:
-            return
-        if change is None:
-            atomically(tree.rebuild)
-        for part in priorities if tree.has_priorities else ():
-            bounds = (part[name] + (0 if shift is None else shift) for name in ("starts", "stops"))
-            if change is None:
-                atomically(tree.update, timeline.ids_between(*bounds), part["values"])
-            else:
-                tree.update(change, timeline.ids_between(*bounds), part["values"])
-
     def _check_same_rows(self, header: Any) -> None:
         table = self._store.table
         if header["rows"] is not None and not self._has_our_rows(header):
@@ -198,8 +180,8 @@ class Snapshots:
                 )
         elif header["table"] is not None and (
             table is None
-            or table.timeline.streams != len(header["clock"])
-            or (table.timeline.clock[:, HEAD] < header["clock"][:, HEAD]).any()
+            or len(clock := table.timeline.saved_clock()) != len(header["clock"])
+            or (clock[:, HEAD] < header["clock"][:, HEAD]).any()
         ):
             raise CheckpointError(
                 "This state is a position in a buffer that was being written, and holds no rows. "

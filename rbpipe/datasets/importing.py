@@ -11,10 +11,11 @@ import torch
 from rbpipe.arguments import Key, spell
 from rbpipe.datasets.media.frames import Frame
 from rbpipe.datasets.readers.common import Fields, Notes, Run, with_twins
+from rbpipe.ragged import PADDED, Ragged
 from rbpipe.schema import Field, nested
 from rbpipe.storage.frozen import FrozenWriter, ValueFile
-from rbpipe.storage.layout import BYTES
-from rbpipe.values import as_dtype
+from rbpipe.storage.layout import BYTES, RAGGED
+from rbpipe.values import as_bytes, as_dtype
 
 
 def import_rows(
@@ -43,9 +44,12 @@ def import_rows(
 class _Type(NamedTuple):
     dtype: Any  # or, for objects, "str" or the kind of column that keeps them apart
     shape: tuple[int, ...]
+    of_items: Any = None  # the type in ragged rows
 
     @classmethod
     def of(cls, leaf: Any) -> "_Type":
+        if isinstance(leaf, Ragged):
+            return cls(RAGGED, tuple(leaf.items.shape[1:]), leaf.items.dtype)
         if not (isinstance(leaf, np.ndarray) and leaf.dtype.hasobject):
             return cls(leaf.dtype, tuple(leaf.shape[1:]))
         if isinstance(first := leaf.flat[0], Frame):
@@ -126,13 +130,16 @@ def _write(
 def _value_files(
     writer: FrozenWriter, types: dict[Key, _Type]
 ) -> list[tuple[list[Key], ValueFile]]:
-    """One for each field of bytes, and for each of encoded images together with its twin."""
+    """One for each field of bytes or of ragged rows, and for images together with their twins."""
     files = []
     for key in (key for key, own in types.items() if str(own.dtype) == BYTES):
         field = Field(key, torch.int64, types[key].shape, text=True, binary=True)
         files.append(([key], writer.keep_apart(BYTES, [field])))
+    for key in (key for key, own in types.items() if own.of_items):
+        field = Field(key, types[key].of_items, types[key].shape, ragged=PADDED)
+        files.append(([key], writer.keep_apart(RAGGED, [field])))
     images = {key: own for key, own in types.items() if not own.is_numeric}
-    images = {key: own for key, own in images.items() if own.dtype not in (BYTES, "str")}
+    images = {key: own for key, own in images.items() if own.dtype not in (BYTES, RAGGED, "str")}
     for kind in dict.fromkeys(images.values()):
         for keys in with_twins([key for key in images if images[key] == kind]):
             fields = [Field(key, torch.uint8, kind.shape) for key in keys]
@@ -142,6 +149,9 @@ def _value_files(
 
 def _as_handles(fields: Fields, file: ValueFile) -> Fields:
     """An object that both an observation and a next one hold is stored once."""
+    if isinstance(rows := next(iter(fields.values())), Ragged):
+        strings = (as_bytes(row).numpy().tobytes() for row in rows.rows())
+        return dict.fromkeys(fields, np.array(list(map(file.put, strings))))
     items = {id(item): item for values in fields.values() for item in values.flat}
     handles = {
         number: item.put(file) if isinstance(item, Frame) else file.put(item)

@@ -154,6 +154,8 @@ class Feed(ABC):
     slow = False  # whether a fetch waits for a disk, so that it should never run inline
     on_device: torch.device | None = None  # the accelerator that batches are gathered on
     shared = False  # whether a copy in another process sees the same rows
+    can_lapse = False  # whether a planned batch may have to be planned again; see `renew`
+    uses_rows_up = False  # whether a row that one batch has is lost to the others
 
     @abstractmethod
     def __len__(self) -> int:
@@ -162,6 +164,18 @@ class Feed(ABC):
     @abstractmethod
     def draw(self, request: Any, ahead: bool) -> Ticket:
         """Plan a batch. ``ahead`` means that rows may change before it is fetched."""
+
+    def draw_later(self, request: Any) -> Ticket:
+        """Plan a batch that comes after others of its pass."""
+        return self.draw(request, True)
+
+    def renew(self, tickets: list[Any]) -> bool:
+        """Whether these planned batches can still be handed out. They have their rows again."""
+        return True
+
+    def release(self, ticket: Any) -> None:
+        """Let other batches have this one's rows, until it is renewed."""
+        return
 
     def take(self, request: Any, change: Change) -> Ticket:
         """``draw`` and ``hand_over`` at once, where the gate sets no limits."""
@@ -179,6 +193,10 @@ class Feed(ABC):
     @abstractmethod
     def lane(self) -> int:
         """Differs between processes that sample one shared feed, and is 0 in its creator."""
+
+    def check_stacking(self) -> None:
+        """Raise if several batches cannot be taken as one."""
+        return
 
     def before_pass(self) -> None:
         """A pass is about to begin."""

@@ -23,6 +23,7 @@ class StoreGate:
         return self._store.finished() and not (self._limiter and self._limiter.samples_per_insert)
 
     def check_batch_size(self, batch_size: int) -> None:
+        self._store.setup.check_batch_size(batch_size)
         if self._store.ledger is not None:
             self._store.hold(self._store.ledger.check_sizes, 1, batch_size)
 
@@ -47,14 +48,17 @@ class StoreGate:
         return not self.limits or self._wait(attempt, patience, "the rate limiter to allow a batch")
 
     def hand_over(self, ticket: Ticket, change: Change) -> bool:
-        return self._store.hold(self._hand_over, ticket.rows, change)
+        return self._store.hold(self._hand_over, ticket, change)
 
-    def _hand_over(self, rows: int, change: Change) -> bool:
-        if self.limits and not self.may_sample(rows):
+    def _hand_over(self, ticket: Ticket, change: Change) -> bool:
+        if self.limits and not self.may_sample(ticket.rows):
             return False
-        self._store.count(change, rows)
+        self._count(ticket, change)
         change.commit()
         return True
+
+    def _count(self, ticket: Ticket, change: Change) -> None:
+        self._store.count(change, ticket.rows)
 
     def await_rows(self, patience: Patience, written: int, error: NothingToSample) -> bool:
         store = self._store
@@ -67,7 +71,7 @@ class StoreGate:
             return False if stuck or over else None
 
         waits = self.limits or patience.timeout is not None
-        return waits and self._wait(attempt, patience, "rows to sample")
+        return waits and self._wait(attempt, patience, error.awaited)
 
     def _wait(self, attempt: Callable[[], bool | None], patience: Patience, what: str) -> bool:
         deadline = patience.deadline(self._limiter.timeout if self._limiter else None)

@@ -10,6 +10,7 @@ from tensordict import is_tensor_collection
 from rbpipe.arguments import MOST_AT_ONCE, count
 from rbpipe.batch import RowList, loadable
 from rbpipe.iteration.feed import Ticket
+from rbpipe.ragged import padded_alike
 from rbpipe.sampling.plans import NothingToSample
 
 _MOST_LEFT_OUT = 1000
@@ -53,6 +54,7 @@ def sample_groups(
 def _joined(join: Callable[[Any], Any], parts: Sequence[Any]) -> Any:
     first = parts[0]
     if isinstance(first, torch.Tensor) or is_tensor_collection(first):
+        padded_alike(parts)
         return loadable(join(parts))
     if isinstance(first, RowList):
         rows = parts if join is torch.stack else [row for part in parts for row in part]

@@ -10,9 +10,12 @@ from rbpipe.iteration.feed import Feed, Ticket
 from rbpipe.iteration.gate import StoreGate
 from rbpipe.iteration.tickets import Planned
 from rbpipe.pipeline.transfer import map_tensors
+from rbpipe.sampling.budget import BudgetSchedule, tokens_of
 from rbpipe.sampling.orders import SamplerSchedule
 from rbpipe.sampling.plans import Order, Request
+from rbpipe.sampling.views import Jagged
 from rbpipe.state.store import Store
+from rbpipe.timeline import Runs
 
 
 class _Orders:
@@ -24,6 +27,14 @@ class _Orders:
 
     def __call__(self, window: int) -> Order:
         return self._store.hold(self._order, window)
+
+    def with_tokens(self) -> tuple[np.ndarray, np.ndarray]:
+        def listed() -> tuple[np.ndarray, np.ndarray]:
+            order, table = self._order(1), self._store.laid_out().table
+            ids = table.timeline.ids_of(Runs(order.firsts, np.diff(order.ends, prepend=0)))
+            return ids, tokens_of(table, ids)
+
+        return self._store.hold(listed)
 
     def _order(self, window: int) -> Order:
         planner, sampler = self._store.laid_out(), self._store.setup.sampler
@@ -41,6 +52,10 @@ class StoreFeed(Feed):
     def __init__(self, store: Store) -> None:
         self.store, self.order_now = store, _Orders(store)
         self.schedule = SamplerSchedule(store.setup.sampler, self.order_now)
+        if (budget := store.setup.token_budget) and self.schedule.exhausts:
+            self.schedule = BudgetSchedule(
+                store.setup.sampler, self.order_now, self.order_now.with_tokens, budget
+            )
         self.gate, self.saver = StoreGate(store), Snapshots(store)
         self.slow, self.shared = store.on_disk or store.read_only, store.shared
         self.on_device = store.setup.storage.device
@@ -61,7 +76,20 @@ class StoreFeed(Feed):
         device, copy = self.on_device, saved["copy"]
         if device is not None:
             copy = map_tensors(copy, lambda tensor: tensor.to(device), device)
-        return self.store.hold(Planned, self.store, saved["request"], saved["plan"], copy, True)
+        return self.store.hold(self._revived, saved, copy)
+
+    def _revived(self, saved: dict[str, Any], copy: Any) -> Planned:
+        return Planned(self.store, saved["request"], saved["plan"], copy, True)
+
+    def check_stacking(self) -> None:
+        setup = self.store.setup
+        is_jagged = any(isinstance(view, Jagged) for view in setup.views)
+        if setup.token_budget or setup.terms.watches_batches or setup.terms.groups or is_jagged:
+            raise ValueError(
+                "sample((groups, size)) stacks batches that are taken one by one, so it goes with "
+                "no token budget, Jagged, GroupSampler, queue or rule that acts at hand-out. Take "
+                "one batch, and reshape it."
+            )
 
     def copy_version(self) -> int:
         return 0 if self.shared else self.store.row_version()
@@ -92,7 +120,7 @@ class StoreFeed(Feed):
         if store.planner is None:
             return stats
         table, tree = store.planner.table, store.planner.tree
-        stats |= {"capacity": store.planner.rows.capacity, "bytes": table.nbytes}
+        stats |= {"capacity": store.planner.rows.capacity, "bytes": table.nbytes} | store.stats()
         if store.latest_ids is not None:
             stats["sample_age"] = float(np.mean(table.timeline.ages(store.latest_ids)))
         if tree is not None and tree.has_priorities and tree.mass > 0:

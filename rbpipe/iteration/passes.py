@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rbpipe.atomic import Change, Turns, atomically
+from rbpipe.atomic import Change, Lock, atomically
 from rbpipe.batch import loadable
 from rbpipe.iteration.feed import Feed, Patience, Ticket
 from rbpipe.iteration.outputs import copy_into
@@ -19,7 +19,7 @@ from rbpipe.pipeline.engine import Pipeline
 from rbpipe.pipeline.stage import Stage
 from rbpipe.pipeline.transfer import Transfer
 from rbpipe.pipeline.workers import Workers
-from rbpipe.sampling.plans import NothingToSample, Overwritten
+from rbpipe.sampling.plans import Lapsed, NothingToSample, Overwritten
 from rbpipe.state.limiter import WaitTimeout
 
 # A consumer who returns sooner than this leaves no time for a gather to overlap with, and waking
@@ -57,7 +57,7 @@ def _via_worker(workers: Workers, seconds: defaultdict[str, float], ticket: Any,
         copies = ticket.copies
         try:
             batch, spent = workers.call(ticket.save(), key)
-        except (Overwritten, NothingToSample):
+        except (Overwritten, NothingToSample, Lapsed):
             if ticket.copies == copies:
                 raise
             continue
@@ -72,7 +72,7 @@ class Pass:
 
     def __init__(self, feed: Feed, progress: Progress, settings: Settings) -> None:
         self.feed, self.progress, self._settings = feed, progress, settings
-        self._turns = Turns()
+        self._turns = Lock()
         self._closed = False
         self._left_at = 0.0
         self._workers: Workers | None = None
@@ -88,9 +88,8 @@ class Pass:
         jobs = (settings.workers, "worker") if settings.workers else (1, "gather")
         self._pipeline = Pipeline(stages, settings.seconds, *jobs)
         self._bare = not stages and not settings.workers
-        self._direct = not (
-            settings.prefetch or settings.workers or feed.gate.limits or self._pinned
-        )
+        waits = settings.prefetch or settings.workers or feed.gate.limits
+        self._direct = not (waits or self._pinned or feed.can_lapse)
         if progress.era is None:
             progress.era = feed.era()
         for entry in progress.pending:
@@ -152,6 +151,8 @@ class Pass:
                 try:
                     if hand_over:
                         return feed.take(request, self._moved_to(number + 1, cursor))
+                    if number > progress.handed_out and progress.pending:
+                        return Pending(number, cursor, feed.draw_later(request))
                     return Pending(number, cursor, feed.draw(request, ahead))
                 except Overwritten:
                     if progress.cycle or not feed.schedule.exhausts:
@@ -180,8 +181,9 @@ class Pass:
 
     def _drop_pending(self) -> None:
         while self.progress.pending:
-            if future := self.progress.pending.pop().future:
-                future.cancel()
+            self.feed.release((entry := self.progress.pending.pop()).ticket)
+            if entry.future is not None:
+                entry.future.cancel()
 
     def _moved_to(self, handed_out: int, cursor: Any) -> Change:
         at = self.progress
@@ -253,6 +255,8 @@ class Pass:
                 return END
             try:
                 batch = self._fetch(entry, out)
+                if self._closed and feed.uses_rows_up:  # nobody would get them
+                    return END
                 while not feed.gate.hand_over(entry.ticket, self._past(entry)):
                     # Another consumer was quicker.
                     if not feed.gate.await_turn(entry.ticket, patience):
@@ -260,6 +264,9 @@ class Pass:
                 return batch, entry.ticket
             except Overwritten:
                 continue
+            except Lapsed:
+                feed.release(entry.ticket)
+                self._drop_pending()
             except CancelledError:
                 if self._closed:
                     return END
@@ -268,6 +275,10 @@ class Pass:
     def _plan_ahead(self, batch_size: int) -> Sequence[Pending]:
         """The next batch, and as many after it as can be prefetched."""
         progress, pending = self.progress, self.progress.pending
+        if self.feed.can_lapse and pending:
+            tickets = [entry.ticket for entry in pending]
+            if batch_size != progress.batch_size or not self.feed.renew(tickets):
+                self._drop_pending()
         if batch_size != progress.batch_size:
             entry = self._plan(progress.handed_out, progress.cursor, batch_size, True)
             return [] if entry is None else [entry]
@@ -334,7 +345,7 @@ class Pass:
             else:
                 key = self._stage_key(entry.number)
                 batch = self._pipeline.run(self._job(entry.ticket, key), key)
-        except CancelledError:
+        except (CancelledError, Lapsed):
             raise
         except Exception:
             if not self.feed.gate.hand_over(entry.ticket, self._past(entry)):
@@ -348,6 +359,7 @@ class Pass:
     def stop(self, wait: bool = True) -> None:
         """End the threads and workers. The planned batches stay, to be fetched again."""
         for entry in list(self.progress.pending):
+            self.feed.release(entry.ticket)
             future, entry.future = entry.future, None
             if future is not None:
                 future.cancel()

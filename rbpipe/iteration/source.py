@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 BUFFER_ARGUMENTS = (
     *("prefetch", "transform", "pin_memory", "device", "seed", "generator", "priority_key"),
-    *("views", "dtypes", "text", "limiter", "alpha", "beta", "eps"),
+    *("views", "dtypes", "text", "limiter", "alpha", "beta", "eps", "retention", "token_budget"),
 )
 
 
@@ -60,7 +60,7 @@ def _next_sample(
 class ReplaySource(FixedArguments, IterableDataset[Any]):
     """The base of ``ReplayBuffer``, ``Mixture`` and ``RayReplayBuffer``."""
 
-    _fixed_arguments: tuple[str, ...] = BUFFER_ARGUMENTS
+    _fixed_arguments: tuple[str, ...] = (*BUFFER_ARGUMENTS, "version")
 
     def __init__(self, runner: Runner) -> None:
         self.internals = runner  # for rbpipe's loaders and mixtures; it may change in any release
@@ -111,6 +111,7 @@ class ReplaySource(FixedArguments, IterableDataset[Any]):
         if batch_size is None:
             batch_size = runner.batch_size or runner.required_batch_size()
         elif isinstance(batch_size, tuple | list):
+            runner.feed.check_stacking()
             take, fills = functools.partial(_next_sample, runner), runner.feed.schedule.can_fill_up
             batch, info = sample_groups(take, fills, batch_size, timeout, return_info)
             batch = batch if out is None else copy_into(out, batch)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from rbpipe.batch import RowList
 from rbpipe.sampling.draw import Draw, Gathered
 from rbpipe.sampling.plans import Order, Plan, Request
@@ -46,6 +48,13 @@ class Planned:
             draw, plan = self._as_planned()
             self._copy = draw.gather(plan).fetch()
 
+    def protect_from(self, leaving: np.ndarray) -> None:
+        if self._copy is None and np.isin(self._reads(), leaving).any():
+            self.protect(None)
+
+    def _plan_again(self) -> Plan:
+        return self._store.plan(self._request)
+
     def _as_planned(self) -> tuple[Draw, Plan]:
         planner = self._store.planner or self._store.laid_out()
         # It may be from format 1, or from before a load or a fork that changed a view.
@@ -63,7 +72,7 @@ class Planned:
         store = self._store
         is_untouched = store.row_version() == self._planned_at
         if not (is_untouched or store.laid_out().table.timeline.holds_all(self._reads())):
-            self._plan = store.plan(self._request)
+            self._plan = self._plan_again()
         return self._as_planned()
 
     def _gather(self, pinned: bool) -> Gathered | None:

@@ -133,6 +133,10 @@ class MixedFeed(Feed):
         self.slow = any(feed.slow for feed in self.feeds)
         self.shared = any(feed.shared for feed in self.feeds)
 
+    def check_stacking(self) -> None:
+        for feed in self.feeds:
+            feed.check_stacking()
+
     def __len__(self) -> int:
         return sum(map(len, self.feeds))
 

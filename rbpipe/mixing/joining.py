@@ -1,13 +1,15 @@
 """The buffers' pieces as one batch."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from rbpipe.arguments import as_key, spell
+from rbpipe.arguments import Key, as_key, spell
 from rbpipe.batch import BUFFER_ID, ROW_ID, WEIGHT, loadable, new_batch
+from rbpipe.ragged import padded_alike
 from rbpipe.sampling.draw import Draw, Gathered
 from rbpipe.sampling.plans import Plan
 
@@ -18,7 +20,7 @@ def _is_leaf(kind: type) -> bool:
     return issubclass(kind, torch.Tensor) or getattr(kind, "_is_non_tensor", False)
 
 
-def join(batches: list[Any]) -> Any:
+def join(batches: list[Any], ragged: Iterable[Key] = ()) -> Any:
     """The fields that all batches have, one batch after the other."""
     if not all(isinstance(batch, TensorDictBase) for batch in batches):
         raise TypeError("A Mixture needs buffers whose rows have named fields.")
@@ -28,6 +30,7 @@ def join(batches: list[Any]) -> Any:
     each = [set(batch.keys(True, True, is_leaf=_is_leaf)) for batch in batches]
     keys = [k for k in batches[0].keys(True, True, is_leaf=_is_leaf) if all(k in s for s in each)]
     batches = [batch.select(*keys) for batch in batches]
+    padded_alike(batches, ragged)
     for key in keys:
         leaves = [batch.get(key) for batch in batches]
         kinds = {(getattr(leaf, "dtype", None) or "str", *leaf.shape[1:]) for leaf in leaves}

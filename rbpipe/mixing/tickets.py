@@ -110,7 +110,8 @@ class MixedTicket:
                 batches.append(batch)
         if not batches:
             raise Overwritten
-        batch = join(batches)
+        table = self._members.feeds[self._pieces[0][0]].store.table
+        batch = join(batches, table.schema.ragged if table else ())
         self._staged_info = batch.select(*BOOKKEEPING, strict=False).clone().to_dict()
         return batch
 

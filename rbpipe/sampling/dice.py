@@ -7,7 +7,7 @@ import numpy as np
 from rbpipe.native import derive
 
 _SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # odd, so that no two keys give one state
-_SAMPLER, _VIEWS = 1, 2  # branches; those of `throw` are negative
+_SAMPLER, _VIEWS, _RULES = 1, 2, 3  # branches; those of `throw` are negative
 
 
 class Dice:
@@ -28,6 +28,9 @@ class Dice:
 
     def for_sampler(self) -> np.random.Generator:
         return self._seeded(derive(derive(self.key, self.position), _SAMPLER))
+
+    def for_rules(self) -> np.random.Generator:
+        return self._seeded(derive(derive(self.key, self.position), _RULES))
 
     def for_views(self, key: int, position: int, start: int) -> np.random.Generator:
         """In an epoch the ranks have one position, and differ in their ``start``."""

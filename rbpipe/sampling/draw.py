@@ -13,6 +13,7 @@ from rbpipe.arguments import Key, spell
 from rbpipe.batch import BUFFER_ID, INDEX, PADDING, ROW_ID, WEIGHT, RowList, new_batch
 from rbpipe.sampling.combining import Outputs
 from rbpipe.sampling.nesting import Nesting, nesting_of
+from rbpipe.sampling.padding import RaggedOutputs
 from rbpipe.sampling.plans import Plan
 from rbpipe.sampling.samplers import Slicing
 from rbpipe.sampling.slices import SliceMarks
@@ -73,7 +74,9 @@ class Draw:
         views: Sequence[View] = (),
         slices: Slicing | None = None,
         decode: bool = True,
+        group: int | None = None,
     ) -> None:
+        """With ``group``, a batch has a line for each so many rows."""
         self._table, self._schema, self._upload = table, table.schema, table.upload
         self._tapped = tapped = Tapped(table.schema, views)
         needed = max(map(history, tapped.taps.values()), default=0)
@@ -99,11 +102,17 @@ class Draw:
         if not table.schema.fields:
             self._decoded[table.columns[0]] = [-1]
         self._finishers = [v.finish for v in views if finishes(v)]
-        self._by_time = slices is not None and slices.output_layout == "batch_time"
+        self._group = group
+        self._has_lines = bool(group) or (
+            slices is not None and slices.output_layout == "batch_time"
+        )
+        self._ragged = RaggedOutputs(table.schema, taps, self._has_lines)
         self._padded = slices is not None and not slices.strict_length
         self._row_dims = table.schema.batch_dims(())
         is_joinable = not (self._decoded or self._finishers or table.schema.bare)
-        self._is_plain = is_joinable and outputs.are_the_leaves and not (slices or self._row_dims)
+        self._is_plain = (
+            is_joinable and outputs.are_the_leaves and not (slices or self._row_dims or group)
+        )
         marks, schema = self._marks and self._marks.form, table.schema
         self.form = is_joinable and (outputs.form, marks, schema.nodes, schema.names, table.device)
         self._alike = weakref.ref(self)  # the latest draw that was found to be like it
@@ -147,7 +156,9 @@ class Draw:
             self._tapped.check_written_back(batch, keys)
 
     def _lead(self, plan: Plan) -> Shape:
-        if self._by_time and plan.steps is not None:
+        if self._group:
+            return len(plan.ids) // self._group, self._group
+        if self._has_lines and plan.steps is not None:
             return len(plan.steps), len(plan.ids) // len(plan.steps)
         return (len(plan.ids),)
 
@@ -182,7 +193,7 @@ class Draw:
         Without ``reuse``, no memory is kept for another batch of this size. The rows may come as
         ``pieces`` from other draws of the same form.
         """
-        lead = self._lead(plan) if self._by_time else (len(plan.ids),)
+        lead = self._lead(plan) if self._has_lines else (len(plan.ids),)
         layout = self._layouts.get((lead, pinned)) or self._new_layout(lead, pinned, reuse)
         leaves: list[Any] = list(map(call, layout.allocators))
         targets, at = np.fromiter(map(_address, leaves), np.int64, len(leaves)), 0
@@ -225,7 +236,7 @@ class Draw:
         return batch
 
     def _fields(self, plan: Plan, lead: Shape, fields: list[Any]) -> list[Any]:
-        """The taps' values, then the bookkeeping, and then the marks that slices add."""
+        """The taps' values, the bookkeeping, the marks that slices add, and masks of padding."""
         upload, outputs = self._upload, self._outputs
         if not outputs.are_the_leaves:
             for own in plan.derived or ():
@@ -239,13 +250,15 @@ class Draw:
                 fields[number] = single.expand(lead + self._row_dims).contiguous()
         if self._marks is not None and plan.steps is not None:
             self._marks.apply(fields, plan.steps, lead)
+        self._ragged.apply(fields)
         return fields
 
     def _nested(self, fields: list[Any], layout: Layout, extras: tuple[bool, bool]) -> Any:
         if extras not in layout.nestings:
             keys = [*self._outputs.keys, *((name,) for name in _info_names(extras))]
             keys += self._marks.added if self._marks else []
-            layout.nestings[extras] = nesting_of(keys, self._schema, layout.lead)
+            keys += self._ragged.added
+            layout.nestings[extras] = nesting_of(keys, self._schema, layout.lead, not self._group)
         blanks, places, branches, sizes, names = layout.nestings[extras]
         nodes: list[dict[str, Any]] = list(map(dict.copy, blanks))
         for (parent, name), leaf in zip(places, fields):  # noqa: B905
@@ -274,7 +287,7 @@ class Draw:
                 values.masked_fill_(upload(padding.reshape(lead)), PADDING)
         if weights is not None:
             each = weights.copy() if steps is None else weights.repeat(len(plan.ids) // len(steps))
-            fields.append(upload(each.reshape(lead) if self._by_time else each))
+            fields.append(upload(each.reshape(lead) if self._has_lines else each))
         if plan.buffers is not None:
             fields.append(upload(plan.buffers.reshape(lead)))
 

@@ -19,14 +19,15 @@ class Nesting(NamedTuple):
     names: list[tuple[Key, list[str | None]]]  # of batch dimensions
 
 
-def nesting_of(keys: Iterable[Key], schema: Schema, lead: Shape) -> Nesting:
+def nesting_of(keys: Iterable[Key], schema: Schema, lead: Shape, by_time: bool) -> Nesting:
+    """``by_time`` is whether a second axis of the rows is that of their steps."""
     paths = list(keys)
     parents = {key[:end] for key in schema.fields for end in range(len(key))}
     nodes = dict.fromkeys([(), *(key for key in schema.nodes if key not in parents)])
     nodes |= {path[:end]: None for path in (*paths, *nodes) for end in range(len(path))}
     numbers = {key: number for number, key in enumerate(sorted(nodes, key=len))}
     has_time = any("time" in names for names in schema.names.values())
-    leading = [None] if len(lead) == 1 else [None, None if has_time else "time"]
+    leading = [None] if len(lead) == 1 else [None, "time" if by_time and not has_time else None]
     own = {(): (None,) * len(schema.batch_dims(())), **schema.names}
     is_named = schema.names or len(lead) > 1
     return Nesting(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rbpipe.loose import LooseTimeline
 from rbpipe.native import derive
 from rbpipe.sampling import picking, samplers, windows
 from rbpipe.sampling.dice import Dice
@@ -125,7 +126,9 @@ class Picker:
         self._rows, self._dice, self._short = rows, dice, short
         self._is_users = samplers.is_own_code(sampler, "draw")
         is_random = getattr(sampler.draw, "__func__", None) is RandomSampler.draw
-        self._is_uniform = is_random and not weighing.skip_last
+        self._is_uniform = is_random and not (
+            weighing.skip_last or isinstance(timeline, LooseTimeline)
+        )
 
     def order(self, window: int) -> Order:
         """The anchors of an epoch that starts now."""

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from rbpipe.atomic import Change
-from rbpipe.sampling import windows
+from rbpipe.sampling import budget, windows
 from rbpipe.sampling.dice import Dice
 from rbpipe.sampling.draw import Draw, Gathered
 from rbpipe.sampling.interleaving import Interleaving
 from rbpipe.sampling.orders import Picker
 from rbpipe.sampling.plans import Plan, Request
+from rbpipe.sampling.queues import GroupSampler
 from rbpipe.sampling.rows import Rows
 from rbpipe.sampling.samplers import PrioritizedSampler, Sampler, is_own_code, slicing
 from rbpipe.sampling.shortage import ShortEpisodes
@@ -23,7 +24,19 @@ from rbpipe.storage.table import Table
 class Planner:
     """The caller holds the lock."""
 
-    def __init__(self, table: Table, sampler: Sampler, views: Sequence[View], decode: bool) -> None:
+    def __init__(
+        self,
+        table: Table,
+        sampler: Sampler,
+        views: Sequence[View],
+        decode: bool,
+        token_budget: int | None = None,
+        needs_tree: bool = False,
+    ) -> None:
+        self._budget, self._group = (
+            token_budget,
+            sampler.size if isinstance(sampler, GroupSampler) else None,
+        )
         self.table, self._timeline = table, table.timeline
         self._sampler, self._views, self._decode = sampler, views, decode
         self._slices = slices = slicing(sampler)
@@ -37,17 +50,24 @@ class Planner:
         )
         self._weighing = weighing
         self.tree: Tree | None = None
-        if self._prioritized or ((slices or weighing.skip_last) and not sampler.exhausts):
+        if self._prioritized or (
+            (slices or weighing.skip_last or needs_tree) and not sampler.exhausts
+        ):
             self.tree = Tree(table.directory, table.timeline, weighing)
         # The tree gives only anchors of whole slices, so their edges need no second look.
         self._are_whole = not (sampler.exhausts or weighing.padded or is_own_code(sampler, "draw"))
         self._dice, self._short = Dice(), ShortEpisodes(table, weighing)
-        self.rows = Rows(table, self.tree, self._dice, self._short.explain_nothing)
+        self.rows = self._new_rows(self._dice)
         self.picker = Picker(table.timeline, sampler, weighing, self.rows, self._dice, self._short)
-        self.is_plain = not (slices or views)  # whether a batch reads its anchors alone
+        self.is_plain = not (
+            slices or views or token_budget or self._group
+        )  # a batch is its anchors
         reads_on = weighing.crossing or any(view.needs_episodes for view in views)
         self._interleaving = Interleaving(table) if reads_on else None
         self.plain_draw = Draw(table, decode=decode)
+
+    def _new_rows(self, dice: Dice) -> Rows:
+        return Rows(self.table, self.tree, dice, self._short.explain_nothing)
 
     @functools.cached_property
     def draw(self) -> Draw:
@@ -55,11 +75,15 @@ class Planner:
             return self.plain_draw
         if max((view.skip_last for view in self._views), default=0) != self._weighing.skip_last:
             raise ValueError("A view's skip_last has changed. Set that before the first write.")
-        return Draw(self.table, self._views, self._slices, self._decode)
+        return Draw(self.table, self._views, self._slices, self._decode, self._group)
 
     @functools.cached_property
     def _view_draw(self) -> Draw:
-        return Draw(self.table, self._views, None, self._decode) if self._slices else self.draw
+        return (
+            Draw(self.table, self._views, None, self._decode)
+            if self._slices or self._group
+            else self.draw
+        )
 
     def forget_draws(self, change: Change) -> None:
         """A view's settings are about to change."""
@@ -72,8 +96,7 @@ class Planner:
         draw, plan = self._view_draw, Plan(ids)
         if draw.trails.is_needed:  # with dice of its own, since a sampler may be calling
             dice = Dice()
-            rows = Rows(self.table, self.tree, dice, self._short.explain_nothing)
-            plan = draw.trails.follow(plan, rows, dice.for_views(0, 0, 0))
+            plan = draw.trails.follow(plan, self._new_rows(dice), dice.for_views(0, 0, 0))
         if self._interleaving is not None:
             self._interleaving.look()
         return draw.gather(plan, reuse=False)
@@ -91,6 +114,8 @@ class Planner:
         """Widen the anchors into slices, and follow the views' taps."""
         if self._slices is not None:
             plan = self._slice(plan.ids, plan.weights, request)
+        elif self._budget is not None:
+            plan = budget.trimmed(self.table, plan, request, self._budget)
         if self._interleaving is not None:
             self._interleaving.look()
         return self.follow(plan, request) if self.draw.trails.is_needed and len(plan.ids) else plan

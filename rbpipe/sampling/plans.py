@@ -16,6 +16,9 @@ class Order(NamedTuple):
     shuffle: bool
     overlap: bool
     shards: np.ndarray | None = None  # on Ray, which holds each run
+    cuts: np.ndarray | None = (
+        None  # under a token budget, where each batch begins and the last ends
+    )
 
     @classmethod
     def of(cls, anchors: np.ndarray) -> "Order":
@@ -81,10 +84,18 @@ class Overwritten(Exception):
     """Every row of a planned batch has gone, so the pass goes on to the next."""
 
 
+class Lapsed(Exception):
+    """A planned batch may no longer be handed out, so it and those after it are planned again."""
+
+
 class NothingToSample(RuntimeError):
     """The buffer holds no row, or none that its sampler can use."""
 
     member = 0  # in a Mixture, which buffer that is
+    awaited = "rows to sample"  # for the message of a wait that times out
+    news: tuple[int, ...] | None = (
+        None  # how things stood, for a gate that looks at more than writes
+    )
 
 
 def empty_error() -> NothingToSample:

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import KeyLike
+from rbpipe.ragged import Ragged
 from rbpipe.sampling import picking
 from rbpipe.sampling.dice import Dice
 from rbpipe.sampling.tree import Tree
+from rbpipe.storage.columns import as_objects
 from rbpipe.storage.table import Table
 from rbpipe.timeline import FLOOR, ORIGIN, TAIL, Timeline
 from rbpipe.values import NUMPY_DTYPES, integers
@@ -30,6 +32,14 @@ def held_ids(timeline: Timeline, ids: Any, given_by: str, oldest: int = TAIL) ->
     if len(ids) and not timeline.holds_all(ids, oldest):
         raise not_held(ids[~timeline.holds(ids, oldest)][0], given_by)
     return ids
+
+
+def as_numpy(column: Any) -> np.ndarray:
+    if isinstance(column, Ragged):
+        return as_objects(np.split(as_numpy(column.items), column.ends)[:-1])
+    if isinstance(column, torch.Tensor):
+        return (column if column.dtype in NUMPY_DTYPES else column.float()).numpy(force=True)
+    return column
 
 
 class Rows:
@@ -85,13 +95,13 @@ class Rows:
         return self._timeline.slots_of(ids.ravel()).reshape(ids.shape)
 
     def read(self, key: KeyLike, ids: Any) -> np.ndarray:
-        """A stored field of these rows. Floats that NumPy lacks come as float32."""
+        """A stored field of these rows. Floats that NumPy lacks come as float32.
+
+        A ragged field comes as an array of objects, with an array for each row.
+        """
         table, flat = self._table, held_ids(self._timeline, ids, "The caller of rows.read", FLOOR)
-        field = table.schema.field(key, "rows.read")
-        values = table.read_values(field.key, flat)
-        if not field.text:
-            values = (values if field.dtype in NUMPY_DTYPES else values.to(torch.float32)).numpy()
-        return values.reshape((*np.shape(ids), *field.shape))
+        values = as_numpy(table.read_values(table.schema.field(key, "rows.read").key, flat))
+        return values.reshape((*np.shape(ids), *values.shape[1:]))
 
     def episode(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
         """The first and the last held row of each row's episode."""

@@ -307,7 +307,7 @@ def weighs_every_step(sampler: Sampler) -> bool:
 
 def is_own_code(sampler: Sampler, method: str) -> bool:
     """Whether a user has written this method."""
-    return getattr(getattr(sampler, method), "__module__", None) != __name__
+    return not getattr(getattr(sampler, method), "__module__", "").startswith(f"{__package__}.")
 
 
 def signature(sampler: Sampler) -> dict[str, Any]:

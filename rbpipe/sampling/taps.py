@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import MOST_AT_ONCE, Key, spell
+from rbpipe.ragged import JAGGED
 from rbpipe.schema import Field, Shape
 
 # Called as (rows, ids, rng) when a batch is planned. It returns an array with one value for each
@@ -143,6 +144,13 @@ class Tap:
         pairs = zip(self.frames, other.frames, strict=True)
         return replace(self, frames=tuple(own._replace(otherwise=its) for own, its in pairs))
 
+    def jagged(self) -> "Tap":
+        """The same ragged field as a jagged nested tensor, in place of padding and a mask."""
+        if self.like is None or not self.like.ragged:
+            name = spell(self.like.key) if self.like else "A computed field"
+            raise ValueError(f"{name} is not ragged. Name it in the storage's ragged= too.")
+        return replace(self, like=replace(self.like, ragged=JAGGED))
+
     def fixed(self) -> "Tap":
         """The same values, which stay those of the batch's row when a later view shifts them."""
         return _mapped(self, lambda frame: frame._replace(fixed=True))
@@ -204,6 +212,7 @@ class Tap:
             raise ValueError("Tap.stack needs one or more taps, all of one type and shape.")
         if sum(len(tap.frames) for tap in taps) > MOST_AT_ONCE:
             raise ValueError(f"A field may read {MOST_AT_ONCE:,} rows for each. Stack fewer.")
+        _refuse_ragged(taps[0], "cannot be stacked")
         stacked = replace(taps[0], axes=(len(taps), *taps[0].axes))
         if any(_kind(tap) != _kind(taps[0]) for tap in taps):  # they cannot be made in one go
             return cls.combine(_stacked, *taps, like=stacked)
@@ -212,7 +221,13 @@ class Tap:
         return replace(stacked, frames=frames, inputs=inputs)
 
 
+def _refuse_ragged(tap: Tap, reason: str) -> None:
+    if tap.like is not None and tap.like.ragged:
+        raise ValueError(f"{spell(tap.like.key)} holds ragged rows, which {reason}.")
+
+
 def _refuse_strings(tap: Tap, reason: str) -> None:
+    _refuse_ragged(tap, reason)
     if tap.like is not None and tap.like.text:
         raise ValueError(f"{spell(tap.like.key)} holds strings, which {reason}.")
 

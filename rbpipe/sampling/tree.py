@@ -27,7 +27,9 @@ from rbpipe.timeline import HEAD, TAIL, Timeline, id_in_slot
 FAN = 8
 MASS, HIGH = range(2)
 # The settings that the masses were computed with. MIX is negative to weigh by first steps.
-ALPHA, EPS, WINDOW, PADDED, CROSSING, SKIP, MIX = range(_SETTINGS := 7)
+ALPHA, EPS, WINDOW, PADDED, CROSSING, SKIP, MIX, BARS = range(_SETTINGS := 8)
+# Bits of `legal`. A row has mass if it can begin a slice, and its buffer's terms do not bar it.
+_ANCHOR, _BARRED = 1, 2
 LARGEST_PRIORITY = float(np.finfo(np.float32).max)
 
 
@@ -129,8 +131,9 @@ def _weigh(
                 priority = mixed[position - start] if ahead >= window else of_short_run
             if priority != weighed:
                 weighed, mass = priority, (priority + settings[EPS]) ** settings[ALPHA]
-            legal[slot] = ahead >= span or (opens and settings[PADDED] > 0)
-            nodes[MASS, slot] = mass if legal[slot] else 0.0
+            is_anchor = ahead >= span or (opens and settings[PADDED] > 0)
+            legal[slot] = legal[slot] & _BARRED | is_anchor
+            nodes[MASS, slot] = mass if legal[slot] == _ANCHOR else 0.0
         if opens:
             ahead, total, high = 0, 0.0, 0.0
     _refresh_rows(nodes, low, levels, length, stream, start, stop)
@@ -216,6 +219,30 @@ def _weigh_around(
 
 
 @kernel
+def _bar(
+    nodes: Any,
+    low: Any,
+    legal: Any,
+    levels: Any,
+    settings: Any,
+    edges: Any,
+    clock: Any,
+    length: int,
+    slots: Any,
+    is_open: Any,
+) -> None:
+    tree, settings[BARS] = (nodes, low, legal, levels, settings, edges, clock, length), True
+    for slot in slots:
+        row, stream = id_in_slot(clock, length, slot), slot // length
+        legal[slot] = 0 if is_open[slot] or row < 0 else _BARRED
+        if row >= 0:
+            _weigh(*tree, stream, row // len(clock), row // len(clock) + 1)
+        else:
+            nodes[MASS, slot] = nodes[HIGH, slot] = 0.0
+            _refresh_rows(nodes, low, levels, length, stream, slot % length, slot % length + 1)
+
+
+@kernel
 def first_invalid(priorities: np.ndarray) -> int:
     for i, priority in enumerate(priorities):
         if not 0 <= priority <= LARGEST_PRIORITY:
@@ -248,7 +275,7 @@ def _update(
     for i, slot in enumerate(touched):
         if slot >= 0:
             nodes[HIGH, slot] = priority = priorities[i]
-            if settings[WINDOW] + settings[SKIP] == 1 or legal[slot]:
+            if settings[WINDOW] + settings[SKIP] + settings[BARS] == 1 or legal[slot] == _ANCHOR:
                 nodes[MASS, slot] = (priority + settings[EPS]) ** settings[ALPHA]
             touched[count] = slot
             count += 1
@@ -322,7 +349,7 @@ class Tree:
         self._low = directory.array("tree_low", (starts[-1] + FAN - starts[1],), np.float64)
         self._settings = directory.array("tree_settings", (_SETTINGS,), np.float64)
         self._admitted = directory.array("tree_admitted", (timeline.streams,), np.int64)
-        legal = directory.array("tree_legal", (slots,), np.bool_)
+        legal = directory.array("tree_legal", (slots,), np.uint8)
         self._state = (self._nodes, self._low, legal, self._levels, self._settings)
         self._rows = (timeline.edges, timeline.clock, timeline.length)
         self._admitting: tuple[Any, ...] | None = None
@@ -330,7 +357,7 @@ class Tree:
         if fresh:
             self._low[:] = np.inf
             mix = -1 if fraction is None else fraction
-            self._settings[:] = 0, eps or 0.0, 1, padded, crossing, skip_last, mix
+            self._settings[:] = 0, eps or 0.0, 1, padded, crossing, skip_last, mix, False
 
     @property
     def mass(self) -> float:
@@ -368,6 +395,10 @@ class Tree:
     def rebuild(self, change: Change) -> None:
         change.run(_weigh_all, *self._state, *self._rows)
         self.admit(change, np.arange(self._timeline.streams))
+
+    def bar(self, change: Change, slots: np.ndarray, is_open: np.ndarray) -> None:
+        """Of these slots, let only those be drawn that still hold a row, and that are open."""
+        change.run(_bar, *self._state, *self._rows, slots, is_open)
 
     def weigh_around(self, change: Change, ids: np.ndarray) -> None:
         change.run(_weigh_around, *self._state, *self._rows, ids)

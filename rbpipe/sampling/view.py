@@ -175,7 +175,7 @@ class Tapped:
                 now = self.fields(name) if added else fields
                 now.claim(given, f"Give {name}'s field another name.")
                 added.append(key := as_key(given))
-            elif key in self._schema.fields and tap is not before[key] and not tap.step_axes:
+            elif key in self._schema.fields and not tap.step_axes and _differ(tap, before[key]):
                 changed.add(key)
             self._all[key] = tap
             self._left_out.discard(key)
@@ -191,6 +191,10 @@ class Tapped:
                     f"{name} has put other values in {spell(wrong[0])}, such as those of later "
                     "rows. Change the stored rows instead, which buffer[batch['index']] gives."
                 )
+
+
+def _differ(tap: Tap, other: Tap) -> bool:
+    return tap is not other and not (tap.frames and tap.frames == other.frames)
 
 
 def _has(batch: Any, key: Key) -> bool:

@@ -84,7 +84,7 @@ class Housing:
     def _open(self, directory: Directory) -> Planner:
         setup = self.setup
         table = kinds.open_table(setup.storage, directory)
-        return Planner(table, setup.sampler, setup.views, setup.decodes)
+        return Planner(table, setup.sampler, setup.views, setup.decodes, setup.token_budget)
 
     def _reopen(self, directory: Directory) -> None:
         """This must not fail on a view whose settings are changing one by one."""
@@ -132,6 +132,10 @@ class Housing:
                 atomically(self.planner.tree.rebuild)
 
     # Reading
+
+    def hold_if_free(self, action: Callable[[], Any]) -> Any:
+        """Like ``hold``; or None at once, if another thread or process has the lock."""
+        return self._arena.lock.hold_if_free(action)
 
     def current(self) -> Planner | None:
         """For a caller without the lock. Another process may have written first."""

@@ -10,7 +10,7 @@ from rbpipe.settings import Settable, Setting, Use
 from rbpipe.storage.counters import COUNTERS, LARGEST_BATCH, LARGEST_WRITE, SAMPLED, WRITTEN
 from rbpipe.threads import Bell
 
-_FIRST_POLL, _LONGEST_POLL = 1e-4, 5e-3
+FIRST_POLL, LONGEST_POLL = 1e-4, 5e-3
 
 
 class BufferFinished(RuntimeError):
@@ -138,11 +138,14 @@ class Waiters:
     def count(self) -> int:
         return len(self.bells)
 
-    def wait(self, attempt: Callable[[], Any], deadline: float | None, what: str) -> Any:
-        """Call ``attempt`` after each change, until it returns something other than None."""
+    def wait(self, attempt: Callable[[], Any], deadline: float | None, what: Any) -> Any:
+        """Call ``attempt`` after each change, until it returns something other than None.
+
+        ``what`` says what is waited for, or is a function that does.
+        """
         if (result := attempt()) is not None:
             return result
-        pause, bell = _FIRST_POLL, Bell()
+        pause, bell = FIRST_POLL, Bell()
         try:
             self.bells.add(bell)
             while True:
@@ -151,9 +154,11 @@ class Waiters:
                     return result
                 left = None if deadline is None else deadline - time.monotonic()
                 if left is not None and left <= 0:
-                    raise WaitTimeout(f"Timed out waiting for {what}.")
+                    raise WaitTimeout(
+                        f"Timed out waiting for {what() if callable(what) else what}."
+                    )
                 bell.wait(min(pause, left or pause) if self._polls else left)
-                pause = min(2 * pause, _LONGEST_POLL)
+                pause = min(2 * pause, LONGEST_POLL)
         finally:
             self.bells.discard(bell)
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from rbpipe.arguments import MOST_AT_ONCE, Key, KeyLike, as_key, count
+from rbpipe.arguments import MOST_AT_ONCE, Key, KeyLike, as_key, count, optional_count, spell
 from rbpipe.episodes import EpisodeRule
 from rbpipe.sampling import samplers
 from rbpipe.sampling.samplers import PrioritizedSampler, RandomSampler, Sampler, slicing
 from rbpipe.sampling.taps import history
+from rbpipe.sampling.terms import Terms
 from rbpipe.sampling.view import Tapped, View, settings_of, signature
 from rbpipe.sampling.views import NStep
 from rbpipe.schema import Schema, declared_dtypes, spellings
@@ -33,6 +34,8 @@ class Setup:
         dtypes: Mapping[Any, Any] | None,
         text: str,
         priority_key: KeyLike,
+        retention: Any = None,
+        token_budget: int | None = None,
     ) -> None:
         given = [views] if isinstance(views, View) else list(views or ())
         self.storage, self.sampler, self.limiter = storage, sampler or RandomSampler(), limiter
@@ -53,12 +56,21 @@ class Setup:
         self.prioritized = self.sampler if isinstance(self.sampler, PrioritizedSampler) else None
         self._priority_keys = spellings(self.priority_key) if self.prioritized else ()
         self.needs_episodes = bool(self.slices) or any(view.needs_episodes for view in given)
+        self.token_budget = optional_count("token_budget", token_budget)
+        in_order = self.needs_episodes or storage.ndim == 2 or bool(storage.share_next)
+        self.terms = Terms(self.sampler, retention, in_order)
         self.note_views()
         self.check()
 
     @property
     def settables(self) -> list[Settable]:
-        return [self.storage, self.sampler, *self.views, *filter(None, [self.limiter])]
+        return [
+            self.storage,
+            self.sampler,
+            *self.views,
+            *filter(None, [self.limiter]),
+            *self.terms.rules,
+        ]
 
     def note_views(self) -> None:
         """Their settings before any rows are what a position depends on: later they may anneal."""
@@ -73,7 +85,9 @@ class Setup:
         ]
 
     def signature(self) -> dict[str, Any]:
-        return {"sampler": samplers.signature(self.sampler), "views": self._first_views}
+        signature = {"sampler": samplers.signature(self.sampler), "views": self._first_views}
+        signature |= {"terms": self.terms.signature()} if self.terms.apply else {}
+        return signature | ({"token_budget": self.token_budget} if self.token_budget else {})
 
     def window(self, batch_size: int | None) -> int:
         """The length of a slice, or 1."""
@@ -106,11 +120,35 @@ class Setup:
                 "skip_last keeps batches away from the ends of episodes, which padded and crossing "
                 "slices are there to reach. Drop one of the two."
             )
+        if self.token_budget and (slices or not storage.ragged or self.sampler.drop_last):
+            raise ValueError(
+                "token_budget counts the items of ragged fields, and makes batches of any size. It "
+                "needs ragged= on the storage, and goes with neither slices nor drop_last."
+            )
+        if self.terms.are_loose and storage.share_next:
+            raise ValueError("Set share_next before you create a buffer with retention rules.")
+        if self.terms.size > storage.max_size:
+            raise ValueError(
+                f"A group of {self.terms.size} rows can never be whole, since "
+                f"max_size={storage.max_size}. Raise that."
+            )
         capacity = self.prioritized.max_capacity if self.prioritized else None
         if capacity is not None and capacity < storage.max_size:
             raise ValueError(
                 f"max_capacity={capacity} is less than max_size={storage.max_size}. Leave it out: "
                 "the sampler takes its size from the storage."
+            )
+
+    def check_batch_size(self, rows: int) -> None:
+        if rows % self.terms.size:
+            raise ValueError(
+                f"The batch size counts rows, so GroupSampler's size={self.terms.size} must divide "
+                f"it, and it is {rows}."
+            )
+        if self.terms.is_queue and rows > self.storage.max_size:
+            raise ValueError(
+                f"A queue with max_size={self.storage.max_size} can never give a batch of {rows} "
+                "rows. Raise max_size."
             )
 
     def priority_field(self, schema: Schema) -> Key | None:
@@ -128,6 +166,8 @@ class Setup:
             )
 
     def rule_for(self, schema: Schema) -> EpisodeRule:
+        if self.terms.are_loose:
+            return EpisodeRule()
         if self.storage.device is not None and not self.needs_episodes:
             return EpisodeRule()  # reading the flags back would make every write wait for the GPU
         keys = (self.slices.traj_key, self.slices.end_key) if self.slices else (None, None)
@@ -145,6 +185,7 @@ class Setup:
     def lay_out(self, schema: Schema, streams: int, least_history: int) -> Any:
         """The description of a table for such rows."""
         self.check()
+        streams = self.storage.max_size if self.terms.are_loose else streams
         length = self.storage.max_size // streams
         if not length:
             raise ValueError(f"max_size={self.storage.max_size} is less than {streams} streams.")
@@ -153,4 +194,10 @@ class Setup:
         earlier = max(map(history, Tapped(schema, self.views).taps.values()), default=0)
         geometry = Geometry(streams, length, length + max(earlier, least_history))
         apart = kept_apart(schema, self.storage.compress, rule)
-        return describe(geometry, schema, twins, rule, apart)
+        named = schema.fields_under(list(self.storage.ragged), "ragged")
+        if unlike := set(named).symmetric_difference(schema.ragged):
+            raise ValueError(
+                f"These rows and the storage differ on whether {spell(min(unlike))} is ragged. "
+                "Give ragged= the same fields as where they were saved."
+            )
+        return describe(geometry, schema, twins, rule, apart, self.terms.are_loose)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rbpipe.arguments import Key
 from rbpipe.atomic import Change, Result, atomically, exhaust
 from rbpipe.sampling.draw import Gathered
 from rbpipe.sampling.planner import Planner
@@ -25,6 +26,7 @@ from rbpipe.storage.counters import (
     FINISHED,
     LIVE,
     LOADS,
+    POLICY_VERSION,
     READERS,
     ROW_VERSION,
     SAMPLED,
@@ -52,6 +54,8 @@ _TALLIED = Tally(WRITTEN, SAMPLED, FINISHED, DRAWN, LIVE)
 
 class Store(Housing):
     """Every change to a buffer's rows, priorities and counters."""
+
+    writers_wait = False  # even without a limiter
 
     def _start(self) -> None:
         super()._start()
@@ -91,13 +95,13 @@ class Store(Housing):
         if self.planner is not None:
             self.briefing.catch_up(self.planner.table, self.planner.rows, self._counters[LOADS])
 
-    def plan(self, request: Request) -> Plan:
+    def plan(self, request: Request, pick: Callable[[Request], Plan] | None = None) -> Plan:
         planner = self.planner or self.laid_out()
         if planner.tree is not None and not planner.is_tuned(request.window):
             self.tune(request.window)
         if self.briefing.is_needed:
             self.brief_sampler()
-        plan = planner.picker.pick(request)
+        plan = (pick or planner.picker.pick)(request)
         if not planner.is_plain:
             plan = planner.complete(plan, request)
         self._counters[DRAWN] = 1
@@ -138,14 +142,21 @@ class Store(Housing):
         if self.waiters.bells:
             self.waiters.wake(change)
 
-    def _when_allowed(self, attempt: Callable[..., Any], *args: Any) -> Any:
-        """Repeat an append until the limiter lets it through."""
+    def _when_allowed(self, timeout: float | None, attempt: Callable[..., Any], *args: Any) -> Any:
+        """Repeat an append until there is room, and the limiter lets it through."""
         self.check_not_interrupting()
-        if self.ledger is None:
+        if self.ledger is None and not self.writers_wait:
             return self.hold(attempt, *args)
-        deadline = deadline_after(self.ledger.limiter.timeout)
-        what = "the rate limiter to allow a write; nothing was written"
+        deadline, what = self.write_deadline(timeout), self.awaited_by_writers
         return self.waiters.wait(lambda: self.hold(attempt, *args), deadline, what)
+
+    def write_deadline(self, timeout: float | None) -> float | None:
+        usual = None if self.ledger is None else self.ledger.limiter.timeout
+        return deadline_after(usual if timeout is None else timeout)
+
+    def awaited_by_writers(self) -> str:
+        cause = "the rate limiter to allow a write" if self.ledger else "the buffer's lock"
+        return f"{cause}; nothing was written"
 
     def _begin_append(self, change: Change, rows: int) -> bool:
         counters = self._counters
@@ -162,7 +173,7 @@ class Store(Housing):
         """Add a row that ``table`` has packed, and return its slot."""
         if self.ledger is None and not self._is_held_here():  # the usual case, in fewer calls
             return self.hold(self._try_record, table, record, stream)
-        return self._when_allowed(self._try_record, table, record, stream)
+        return self._when_allowed(None, self._try_record, table, record, stream)
 
     def _try_record(self, table: Table, record: bytes, stream: int) -> int | None:
         change, planner = Change(), self.planner
@@ -177,32 +188,43 @@ class Store(Housing):
         change.commit()
         return slot
 
-    def append(self, write: Write) -> np.ndarray:
-        slots = self._when_allowed(atomically, self._try_write, write)
-        self._sweep()
+    def append(self, write: Write, timeout: float | None = None) -> np.ndarray:
+        return self._when_allowed(timeout, self.try_append, write)
+
+    def try_append(self, write: Write) -> np.ndarray | None:
+        """The slots, or None if it must wait. The caller holds the lock."""
+        slots = atomically(self._try_write, write)
+        if slots is not None:
+            self._after_write()
         return slots
 
     def _try_write(self, change: Change, write: Write) -> np.ndarray | None:
         if not self._begin_append(change, len(write.streams) * write.steps):
             return None
         planner = self.planner or self.draft(change, write.schema, write.total_streams)
-        table = planner.table
+        table, has_streams = planner.table, self.setup.storage.ndim == 2
         if write.schema is not table.schema and (
-            write.schema.differences(table.schema) or write.total_streams != table.timeline.streams
+            write.schema.differences(table.schema)
+            or (has_streams and write.total_streams != table.timeline.streams)
         ):
             raise LaidOutMeanwhile
-        slots = prepare_append(change, table, planner.tree, write, self.setup.needs_episodes)
-        if planner is not self.planner:
+        slots = self._prepare_append(change, planner, write)
+        if slots is None:
+            change.abandon()
+        elif planner is not self.planner:
             self._publish(change, planner)
         return slots
 
-    def _sweep(self, always: bool = False) -> None:
-        def sweep() -> None:
-            if self.table is not None:
-                self.table.sweep(always)
+    def _prepare_append(self, change: Change, planner: Planner, write: Write) -> np.ndarray | None:
+        return prepare_append(change, planner.table, planner.tree, write, self.setup.needs_episodes)
 
+    def _after_write(self, sweep_all: bool = False) -> None:
+        """The caller holds the lock."""
         if self.table is not None and self.table.columns:
-            self.hold(sweep)
+            self.table.sweep(sweep_all)
+
+    def check_updatable(self, keys: list[Key]) -> None:
+        self.laid_out().table.check_updatable(keys)
 
     def update_rows(self, ids: np.ndarray, columns: Columns) -> int:
         """Overwrite fields of those rows that are still held. For a repeat, the last wins."""
@@ -221,7 +243,7 @@ class Store(Housing):
 
         self.check_not_interrupting()
         updated = self._change(prepare)
-        self._sweep()
+        self.hold(self._after_write)
         return updated
 
     def set_priorities(self, rows: np.ndarray, by_id: bool, priorities: np.ndarray) -> None:
@@ -252,14 +274,38 @@ class Store(Housing):
             if self.planner is not None:
                 self._before_rows_change(change, appending=0)  # planned batches are dropped too
                 change.put(self._counters, ERA, self._counters[ERA] + 1)
-                self.planner.table.clear(change)
-                if self.planner.tree is not None:
-                    self.planner.tree.rebuild(change)
+                self._clear(change, self.planner)
 
         self.check_writable()
         self.check_not_interrupting()
         self._change(prepare)
-        self._sweep(always=True)
+        self.hold(self._after_write, True)
+
+    def _clear(self, change: Change, planner: Planner) -> None:
+        planner.table.clear(change)
+        if planner.tree is not None:
+            planner.tree.rebuild(change)
+
+    @property
+    def version(self) -> int:
+        return self._counters[POLICY_VERSION]
+
+    def set_version(self, version: int) -> None:
+        self.check_open()
+        self.check_not_interrupting()
+        self._change(self._prepare_version, version)
+
+    def _prepare_version(self, change: Change, version: int) -> None:
+        if version < self.version:
+            raise ValueError(
+                f"buffer.version cannot go back from {self.version} to {version}, since stale rows "
+                "are gone for good. After a resume, go on from the buffer's own version."
+            )
+        change.put(self._counters, POLICY_VERSION, version)
+
+    def stats(self) -> dict[str, float]:
+        """Those that not every buffer has."""
+        return {}
 
     def count(self, change: Change, rows: int) -> None:
         """These rows are handed out. The caller holds the lock, and commits."""
@@ -272,12 +318,16 @@ class Store(Housing):
         self._arena.announce(change, to_rows)
         self.waiters.wake(change)
 
-    def restore(self, change: Change, tally: Tally, draft: Planner | None) -> tuple[int, int]:
+    def restore(
+        self, change: Change, tally: Tally, version: int, draft: Planner | None
+    ) -> tuple[int, int]:
         """Take on a checkpoint's counters, and its rows if it has any. Returns the new era."""
         era = self._counters[ERA] + bool(draft), self._counters[LOADS] + bool(draft)
         if draft is not None:
             self._publish(change, draft)
-        for index, value in zip((*_TALLIED, ERA, LOADS), (*tally, *era), strict=True):
+        for index, value in zip(
+            (*_TALLIED, ERA, LOADS, POLICY_VERSION), (*tally, *era, version), strict=True
+        ):
             change.put(self._counters, index, value)
         return era
 

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from tensordict import is_tensor_collection
+from tensordict import LazyStackedTensorDict, is_tensor_collection
 
 from rbpipe.batch import cuts_of
 from rbpipe.episodes import EpisodeRule
+from rbpipe.sampling.budget import check_rows
 from rbpipe.schema import Columns, Leaves, Schema, Shape, is_one_array, is_record
 from rbpipe.state.addressing import choose_streams, priorities_for, stream_axes
 from rbpipe.state.setup import Setup
@@ -53,6 +54,7 @@ def checked_write(
         sources = picked * steps
     if not len(streams):
         return (0,)
+    check_rows(columns, setup.token_budget)
     priorities = None
     if key := setup.priority_field(schema):
         rows = (sources[:, None] + np.arange(steps)).ravel()
@@ -62,6 +64,13 @@ def checked_write(
     shape = (len(streams),) * stream_dims + (steps,) * time_dims
     total = 1 if flat or total is None else total
     return Write(schema, total, columns, streams, sources, steps, priorities, cuts_of(data), shape)
+
+
+def some_rows(columns: Columns, rows: np.ndarray) -> Columns:
+    return {
+        key: [column[row] for row in rows.tolist()] if isinstance(column, list) else column[rows]
+        for key, column in columns.items()
+    }
 
 
 def _columns(
@@ -75,15 +84,18 @@ def _columns(
             raise TypeError("extend() on a ListStorage takes a list of rows. For one, use add().")
         objects = [independent(row) for row in data]
         return Schema([], {}) if objects else None, {OBJECTS: objects}, (len(objects),)
+    ragged = schema.ragged if schema else setup.storage.ragged
+    if ragged and time_dims and not stream_dims and isinstance(data, LazyStackedTensorDict):
+        data = list(data.unbind(0))
     if time_dims and isinstance(data, list):
         if not data:
             return None, {}, (0,)
         if _has_fields(data[0], schema):
             if stream_dims:
                 raise ValueError("A list of rows is one stream's. Say which, with stream=.")
-            schema = schema or Schema.infer(Leaves(data[0]), 0, setup.dtypes)
+            schema = schema or Schema.infer(Leaves(data[0], ragged), 0, setup.dtypes)
             return schema, schema.stack(data), (len(data),)
-    leaves = Leaves(data)
+    leaves = Leaves(data, ragged, stream_dims + time_dims)
     lead = leaves.leading(stream_dims + time_dims)
     if 0 in lead:
         return None, {}, lead

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from rbpipe.native import kernel, long_kernel, memcpy, memzero, scramble
 from rbpipe.schema import Field
 from rbpipe.storage.arena import Directory
 from rbpipe.storage.columns import Column
+from rbpipe.storage.heap import Heap
 from rbpipe.threads import in_shares
 from rbpipe.timeline import Timeline
 from rbpipe.values import addresses
@@ -86,6 +88,24 @@ class Apart(Column):
     def adopt(self, saved: dict[str, Any]) -> np.ndarray:
         """Store the values that were saved, and return their handles."""
         return self.encode(self.load(saved, self.field)).numpy()
+
+
+class InHeap(Apart):
+    """Each value's bytes as they are."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.heap = Heap(site.directory, site.name, site.timeline)
+
+    def save(self, handles: np.ndarray) -> dict[str, Any]:
+        return self.heap.get(handles)._asdict()
+
+    @property
+    def is_overgrown(self) -> bool:  # type: ignore[override]
+        return self.heap.wants_sweep
+
+    def sweep(self, in_use: Iterable[np.ndarray], rows: int) -> None:
+        self.heap.sweep(np.concatenate([np.zeros(1, np.int64), *in_use]))
 
 
 @kernel

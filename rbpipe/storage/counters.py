@@ -16,4 +16,5 @@ BETA = 12  # likewise
 LARGEST_WRITE = 13  # for the rate limiter's deadlock check
 LARGEST_BATCH = 14
 LISTING = 15  # where in a shared file the published directory is described
-COUNTERS = 16
+POLICY_VERSION = 16  # what users call `buffer.version`
+COUNTERS = 17

@@ -167,13 +167,18 @@ class Heap:
         gaps = self._gaps
         return bool(gaps[_HAS_GROWN] or gaps[_FREE] < 2 * gaps[_LARGEST_PUT])
 
+    def ends(self, handles: np.ndarray) -> np.ndarray:
+        """Where these values would end, one after the other."""
+        return self._filled(handles, 0).ends
+
     def get(self, handles: np.ndarray) -> Values:
         """A copy of these values."""
-        slabs, ends, bases = self._slabs, np.empty_like(handles), np.empty_like(handles)
-        if _get(slabs, handles, 1 << SLAB_SHIFT, Values(np.empty(0, np.uint8), ends, bases)):
-            values = Values(np.empty(ends[-1] if len(ends) else 0, np.uint8), ends, bases)
-            if _get(slabs, handles, 1 << SLAB_SHIFT, values):
-                return values
+        return self._filled(handles, self.ends(handles)[-1] if len(handles) else 0)
+
+    def _filled(self, handles: np.ndarray, size: int) -> Values:
+        values = Values(np.empty(size, np.uint8), np.empty_like(handles), np.empty_like(handles))
+        if _get(self._slabs, handles, 1 << SLAB_SHIFT, values):
+            return values
         raise RuntimeError(
             "A stored value is not where its row says. If another process writes to this storage, "
             "create it with shared=True. If it is a dataset, delete its cache."

@@ -56,6 +56,7 @@ class Storage(Settable):
         "shared": Setting(flag, Use.BUFFER),
         "share_next": Setting(_twins, Use.ROWS),
         "compress": Setting(_keys, Use.ROWS),
+        "ragged": Setting(_keys, Use.ROWS),
         "device": Setting(_accelerator, Use.NONE),
         "holds_objects": Setting(flag, Use.NONE),
     }
@@ -70,10 +71,12 @@ class Storage(Settable):
         shared: bool = False,
         share_next: bool | Sequence[KeyLike] = False,
         compress: Sequence[KeyLike] = (),
+        ragged: Sequence[KeyLike] = (),
     ) -> None:
         self.max_size, self.ndim, self.streams, self.shared = max_size, ndim, streams, shared
         self.share_next = _twins("share_next", share_next)
         self.compress = _keys("compress", compress)
+        self.ragged = _keys("ragged", ragged)
         self.in_use = False
         check(self)
 
@@ -92,6 +95,7 @@ class LazyTensorStorage(Storage):
         shared: Let several processes write and read the buffer.
         share_next: Store a field and its twin under ``"next"`` once: every such field, or a list.
         compress: Keep these fields or nested nodes, and their twins, losslessly compressed.
+        ragged: The first axis of these fields varies by row. They are stored without padding.
     """
 
     _SETTINGS: ClassVar = {"device": Setting(_accelerator, Use.BUFFER)}
@@ -106,9 +110,10 @@ class LazyTensorStorage(Storage):
         shared: bool = False,
         share_next: bool | Sequence[KeyLike] = False,
         compress: Sequence[KeyLike] = (),
+        ragged: Sequence[KeyLike] = (),
     ) -> None:
         self.device = _accelerator("device", device)
-        super().__init__(max_size, ndim, streams, shared, share_next, compress)
+        super().__init__(max_size, ndim, streams, shared, share_next, compress, ragged)
 
 
 class LazyMemmapStorage(Storage):
@@ -134,8 +139,9 @@ class LazyMemmapStorage(Storage):
         shared: bool = False,
         share_next: bool | Sequence[KeyLike] = False,
         compress: Sequence[KeyLike] = (),
+        ragged: Sequence[KeyLike] = (),
     ) -> None:
-        super().__init__(max_size, ndim, streams, shared, share_next, compress)
+        super().__init__(max_size, ndim, streams, shared, share_next, compress, ragged)
         self.scratch_dir = _folder("scratch_dir", scratch_dir)
 
 
@@ -158,11 +164,11 @@ def check(storage: Storage) -> None:
         raise ValueError(
             f"max_size={storage.max_size} leaves no row for each of {storage.streams} streams."
         )
-    needs_host = storage.shared or storage.share_next or storage.compress
+    needs_host = storage.shared or storage.share_next or storage.compress or storage.ragged
     if storage.device is not None and needs_host:
         raise ValueError(
-            "shared, share_next and compress need the rows in RAM. Pass device= to the buffer "
-            "instead, which moves each batch."
+            "shared, share_next, compress and ragged need the rows in RAM. Pass device= to the "
+            "buffer instead, which moves each batch."
         )
     for name in ("get", "set"):
         if callable(getattr(storage, name, None)):
@@ -172,7 +178,7 @@ def check(storage: Storage) -> None:
             )
     if storage.holds_objects and (storage.ndim != 1 or needs_host):
         raise ValueError(
-            "ndim, shared, share_next and compress need fields. Use LazyTensorStorage."
+            "ndim, shared, share_next, compress and ragged need fields. Use LazyTensorStorage."
         )
 
 

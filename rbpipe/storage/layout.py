@@ -12,7 +12,7 @@ from rbpipe.schema import Schema
 from rbpipe.storage.apart import Kept
 from rbpipe.timeline import Geometry
 
-COMPRESSED, BYTES = "compressed", "bytes"
+COMPRESSED, BYTES, RAGGED = "compressed", "bytes", "ragged"
 
 
 def describe(
@@ -21,6 +21,7 @@ def describe(
     twins: list[Key],
     rule: EpisodeRule,
     apart: Sequence[Kept] | None = None,
+    is_loose: bool = False,
 ) -> Any:
     """The plain data that a table is opened from."""
     apart = kept_apart(schema, [], rule) if apart is None else apart
@@ -30,6 +31,7 @@ def describe(
         "twins": [list(key) for key in twins],
         "rule": rule.to_json(),
         "apart": [kept.to_json() for kept in apart],
+        "loose": is_loose,
     }
 
 
@@ -43,6 +45,8 @@ def kept_apart(schema: Schema, compress: Sequence[Key], rule: EpisodeRule) -> li
                 f"compress names {spell(node)}, which holds no numbers. Strings are stored once "
                 "each, and bytes as they are: leave them out."
             )
+        if ragged := [key for key in found if fields[key].ragged]:
+            raise ValueError(f"{spell(ragged[0])} is ragged, so it cannot also be compressed.")
         for key in found:
             own = key[1:] if key[0] == "next" else key
             pair = [each for each in (own, ("next", *own)) if each in fields]
@@ -50,11 +54,15 @@ def kept_apart(schema: Schema, compress: Sequence[Key], rule: EpisodeRule) -> li
             groups[group[0]] = group
     apart = [Kept(COMPRESSED, group) for key, group in groups.items() if fields[key].nbytes]
     apart += [Kept(BYTES, [key]) for key, field in fields.items() if field.binary]
+    apart += [Kept(RAGGED, [key]) for key in schema.ragged]
+    if empty := [key for key in schema.ragged if not fields[key].nbytes]:
+        raise ValueError(f"{spell(empty[0])} is ragged, and its items are empty. Leave it out.")
     for key in rule.keys:
         if any(key in kept.keys for kept in apart):
             raise ValueError(
-                f"{spell(key)} says where episodes end, so it can be neither compressed nor of "
-                "bytes. Name only large fields in compress=, and give ids as numbers or strings."
+                f"{spell(key)} says where episodes end, so it can be neither compressed, ragged "
+                "nor of bytes. Name only large fields in compress=, and give ids as numbers or "
+                "strings."
             )
     return apart
 
@@ -63,7 +71,7 @@ def as_stored(schema: Schema, apart: Iterable[Kept]) -> Schema:
     """The fields as records hold them."""
     fields = dict(schema.fields)
     for key in (key for kept in apart for key in kept.keys if not fields[key].text):
-        fields[key] = replace(fields[key], dtype=torch.int64, shape=())
+        fields[key] = replace(fields[key], dtype=torch.int64, shape=(), ragged="")
     return Schema(fields.values(), schema.nodes, schema.names)
 
 

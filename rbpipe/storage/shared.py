@@ -58,15 +58,16 @@ class _ProcessLock(Lock):
     def hold(self, action: Callable[..., Result], *args: Any) -> Result:
         with self.mutex: return self._hold_file(action, args)  # fmt: skip  # noqa: E701
 
-    def _hold_file(self, action: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+    def _hold_file(
+        self, action: Callable[..., Result], args: tuple[Any, ...], waits: bool = True
+    ) -> Any:
         if self._entered:  # by a call that this one may have interrupted before it had the file
             self._lock_file()
             return action(*args)
         # The release is spelled out twice. As a `finally` or a method, it could be interrupted.
         try:
             self._entered = True
-            self._lock_file()
-            result = action(*args)
+            result = action(*args) if self._lock_file(waits) else None
             self._entered = False
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
         except BaseException:
@@ -75,14 +76,19 @@ class _ProcessLock(Lock):
             raise
         return result
 
-    def _lock_file(self) -> None:
+    def hold_if_free(self, action: Callable[[], Any]) -> Any:
+        return self.hold_within(0, self._hold_file, action, (), False)
+
+    def _lock_file(self, waits: bool = True) -> bool:
         spins = _SPINS
         while True:
             try:  # the lock is held for microseconds, far less than it takes to sleep and wake
                 fcntl.lockf(self._descriptor, fcntl.LOCK_EX | (fcntl.LOCK_NB if spins > 0 else 0))
-                return
+                return True
             except BlockingIOError:
                 spins -= 1
+                if not (spins or waits):
+                    return False
             except OSError as error:
                 # The kernel knows processes, not threads, and so sees deadlocks that are none.
                 if error.errno != errno.EDEADLK:
@@ -128,6 +134,9 @@ class SharedArena(Arena):
 
     def hold(self, action: Callable[..., Result], *args: Any) -> Result:
         return self._lock.hold(self._caught_up, action, args)
+
+    def hold_if_free(self, action: Callable[[], Any]) -> Any:
+        return self._lock.hold_if_free(lambda: self._caught_up(action, ()))
 
     def _caught_up(self, action: Callable[..., Result], args: tuple[Any, ...]) -> Result:
         at = self.counters[LISTING]

@@ -11,6 +11,7 @@ import torch
 from rbpipe.arguments import Key, spell
 from rbpipe.atomic import Change, atomically
 from rbpipe.episodes import EpisodeRule
+from rbpipe.loose import TALLY, LooseTimeline
 from rbpipe.native import compiled
 from rbpipe.schema import Columns, Schema
 from rbpipe.storage import copying, gathering
@@ -20,11 +21,12 @@ from rbpipe.storage.blobs import Blobs
 from rbpipe.storage.bounds import EpisodeIndex
 from rbpipe.storage.columns import Column
 from rbpipe.storage.compressed import Compressed
-from rbpipe.storage.layout import BYTES, COMPRESSED, as_stored, record_layout, under_next
+from rbpipe.storage.layout import BYTES, COMPRESSED, RAGGED, as_stored, record_layout, under_next
 from rbpipe.storage.objects import Objects
 from rbpipe.storage.origins import steps_before
 from rbpipe.storage.packer import compile_packer
 from rbpipe.storage.text import Text
+from rbpipe.storage.tokens import RaggedRows
 from rbpipe.storage.twins import Twins
 from rbpipe.timeline import (
     CLOCK_COLUMNS,
@@ -58,7 +60,11 @@ class Table:
 
     device: torch.device | None = None
     upload: Any = staticmethod(torch.from_numpy)  # makes a tensor that lives beside the records
-    kinds: ClassVar[dict[str, type[Apart]]] = {COMPRESSED: Compressed, BYTES: Blobs}
+    kinds: ClassVar[dict[str, type[Apart]]] = {
+        COMPRESSED: Compressed,
+        BYTES: Blobs,
+        RAGGED: RaggedRows,
+    }
 
     def __init__(self, directory: Directory) -> None:
         meta, self.directory = directory.meta, directory
@@ -73,7 +79,11 @@ class Table:
         self._host = directory.array("records", (cells, width), np.uint8, bulk=True)
         self.records: Any = self._host
         clock = directory.array("clock", (geometry.streams, CLOCK_COLUMNS), np.int64)
-        self.timeline = Timeline(geometry, clock, directory.array("edges", (cells,), np.uint8))
+        edges = directory.array("edges", (cells,), np.uint8)
+        self.timeline = Timeline(geometry, clock, edges)
+        if meta.get("loose"):
+            tally = directory.array("loose", (TALLY,), np.int64)
+            self.timeline = LooseTimeline(geometry, clock, edges, tally)
         self.twins = Twins(directory, self.timeline, schema, twins) if twins else None
         texts = [key for key, field in schema.fields.items() if field.text and not field.binary]
         self.text = Text(directory, texts) if texts else None
@@ -266,8 +276,11 @@ class Table:
         return column
 
     def read_values(self, key: Key, ids: np.ndarray) -> Any:
-        """As they were written: a tensor, or an array of strings."""
-        stored, column = self.read_field(key, ids), self.column_of.get(key)
+        """As they were written: a tensor, ``Ragged`` rows, or an array of strings or objects."""
+        column = self.column_of.get(key)
+        if not self.schema.fields:
+            return self.columns[0].values(ids)
+        stored = self.read_field(key, ids)
         return stored if column is None else column.values(stored.numpy())
 
     def places_of(self, ids: np.ndarray) -> np.ndarray:
@@ -316,8 +329,7 @@ class Table:
         return contextlib.nullcontext(self)
 
     def kept_ids(self) -> Iterable[np.ndarray]:
-        for _, starts, stops in self.timeline.chunks(max(_SCAN_ROWS // self.timeline.streams, 1)):
-            yield self.timeline.ids_between(starts, stops)
+        return self.timeline.kept_ids(_SCAN_ROWS)
 
     def handles(self, column: Column, ids: np.ndarray) -> np.ndarray:
         """All that these rows have in the column, flat."""
@@ -335,10 +347,7 @@ class Table:
                 column.sweep(in_use, len(self.timeline))
 
     def clear(self, change: Change) -> None:
-        """Drop every row. Positions jump ahead, so slots begin at 0 again and ids are new."""
-        timeline = self.timeline
-        heads = timeline.clock[:, HEAD]
-        timeline.restart(change, np.arange(timeline.streams), heads + -heads % timeline.length)
+        self.timeline.clear(change)
         if self.twins:
             self.twins.clear(change)
         for column in self.columns:

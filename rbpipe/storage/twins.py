@@ -29,7 +29,12 @@ def twinned(schema: Schema) -> list[Key]:
     def has_twin(key: Key) -> bool:
         field, twin = schema.fields[key], schema.fields.get(("next", *key))
         alike = twin is not None and twin.describe() == field.describe()
-        return alike and not field.text and key[0] != "next" and key[-1] not in _NEVER_SHARED
+        return (
+            alike
+            and not (field.text or field.ragged)
+            and key[0] != "next"
+            and key[-1] not in _NEVER_SHARED
+        )
 
     return list(filter(has_twin, schema.fields))
 

@@ -38,6 +38,8 @@ def _check_storage(storage: Storage) -> None:
             "Shards send rows as columns, so the storage must be a LazyTensorStorage or a "
             f"LazyMemmapStorage, not {storage!r}."
         )
+    if storage.ragged:
+        raise ValueError("Shards send rows of one shape. For ragged=, use shared=True and no Ray.")
     if storage.shared:
         raise ValueError("Every process reaches the shards through Ray. Leave out shared=True.")
     if storage.device is not None:
@@ -47,10 +49,10 @@ def _check_storage(storage: Storage) -> None:
 
 
 def _check_own_code(setup: Setup) -> None:
-    if any(is_own_code(setup.sampler, hook) for hook in HOOKS):
+    if setup.terms.apply or any(is_own_code(setup.sampler, hook) for hook in HOOKS):
         raise TypeError(
             f"{type(setup.sampler).__name__} would see one shard's rows at a time, and not the "
-            "buffer. Use a built-in sampler, or a storage with shared=True in place of Ray."
+            "buffer. Use another built-in sampler, or a storage with shared=True in place of Ray."
         )
     known = NStep.taps, FrameStack.taps, Select.taps
     if any(
@@ -105,6 +107,7 @@ class RayReplayBuffer(ReplaySource):
 
     _fixed_arguments = (
         *BUFFER_ARGUMENTS,
+        "version",
         *("num_shards", "address", "name", "recovery_dir", "recovery_seconds", "actor_options"),
     )
 

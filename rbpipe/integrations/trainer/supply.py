@@ -50,8 +50,8 @@ class Supply:
         epochs = self._epochs_of(buffer, batches_per_epoch=self.options.get("batches_per_epoch"))
         if collector is not None and epochs.rate_limited:
             raise ValueError(
-                "A collector runs on the training thread, where a limiter would make it wait for "
-                "itself. Use its warm-up steps and steps per batch instead."
+                "A collector runs on the training thread, where a limiter or a queue would make it "
+                "wait for itself. Use its warm-up steps and steps per batch instead."
             )
         self.pace.check(epochs, collector, self.options)
 
@@ -79,8 +79,9 @@ class Supply:
         if self.fit is None or self.fit.batches is None or self.sources_were_replaced:
             self.check()
             buffer, collector = self.data.buffer, self.data.collector
+            epochs = self._epochs_of(buffer)
             defaults = {
-                "shard": collector is None and not self._epochs_of(buffer).rate_limited,
+                "shard": collector is None and not (epochs.rate_limited or epochs.can_lapse),
                 "batches_per_epoch": self.pace.epoch_length(buffer, collector),
             }
             return self._feed_from(self._loader(buffer, defaults))

@@ -1,0 +1,109 @@
+"""One buffer as a feed, if a batch can lapse between its planning and its hand-over."""
+
+from typing import Any
+
+from rbpipe.atomic import Change
+from rbpipe.iteration.feed import Patience, Ticket
+from rbpipe.iteration.gate import StoreGate
+from rbpipe.iteration.local import StoreFeed
+from rbpipe.iteration.tickets import Planned
+from rbpipe.keeping.store import Claim, KeepingStore
+from rbpipe.sampling.plans import Lapsed, NothingToSample, Plan, Request
+
+
+class Claimed(Planned):
+    _store: KeepingStore
+
+    def __init__(
+        self, store: KeepingStore, request: Request, plan: Plan, claim: Claim, *saved: Any
+    ) -> None:
+        super().__init__(store, request, plan, *saved)
+        self.claim = claim
+
+    def _plan_again(self) -> Plan:
+        """Only its pass can, since the batches after it must then be planned again too."""
+        raise Lapsed
+
+    def save(self) -> dict[str, Any]:
+        return super().save() | {"last_version": self.claim.last_version}
+
+
+class ClaimGate(StoreGate):
+    _store: KeepingStore
+
+    def __init__(self, store: KeepingStore) -> None:
+        super().__init__(store)
+        self.limits |= store.terms.is_queue
+
+    @property
+    def ended(self) -> bool:
+        """A queue ends only once it has no row left."""
+        return not self._store.terms.is_queue and super().ended
+
+    def may_sample(self, rows: int) -> bool:
+        return (self._store.terms.is_queue and self.finished) or super().may_sample(rows)
+
+    def _count(self, ticket: Any, change: Change) -> None:
+        self._store.hand_out(change, ticket.claim)
+        super()._count(ticket, change)
+
+    def await_rows(self, patience: Patience, written: int, error: NothingToSample) -> bool:
+        store, before = self._store, error.news or (written,)
+
+        def attempt() -> bool | None:
+            store.reclaim()
+            if self.news()[: len(before)] != before:
+                return True
+            stuck = store.ledger is not None and store.ledger.holds_back_writers(store.held())
+            return False if stuck or self.finished or store.closed or patience.abandoned() else None
+
+        waits = self.limits or patience.timeout is not None
+        return waits and self._wait(attempt, patience, error.awaited)
+
+    def news(self) -> tuple[int, int, bool]:
+        """Changes when a draw that found too few rows is worth another try."""
+        store = self._store
+        return self.totals()[0], store.keeper.book.reviews if store.planner else 0, self.finished
+
+
+class ClaimFeed(StoreFeed):
+    store: KeepingStore
+    gate: ClaimGate
+    can_lapse = True
+
+    def __init__(self, store: KeepingStore) -> None:
+        super().__init__(store)
+        self.gate, self.uses_rows_up = ClaimGate(store), store.terms.counts_uses
+
+    def draw(self, request: Request, ahead: bool) -> Ticket:
+        return self.store.hold(self._draw_claimed, request, True)
+
+    def draw_later(self, request: Request) -> Ticket:
+        return self.store.hold(self._draw_claimed, request, False)
+
+    def _draw_claimed(self, request: Request, is_next: bool) -> Claimed:
+        claim = Claim()
+        try:
+            return Claimed(
+                self.store, request, self.store.plan_claimed(request, claim, is_next), claim
+            )
+        except NothingToSample as error:
+            self.store.reclaim()
+            error.news = self.gate.news()
+            raise
+
+    def renew(self, tickets: list[Any]) -> bool:
+        return self.store.hold(lambda: all(self.store.renew(ticket.claim) for ticket in tickets))
+
+    def release(self, ticket: Any) -> None:
+        self.store.release(ticket.claim)
+
+    def _revived(self, saved: dict[str, Any], copy: Any) -> Planned:
+        claim = Claim(saved["plan"].ids, saved["last_version"])
+        return Claimed(self.store, saved["request"], saved["plan"], claim, copy, True)
+
+    def check_copy(self, split: bool, new_pass: bool = False) -> None:
+        raise ValueError(
+            "A stock DataLoader's workers would hand batches out long before they are used, which "
+            "defeats a queue, MaxUses and MaxStaleness. Use ReplayLoader(num_workers=...)."
+        )

@@ -1,0 +1,72 @@
+"""Asking the rules about new rows, and checking what they say."""
+
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from rbpipe.arguments import listed, spell
+from rbpipe.keeping.book import LAST_VERSION, NAME, TERMS, UNLIMITED, USES, WORTH
+from rbpipe.sampling.new_rows import NewRows
+from rbpipe.sampling.retention import Retention
+from rbpipe.sampling.terms import Terms
+from rbpipe.values import on_host
+
+
+def terms_of(new: NewRows, terms: Terms, rng: np.random.Generator) -> np.ndarray:
+    """The first lines of the book for these rows."""
+    lines = np.zeros((TERMS, len(new)), np.int64)
+    lines[LAST_VERSION], lines[USES] = UNLIMITED, 1 if terms.is_queue else UNLIMITED
+    if rule := terms.worth:
+        bits = (_asked(rule, "worth", new, rng) + 0.0).view(np.int64)
+        lines[WORTH] = np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)  # in the same order
+    for line, hook, rule in (
+        (USES, "uses", terms.uses),
+        (LAST_VERSION, "last_version", terms.last_version),
+    ):
+        if rule is not None:
+            lines[line] = np.floor(_asked(rule, hook, new).clip(-UNLIMITED, UNLIMITED))
+    if terms.groups:
+        lines[NAME] = _names(new.for_the("GroupSampler"), terms.groups.key)
+    return lines
+
+
+def _asked(rule: Retention, hook: str, new: NewRows, *more: Any) -> np.ndarray:
+    name = type(rule).__name__
+    values = on_host(getattr(rule, hook)(new.for_the(name), *more))
+    fields = f" from {listed([repr(key) for key in map(_plain, rule.keys)])}" if rule.keys else ""
+    if values.dtype.kind not in "biuf" or values.size not in (len(new), values.ndim == 0):
+        raise ValueError(
+            f"{name}.{hook} must give one number for each of {len(new)} rows, and gave "
+            f"{values.dtype}{list(values.shape)}{fields}. Nothing was written."
+        )
+    values = np.broadcast_to(values.ravel(), len(new)).astype(np.float64)
+    if np.isnan(values).any():
+        raise ValueError(
+            f"{name} got NaN{fields} for row {np.isnan(values).argmax()} of this write, so it "
+            "cannot place that row. Nothing was written. Leave the row out, or give it a number."
+        )
+    return values
+
+
+def _plain(key: Any) -> Any:
+    return key[0] if isinstance(key, tuple) and len(key) == 1 else key
+
+
+def _names(new: NewRows, key: Any) -> np.ndarray:
+    """An int64 for each row, the same for equal values."""
+    values = new[key]
+    if values.dtype.kind in "biu" and values.size == len(values):
+        return values.ravel().astype(np.int64)
+    if values.dtype.kind == "f" and np.isnan(values).any():
+        raise ValueError(
+            f"GroupSampler got NaN in {spell(key)}, which names no group. Nothing was written."
+        )
+    return np.array(list(map(_hashed, values)), np.uint64).view(np.int64)
+
+
+def _hashed(value: Any) -> int:
+    if not isinstance(value, bytes):
+        own = np.asarray(value)
+        value = repr(own.tolist()).encode() if own.dtype.kind in "OU" else (own + 0).tobytes()
+    return xxhash.xxh3_64_intdigest(value)

@@ -1,0 +1,63 @@
+"""Which rows must go, if any may, for a write to fit a table whose rows leave in any order."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rbpipe.keeping.book import NAME, WHOLE, WORTH, Book
+from rbpipe.sampling.terms import Terms
+
+NO_ROWS = np.zeros(0, np.int64)
+
+
+class Room(NamedTuple):
+    leaving: np.ndarray  # ids
+    staying: np.ndarray  # of the new rows, the numbers of those that are stored
+
+
+def room_for(
+    new: np.ndarray, book: Book, terms: Terms, capacity: int, held: int, batch_size: int
+) -> Room | None:
+    """``new`` has the new rows' terms. None if they must wait for a queue to be drawn from."""
+    count = new.shape[1]
+    lacking, every = held + count - capacity, np.arange(count)
+    if lacking <= 0:
+        return Room(NO_ROWS, every)
+    if not (terms.is_queue or terms.groups):
+        oldest = book.first_to_go(lacking)
+        if not terms.worth:
+            return Room(oldest, every[lacking - len(oldest) :])
+        # Of equal worth, the later in this list is the newer, and loses.
+        worths = np.append(book.of(WORTH, oldest[::-1]), new[WORTH])
+        loses = np.zeros(len(worths), bool)
+        loses[len(worths) - 1 - np.argsort(worths[::-1], kind="stable")[:lacking]] = True
+        return Room(oldest[::-1][loses[: len(oldest)]], every[~loses[len(oldest) :]])
+    if count > capacity:
+        raise ValueError(
+            f"A write of {count} rows can never fit, since max_size={capacity}. Nothing was "
+            "written. Write fewer rows at a time, or raise max_size."
+        )
+    if terms.is_queue and book.whole_rows >= batch_size:
+        return None
+    leaving = _oldest_groups(book, terms, lacking, new[NAME]) if terms.groups else NO_ROWS
+    if len(leaving) < lacking:
+        raise ValueError(
+            f"With max_size={capacity}, a write of {count} rows and a batch of {batch_size} would "
+            "wait for each other for ever. Nothing was written. Write fewer rows at a time, or "
+            f"raise max_size to {held + count} or more."
+        )
+    return Room(leaving, every)
+
+
+def _oldest_groups(book: Book, terms: Terms, rows: int, spared: np.ndarray) -> np.ndarray:
+    """Enough to free so many rows, but none that the write adds to. A queue spares whole ones."""
+    spared = np.unique(spared)
+    passed_over = len(spared) * terms.size + book.whole_rows * terms.is_queue
+    oldest = book.first_to_go(rows + passed_over)
+    if terms.is_queue:
+        oldest = oldest[book.of(WHOLE, oldest) == 0]
+    names = book.of(NAME, oldest)
+    names = names[~np.isin(names, spared)]
+    members = book.members(names[np.sort(np.unique(names, return_index=True)[1])])
+    members = members[: np.searchsorted(np.cumsum((members >= 0).sum(axis=1)), rows) + 1]
+    return members[members >= 0]

@@ -1,0 +1,51 @@
+"""What a retention rule may know of the rows that are being written."""
+
+import copy
+import functools
+from collections.abc import Callable
+from operator import getitem
+from typing import Any, Self
+
+import numpy as np
+
+from rbpipe.arguments import Key, KeyLike, as_key, spell
+from rbpipe.sampling.rows import as_numpy
+from rbpipe.schema import Schema
+from rbpipe.storage.objects import OBJECTS
+from rbpipe.values import on_host
+
+
+class NewRows:
+    """``new[key]`` gives a field as ``rows.read`` does, and ``len(new)`` counts the rows."""
+
+    def __init__(
+        self, schema: Schema, column: Callable[[Key], Any], count: int, chosen: Any = slice(None)
+    ) -> None:
+        self._schema, self._column, self._count, self._chosen = schema, column, count, chosen
+        self.wanted_by = ""  # for messages
+
+    def for_the(self, wanted_by: str) -> Self:
+        shown = copy.copy(self)
+        shown.wanted_by = wanted_by
+        return shown
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, key: KeyLike) -> np.ndarray:
+        if self._schema.fields:
+            field = self._schema.field(key, self.wanted_by)
+            return as_numpy(self._column(field.key))[self._chosen].copy()
+        try:
+            values = [functools.reduce(getitem, as_key(key), row) for row in self._column(OBJECTS)]
+        except (LookupError, TypeError):
+            message = f"{self.wanted_by} names the field {spell(as_key(key))}, which a row lacks."
+            raise ValueError(message) from None
+        return np.stack(list(map(on_host, values)))
+
+    def least(self, key: KeyLike) -> np.ndarray:
+        """Each row's least value in that field, or NaN if it has none."""
+        values = self[key]
+        if values.dtype.hasobject:
+            return np.array([np.min(row) if np.size(row) else np.nan for row in values], np.float64)
+        return values.reshape(len(values), -1).min(axis=1).astype(np.float64)

@@ -1,0 +1,109 @@
+"""Rules that say which rows leave a buffer, and the class that users' own derive from."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rbpipe.arguments import Key, KeyLike, as_key, count
+from rbpipe.sampling.new_rows import NewRows
+from rbpipe.sampling.rows import Rows
+from rbpipe.settings import Settable, Setting, Use, as_is
+
+HOOKS = ("worth", "uses", "last_version", "handed_out")
+USUAL_VERSION_KEY = "policy_version"
+
+
+class Retention(Settable):
+    """Says which rows leave. Subclass it, and write any of the four methods.
+
+    The first three are asked once, as rows are written, and give a number for each row or for all.
+
+    Example:
+        >>> class KeepShortest(Retention):
+        ...     keys = ["steps"]
+        ...     def worth(self, new, rng):
+        ...         return -new["steps"]
+    """
+
+    keys: Any = ()  # the fields that it has judged the rows by, which `update_rows` must not change
+
+    def _setting(self, name: str) -> Setting | None:
+        """Rows that are held were judged by its public attributes, so those cannot change."""
+        fixed = Setting(as_is, Use.BUFFER if name in HOOKS else Use.ROWS)
+        return super()._setting(name) or (None if name[0] == "_" else fixed)
+
+    def worth(self, new: NewRows, rng: np.random.Generator) -> Any:
+        """A full buffer keeps the rows of most worth, and of equals the older."""
+        raise NotImplementedError
+
+    def uses(self, new: NewRows) -> Any:
+        """How often a row may be handed out. With 0 it is not stored."""
+        raise NotImplementedError
+
+    def last_version(self, new: NewRows) -> Any:
+        """The last ``buffer.version`` at which a row may be handed out."""
+        raise NotImplementedError
+
+    def handed_out(self, rows: Rows, ids: np.ndarray) -> Any:
+        """These rows are being handed out. Returns the ids of any rows that should now leave."""
+        raise NotImplementedError
+
+
+def has_hook(rule: Retention, hook: str) -> bool:
+    return getattr(getattr(rule, hook), "__func__", None) is not getattr(Retention, hook)
+
+
+class _ByKey(Retention):
+    _SETTINGS: ClassVar = {"key": Setting(lambda _, key: as_key(key), Use.ROWS)}
+    key: Any
+
+    @property
+    def keys(self) -> list[Key]:
+        return [self.key]
+
+
+class MaxUses(Retention):
+    """A row leaves once it has been handed out ``n`` times, counting repeats within a batch."""
+
+    _SETTINGS: ClassVar = {"n": Setting(count, Use.ROWS)}
+
+    def __init__(self, n: int) -> None:
+        self.n = n
+
+    def uses(self, new: NewRows) -> Any:
+        return self.n
+
+
+class MaxStaleness(_ByKey):
+    """No row with ``buffer.version - row[key] > n`` is handed out, however early it was planned.
+
+    Args:
+        n: The greatest lag.
+        key: The field with the version of the policy that made the row. If it has several values,
+            as for each token, the oldest counts.
+    """
+
+    _SETTINGS: ClassVar = {"n": Setting(lambda name, n: count(name, n, 0, 2**53), Use.ROWS)}
+
+    def __init__(self, n: int, key: KeyLike = USUAL_VERSION_KEY) -> None:
+        self.n, self.key = n, key
+
+    def last_version(self, new: NewRows) -> Any:
+        return new.least(self.key) + self.n
+
+
+class KeepBest(_ByKey):
+    """A full buffer keeps the rows with the highest ``key``, and of equals the older."""
+
+    def __init__(self, key: KeyLike) -> None:
+        self.key = key
+
+    def worth(self, new: NewRows, rng: np.random.Generator) -> Any:
+        return new[self.key]
+
+
+class Reservoir(Retention):
+    """The rows held are a uniform sample of all that were ever written."""
+
+    def worth(self, new: NewRows, rng: np.random.Generator) -> Any:
+        return rng.random(len(new))

@@ -1,0 +1,24 @@
+"""Ragged fields without their padding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rbpipe.sampling.taps import Tap
+from rbpipe.sampling.view import Fields, View
+
+
+class Jagged(View):
+    """These ragged fields come as torch's jagged nested tensors, with no padding and no mask.
+
+    Args:
+        keys: A list of fields or nested nodes, or one name.
+    """
+
+    precedence = 30  # after the views that add fields
+    needs_episodes = False
+
+    def __init__(self, keys: str | Sequence[str | Sequence[str]]) -> None:
+        self.keys = [keys] if isinstance(keys, str) else list(keys)
+
+    def taps(self, fields: Fields) -> dict[Any, Tap]:
+        return {key: fields[key].jagged() for node in self.keys for key in fields.under(node)}
