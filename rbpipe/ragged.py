@@ -20,6 +20,12 @@ def pad_key(key: Key) -> Key:
     return (*key[:-1], f"{key[-1]}_is_pad")
 
 
+def lengths_from(ends: np.ndarray) -> np.ndarray:
+    lengths = ends.copy()  # np.diff takes ten times as long on a batch
+    lengths[1:] -= ends[:-1]
+    return lengths
+
+
 @dataclass(frozen=True)
 class Ragged:
     """The rows' items one after the other, and where each row ends. It indexes as its rows do."""
@@ -40,7 +46,7 @@ class Ragged:
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.ends, prepend=0)
+        return lengths_from(self.ends)
 
     def __len__(self) -> int:
         return len(self.ends)
@@ -49,7 +55,7 @@ class Ragged:
         lengths = self.lengths[rows]
         ends = np.cumsum(lengths)
         places = np.repeat(self.ends[rows] - ends, lengths) + np.arange(lengths.sum())
-        return Ragged(self.items[torch.from_numpy(places)], ends, ends.shape)
+        return Ragged(self.items.index_select(0, torch.from_numpy(places)), ends, ends.shape)
 
     def cast(self, key: Key, dtype: torch.dtype, declared: bool) -> "Ragged":
         """Flat, contiguous and of that type."""

@@ -45,7 +45,9 @@ class StoreGate:
                 return True
             return False if self.finished or patience.abandoned() else None
 
-        return not self.limits or self._wait(attempt, patience, "the rate limiter to allow a batch")
+        return not self._limiter or self._wait(
+            attempt, patience, "the rate limiter to allow a batch"
+        )
 
     def hand_over(self, ticket: Ticket, change: Change) -> bool:
         return self._store.hold(self._hand_over, ticket, change)

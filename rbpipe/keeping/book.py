@@ -165,14 +165,20 @@ class Book:
         return sum((self.lines[USES, slots] - self.lines[RESERVED, slots]).tolist())
 
     def of(self, line: int, ids: np.ndarray) -> np.ndarray:
-        return self.lines[line, self._timeline.slots_of(ids.ravel())].reshape(ids.shape)
+        return self.lines[line].take(self._timeline.slots_of(ids.ravel())).reshape(ids.shape)
 
     def first_to_go(self, count: int) -> np.ndarray:
         assert self._first_to_go is not None
         return self.lines[ROW, self._first_to_go.least(count)]
 
+    def least_worth(self) -> int:
+        assert self._first_to_go is not None
+        return self.lines.item(WORTH, self._first_to_go.winner)
+
     def expired(self, version: int) -> np.ndarray:
-        if self._expiring is None or not len(self._expiring.least(1, version)):
+        if self._expiring is None or self._expiring.winner < 0:
+            return np.zeros(0, np.int64)
+        if self.lines.item(LAST_VERSION, self._expiring.winner) >= version:
             return np.zeros(0, np.int64)
         return self.lines[ROW, self._expiring.least(len(self._timeline), version)]
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from rbpipe.arguments import listed, spell
+from rbpipe.arguments import as_key, listed, spell
 from rbpipe.keeping.book import LAST_VERSION, NAME, TERMS, UNLIMITED, USES, WORTH
 from rbpipe.sampling.new_rows import NewRows
 from rbpipe.sampling.retention import Retention
@@ -34,23 +34,22 @@ def terms_of(new: NewRows, terms: Terms, rng: np.random.Generator) -> np.ndarray
 def _asked(rule: Retention, hook: str, new: NewRows, *more: Any) -> np.ndarray:
     name = type(rule).__name__
     values = on_host(getattr(rule, hook)(new.for_the(name), *more))
-    fields = f" from {listed([repr(key) for key in map(_plain, rule.keys)])}" if rule.keys else ""
     if values.dtype.kind not in "biuf" or values.size not in (len(new), values.ndim == 0):
         raise ValueError(
             f"{name}.{hook} must give one number for each of {len(new)} rows, and gave "
-            f"{values.dtype}{list(values.shape)}{fields}. Nothing was written."
+            f"{values.dtype}{list(values.shape)}{_fields(rule)}. Nothing was written."
         )
-    values = np.broadcast_to(values.ravel(), len(new)).astype(np.float64)
+    values = values.ravel().astype(np.float64)
     if np.isnan(values).any():
         raise ValueError(
-            f"{name} got NaN{fields} for row {np.isnan(values).argmax()} of this write, so it "
-            "cannot place that row. Nothing was written. Leave the row out, or give it a number."
+            f"{name} got NaN{_fields(rule)} for row {np.isnan(values).argmax()} of this write, so "
+            "it cannot place that row. Nothing was written. Leave it out, or give it a number."
         )
     return values
 
 
-def _plain(key: Any) -> Any:
-    return key[0] if isinstance(key, tuple) and len(key) == 1 else key
+def _fields(rule: Retention) -> str:
+    return f" from {listed([spell(as_key(key)) for key in rule.keys])}" if rule.keys else ""
 
 
 def _names(new: NewRows, key: Any) -> np.ndarray:

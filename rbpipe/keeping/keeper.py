@@ -32,7 +32,7 @@ class Keeper:
         self.book = Book(table, tree, terms, self.leases)
         self.tally = table.directory.array("kept", (_RULES + len(terms.rules),), np.int64)
 
-    def count_dropped(self, change: Change, rule: Retention | None, rows: int) -> None:
+    def count_dropped(self, change: Change, rule: Retention | None, rows: Any) -> None:
         if rows and rule is not None:
             line = _RULES + self._terms.rules.index(rule)
             change.call(np.add.at, self.tally, line, rows)
@@ -80,18 +80,28 @@ class Keeper:
         """``ids`` are held, distinct, and whole groups. Returns all rows that go with them."""
         gone = self._timeline.drop(change, ids)
         # In a ring, the row after them is now its stream's first, which may begin a slice.
-        after = NO_ROWS if self._terms.are_loose else ids + self._timeline.streams
-        self.book.review(change, self._timeline.slots_of(np.append(gone, after)))
+        changed = gone if self._terms.are_loose else np.append(gone, ids + self._timeline.streams)
+        self.book.review(change, self._timeline.slots_of(changed))
         return gone
 
     def place(
-        self, change: Change, columns: Columns, new: np.ndarray, ids: np.ndarray, leaving: int = 0
+        self,
+        change: Change,
+        columns: Columns,
+        new: np.ndarray,
+        ids: np.ndarray,
+        leaving: np.ndarray = NO_ROWS,
     ) -> np.ndarray:
-        """Store encoded rows under these ids, once so many have been dropped. Returns the slots."""
+        """Store encoded rows under these ids, in place of those that leave. Returns the slots.
+
+        The caller then reviews the slots of both.
+        """
         timeline = self._timeline
         assert isinstance(timeline, LooseTimeline)
         positions, slots = np.divmod(ids, timeline.streams)
-        timeline.expect(change, ids, len(timeline) - leaving + len(ids))
+        if len(leaving):
+            self.book.follow_clock(change, timeline.slots_of(timeline.drop(change, leaving)))
+        timeline.expect(change, ids, len(timeline) - len(leaving) + len(ids))
         self.note(change, slots, new)
         placement = Placement(slots, np.arange(len(ids)), np.ones_like(ids), positions)
         self._table.append(change, columns, placement)
@@ -107,9 +117,9 @@ class Keeper:
         unused = new[USES] <= 0
         return unused, (new[LAST_VERSION] < version) & ~unused
 
-    def release(self, change: Change, leases: list[int] | None) -> None:
-        """End these leases, or with None all."""
-        ids = self.leases.end(change, leases)
+    def release(self, change: Change, lease: int) -> None:
+        ids = self.leases.rows_of(lease)
+        self.leases.end(change, lease)
         self.review_leased(change, ids[self._timeline.holds(ids)])
 
     def review_leased(self, change: Change, ids: np.ndarray) -> None:

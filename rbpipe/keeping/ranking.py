@@ -70,6 +70,11 @@ class Ranking:
         """After the steps that change these slots' keys or marks."""
         change.run(_rank, *self._state, self._is_in, slots)
 
+    @property
+    def winner(self) -> int:
+        """The least slot, or -1."""
+        return self._state[0].item(1) - 1
+
     def least(self, count: int, below: int = NO_BOUND) -> np.ndarray:
         """Up to so many slots, in order."""
         slots = np.empty(count, np.int64)

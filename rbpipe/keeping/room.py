@@ -24,14 +24,17 @@ def room_for(
     if lacking <= 0:
         return Room(NO_ROWS, every)
     if not (terms.is_queue or terms.groups):
-        oldest = book.first_to_go(lacking)
         if not terms.worth:
+            oldest = book.first_to_go(lacking)
             return Room(oldest, every[lacking - len(oldest) :])
+        # New rows that beat no held one need no rival.
+        hopeless = np.count_nonzero(new[WORTH] <= book.least_worth()) if held else 0
+        worst = book.first_to_go(max(lacking - hopeless, 0))
         # Of equal worth, the later in this list is the newer, and loses.
-        worths = np.append(book.of(WORTH, oldest[::-1]), new[WORTH])
+        worths = np.append(book.of(WORTH, worst[::-1]), new[WORTH])
         loses = np.zeros(len(worths), bool)
         loses[len(worths) - 1 - np.argsort(worths[::-1], kind="stable")[:lacking]] = True
-        return Room(oldest[::-1][loses[: len(oldest)]], every[~loses[len(oldest) :]])
+        return Room(worst[::-1][loses[: len(worst)]], every[~loses[len(worst) :]])
     if count > capacity:
         raise ValueError(
             f"A write of {count} rows can never fit, since max_size={capacity}. Nothing was "

@@ -1,7 +1,7 @@
 """The store of a buffer that has a queue, groups or retention rules."""
 
 import functools
-import secrets
+import random
 import time
 import weakref
 from typing import Any
@@ -13,6 +13,7 @@ from rbpipe.atomic import Change, atomically
 from rbpipe.keeping import judging, leases
 from rbpipe.keeping.book import LAST_VERSION, NAME, RESERVED, UNLIMITED, USES
 from rbpipe.keeping.keeper import BATCH_SIZE, SEED, WRITE_SIZE, Keeper
+from rbpipe.keeping.leases import EVERY_LEASE
 from rbpipe.keeping.planner import KeepingPlanner
 from rbpipe.keeping.room import NO_ROWS, room_for
 from rbpipe.loose import LooseTimeline
@@ -32,13 +33,14 @@ from rbpipe.storage.arena import Directory
 from rbpipe.storage.counters import WRITTEN
 
 _SECONDS_BETWEEN_ROLL_CALLS = 0.05
+_names = random.SystemRandom()
 
 
 class Claim:
     """What a planned batch needs in order to be handed out. Its lease lasts while it is kept."""
 
     def __init__(self, ids: np.ndarray = NO_ROWS, last_version: int = UNLIMITED) -> None:
-        self.ids, self.last_version, self.lease = ids, last_version, 1 + secrets.randbits(62)
+        self.ids, self.last_version, self.lease = ids, last_version, _names.getrandbits(62) + 1
 
 
 class KeepingStore(Store):
@@ -90,7 +92,7 @@ class KeepingStore(Store):
         timeline = planner.table.timeline
         slots = timeline.slots_of(timeline.ids_of(timeline.held()))
         super()._clear(change, planner)
-        self.keeper.leases.end(change, None)
+        self.keeper.leases.end(change, EVERY_LEASE)
         self.keeper.book.review(change, slots)
 
     def stats(self) -> dict[str, float]:
@@ -129,22 +131,24 @@ class KeepingStore(Store):
         if (room := room_for(new[:, fit], keeper.book, terms, *sizes)) is None:
             return None
         rows, leaving = fit[room.staying], room.leaving
-        keeper.count_dropped(change, terms.uses, int(unused.sum()))
-        keeper.count_dropped(change, terms.last_version, int(stale.sum()))
+        keeper.count_dropped(change, terms.uses, np.count_nonzero(unused))
+        keeper.count_dropped(change, terms.last_version, np.count_nonzero(stale))
         keeper.count_dropped(change, terms.worth, len(leaving) + len(fit) - len(rows))
+        slots = np.full(write.steps, -1)
+        if not len(rows):
+            return slots
         if len(leaving):
+            self._protect(leaving)
             if terms.groups:
                 keeper.count_incomplete(change, leaving)
-            self._protect(leaving)
-            keeper.drop(change, leaving)
-        slots = np.full(write.steps, -1)
-        if len(rows):
-            columns = write.columns if len(rows) == write.steps else some_rows(write.columns, rows)
-            ids, encoded = timeline.ids_for(len(rows), leaving), planner.table.encode(columns)
-            slots[rows] = keeper.place(change, encoded, new[:, rows], ids, len(leaving))
-            keeper.book.review(change, np.append(slots[rows], timeline.slots_of(siblings)))
-            if planner.tree is not None and write.priorities is not None:
-                planner.tree.update(change, ids, write.priorities[rows])
+        columns = write.columns if len(rows) == write.steps else some_rows(write.columns, rows)
+        ids, encoded = timeline.ids_for(len(rows), leaving), planner.table.encode(columns)
+        slots[rows] = placed = keeper.place(change, encoded, new[:, rows], ids, leaving)
+        if terms.groups:  # otherwise each row that leaves has a new one in its slot
+            placed = np.append(placed, timeline.slots_of(np.append(siblings, leaving)))
+        keeper.book.review(change, placed)
+        if planner.tree is not None and write.priorities is not None:
+            planner.tree.update(change, ids, write.priorities[rows])
         return slots
 
     def _check_group_tokens(
@@ -217,7 +221,8 @@ class KeepingStore(Store):
             del self.claims[claim.lease]
             raise
         claim.ids, self.latest_ids = plan.ids, None if self.terms.are_loose else plan.ids
-        claim.last_version = int(planner.keeper.book.of(LAST_VERSION, plan.ids).min())
+        if self.terms.last_version:
+            claim.last_version = int(planner.keeper.book.of(LAST_VERSION, plan.ids).min())
         return plan
 
     def _pick(self, claim: Claim, is_next: bool, request: Request) -> Plan:
@@ -230,7 +235,7 @@ class KeepingStore(Store):
                 raise
         # Their holders may never come back for them. Whoever hands a row out first has it.
         if planner.keeper.leases.holders():
-            atomically(self._release, None)
+            atomically(self._release, EVERY_LEASE)
         return planner.pick(request, reserve, is_last)
 
     def _are_leases_in_the_way(self) -> bool:
@@ -247,9 +252,9 @@ class KeepingStore(Store):
 
         atomically(prepare)
 
-    def _release(self, change: Change, ending: list[int] | None) -> None:
+    def _release(self, change: Change, lease: int) -> None:
         self._arena.guard(change)
-        self.keeper.release(change, ending)
+        self.keeper.release(change, lease)
         self.waiters.wake(change)
 
     def release(self, claim: Claim) -> None:
@@ -257,7 +262,7 @@ class KeepingStore(Store):
 
         def at_once() -> None:
             if self.planner is not None and self.keeper.leases.has(claim.lease):
-                atomically(self._release, [claim.lease])
+                atomically(self._release, claim.lease)
 
         self.claims.pop(claim.lease, None)
         if self.terms.counts_uses and not self._is_held_here():
@@ -268,19 +273,15 @@ class KeepingStore(Store):
         if not self.terms.counts_uses or self.planner is None:
             return
         holders, own = self.keeper.leases.holders(), leases.this_process()
-        gone = set(holders.values()) - {own} if not self.shared else set()
-        if self.shared and time.monotonic() >= self._next_roll_call:
-            gone = {
-                process for process in set(holders.values()) - {own} if not leases.is_alive(process)
-            }
-            self._next_roll_call = time.monotonic() + _SECONDS_BETWEEN_ROLL_CALLS
-        ending = [
-            lease
-            for lease, process in holders.items()
-            if process in gone or (process == own and lease not in self.claims)
-        ]
-        if ending:
-            atomically(self._release, ending)
+        gone = set(holders.values()) - {own}
+        if gone and self.shared:
+            is_due = time.monotonic() >= self._next_roll_call
+            gone = {process for process in gone if is_due and not leases.is_alive(process)}
+            if is_due:
+                self._next_roll_call = time.monotonic() + _SECONDS_BETWEEN_ROLL_CALLS
+        for lease, process in holders.items():
+            if process in gone or (process == own and lease not in self.claims):
+                atomically(self._release, lease)
 
     def renew(self, claim: Claim) -> bool:
         """Whether the batch can still be handed out. If its lease has ended, it takes another."""
@@ -330,15 +331,7 @@ class KeepingStore(Store):
         if not (terms.counts_uses or terms.listeners):
             return
         self._before_rows_change(change, appending=0)
-        leaving = held[:0]
-        if terms.counts_uses:
-            ids, counts = np.unique(held, return_counts=True)
-            left = book.of(USES, ids) - counts
-            change.put(book.lines[USES], timeline.slots_of(ids), left)
-            # Without a lease it may take rows that others have reserved, who must then look again.
-            keeper.release(change, [claim.lease] if has_lease else None)
-            leaving = ids if terms.is_queue else book.with_their_groups(ids[left == 0])
-            keeper.count_dropped(change, terms.uses, len(leaving))
+        leaving = self._use(change, claim, held, has_lease) if terms.counts_uses else NO_ROWS
         for rule in terms.listeners:
             chosen = rule.handed_out(planner.rows, held.copy())
             chosen = held_ids(
@@ -350,3 +343,18 @@ class KeepingStore(Store):
             leaving = np.append(leaving, more)
         if len(leaving):
             keeper.drop(change, leaving)
+
+    def _use(self, change: Change, claim: Claim, held: np.ndarray, has_lease: bool) -> np.ndarray:
+        """Returns the rows that have no use left."""
+        keeper, book = self.keeper, self.keeper.book
+        if self.terms.is_queue and has_lease:
+            keeper.leases.end(change, claim.lease)
+            return held
+        ids, counts = np.unique(held, return_counts=True)
+        left = book.of(USES, ids) - counts
+        change.put(book.lines[USES], self.kept.table.timeline.slots_of(ids), left)
+        # Without a lease it may take rows that others have reserved, who must then look again.
+        keeper.release(change, claim.lease if has_lease else EVERY_LEASE)
+        leaving = book.with_their_groups(ids[left == 0])
+        keeper.count_dropped(change, self.terms.uses, len(leaving))
+        return leaving

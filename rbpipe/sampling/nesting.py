@@ -29,7 +29,7 @@ def nesting_of(keys: Iterable[Key], schema: Schema, lead: Shape, by_time: bool) 
     has_time = any("time" in names for names in schema.names.values())
     leading = [None] if len(lead) == 1 else [None, "time" if by_time and not has_time else None]
     own = {(): (None,) * len(schema.batch_dims(())), **schema.names}
-    is_named = schema.names or len(lead) > 1
+    is_named = schema.names or any(leading)
     return Nesting(
         blanks=[{}] * len(numbers),
         leaves=[(numbers[path[:-1]], path[-1]) for path in paths],

@@ -1,6 +1,5 @@
 """What a retention rule may know of the rows that are being written."""
 
-import copy
 import functools
 from collections.abc import Callable
 from operator import getitem
@@ -25,9 +24,8 @@ class NewRows:
         self.wanted_by = ""  # for messages
 
     def for_the(self, wanted_by: str) -> Self:
-        shown = copy.copy(self)
-        shown.wanted_by = wanted_by
-        return shown
+        self.wanted_by = wanted_by
+        return self
 
     def __len__(self) -> int:
         return self._count

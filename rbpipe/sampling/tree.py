@@ -234,6 +234,8 @@ def _bar(
     tree, settings[BARS] = (nodes, low, legal, levels, settings, edges, clock, length), True
     for slot in slots:
         row, stream = id_in_slot(clock, length, slot), slot // length
+        if row >= 0 and is_open[slot] and legal[slot] == _ANCHOR and not settings[PADDED]:
+            continue
         legal[slot] = 0 if is_open[slot] or row < 0 else _BARRED
         if row >= 0:
             _weigh(*tree, stream, row // len(clock), row // len(clock) + 1)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from tensordict import LazyStackedTensorDict, is_tensor_collection
 
 from rbpipe.batch import cuts_of
@@ -67,10 +68,12 @@ def checked_write(
 
 
 def some_rows(columns: Columns, rows: np.ndarray) -> Columns:
-    return {
-        key: [column[row] for row in rows.tolist()] if isinstance(column, list) else column[rows]
-        for key, column in columns.items()
-    }
+    def picked(column: Any) -> Any:
+        if isinstance(column, torch.Tensor):
+            return column.index_select(0, torch.from_numpy(rows).to(column.device))
+        return [column[row] for row in rows.tolist()] if isinstance(column, list) else column[rows]
+
+    return {key: picked(column) for key, column in columns.items()}
 
 
 def _columns(

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rbpipe.ragged import Ragged
+from rbpipe.ragged import Ragged, lengths_from
 from rbpipe.schema import Field
 from rbpipe.storage.apart import InHeap
 from rbpipe.storage.heap import Values
@@ -28,7 +28,7 @@ class RaggedRows(InHeap):
         return torch.from_numpy(self.heap.put(Values(data, ends, np.zeros_like(ends))))
 
     def lengths(self, handles: np.ndarray) -> np.ndarray:
-        return np.diff(self.heap.ends(handles), prepend=0) // self.field.nbytes
+        return lengths_from(self.heap.ends(handles)) // self.field.nbytes
 
     def fetch(self, handles: np.ndarray) -> Values:
         return self.heap.get(handles)

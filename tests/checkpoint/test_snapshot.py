@@ -10,9 +10,11 @@ from tensordict import TensorDict
 from rbpipe import (
     CheckpointError,
     FrameStack,
+    GroupSampler,
     LazyMemmapStorage,
     LazyTensorStorage,
     ListStorage,
+    MaxStaleness,
     PrioritizedSampler,
     PrioritizedSliceSampler,
     ReplayBuffer,
@@ -195,3 +197,37 @@ def test_compressed_values_and_bytes_of_format_2_open_whole(compress):
     buffer = ReplayBuffer(storage=LazyTensorStorage(32, compress=compress))
     buffer.loads(FIXTURES / "v2-compressed")
     assert plain(buffer[:].exclude("index", "row_id")) == plain(compressed_fixture_rows()[8:])
+
+
+def queue_fixture_buffer():
+    return ReplayBuffer(
+        storage=LazyTensorStorage(8, ragged=["tokens"]),
+        sampler=GroupSampler("prompt", 2, queue=True),
+        retention=MaxStaleness(1),
+        batch_size=2,
+        prefetch=1,
+    )
+
+
+def write_queue_fixture(folder):
+    buffer, prompts = queue_fixture_buffer(), [9, 0, 0, 1, 2, 2, 1, 3]
+    tokens = [[prompt] * row for row, prompt in enumerate(prompts)]
+    buffer.extend({"tokens": tokens, "prompt": prompts, "policy_version": [0] + [2] * 7})
+    buffer.version = 2
+    buffer.sample()
+    buffer.dumps(folder)
+
+
+def test_a_queue_of_ragged_groups_in_format_2_opens_whole():
+    buffer = queue_fixture_buffer()
+    buffer.loads(FIXTURES / "v2-queue")
+    assert (buffer.version, buffer.stats()["dropped/MaxStaleness"]) == (2, 1)
+    buffer.add({"tokens": [3], "prompt": 3, "policy_version": 2})
+    buffer.finish()
+    batches = list(buffer)
+    assert values(batches, "row_id") == [[[4, 5]], [[3, 6]], [[7, 8]]]
+    assert [batch["tokens"].sum(-1).tolist() for batch in batches] == [
+        [[8, 10]],
+        [[3, 6]],
+        [[21, 3]],
+    ]

@@ -472,6 +472,8 @@ def test_a_limiter_holds_all_clients_to_one_ratio_until_the_end():
         ({"storage": LazyTensorStorage(10, shared=True)}, "Leave out shared=True"),
         ({"storage": LazyTensorStorage(10, ndim=2)}, "must say streams="),
         ({"storage": LazyTensorStorage(1)}, "leaves a shard without a row"),
+        ({"storage": LazyTensorStorage(10, ragged=["x"])}, "rows of one shape"),
+        ({"sampler": rbpipe.QueueSampler()}, "one shard's rows at a time"),
         ({"views": rbpipe.Timestep()}, "only NStep, FrameStack and Select"),
         ({"sampler": rbpipe.SliceSampler(slice_len=2, cross_episodes=True)}, "neither cross"),
         ({"sampler": PrioritizedSliceSampler(slice_len=2, max_fraction=1)}, "nor max_fraction"),

@@ -52,6 +52,20 @@ def flat(storage=LazyTensorStorage, sampler=rbpipe.PrioritizedSampler, **keyword
     )
 
 
+def answers(count, start=0):
+    x = torch.arange(start, start + count)
+    return {"x": x, "prompt": x // 2, "tokens": [torch.arange(n % 3) for n in x]}
+
+
+def group_queue():
+    return ReplayBuffer(
+        storage=LazyTensorStorage(64, shared=True, ragged=["tokens"]),
+        sampler=rbpipe.GroupSampler("prompt", 2, queue=True),
+        batch_size=2,
+        prefetch=1,
+    )
+
+
 def over_time():
     """The views that keep something between batches."""
     return [rbpipe.ReturnToGo(0.5), rbpipe.Timestep(), rbpipe.Goal("x", "goal")]
@@ -83,6 +97,8 @@ KINDS = {
         lambda: flat(sampler=rbpipe.SamplerWithoutReplacement, transform=doubled), steps
     ),
     "timed": Kind(lambda: flat(views=over_time()), steps),
+    "best": Kind(lambda: flat(retention=[rbpipe.KeepBest("x"), rbpipe.MaxUses(9)]), steps),
+    "queue": Kind(group_queue, answers),
     "limited": Kind(lambda: flat(limiter=rbpipe.RateLimiter(1, 1, 1000)), steps),
 }
 
@@ -107,13 +123,13 @@ def as_lists(batch):
 def behaviour(buffer, kind):
     """What a user can see of the buffer now, and after another write."""
     seen = [{name: buffer.stats()[name] for name in ("rows", "written", "sampled")}]
-    for _ in range(2):
+    for turn in range(2):
         if len(buffer):
             seen += [as_lists(buffer[:]), [slots.tolist() for slots in buffer.episodes()]]
             seen += [as_lists(buffer.sample()) for _ in range(2)]
             if KINDS[kind].rows is both:
                 seen.append(buffer.decode(seen[-1]["word"]))
-        buffer.extend(KINDS[kind].rows(5, 50))
+        buffer.extend(KINDS[kind].rows(5, 50 + 10 * turn * (kind == "queue")))
     buffer.close()
     return seen
 

@@ -116,6 +116,7 @@ CASES = [
     *(("device", call) for call in ("extend", "update_rows")),
     *(("prefetched", call) for call in ("extend", "sample", "sample another size", "loads")),
     *(("timed", call) for call in ("sample", "update_rows")),
+    *((kind, call) for kind in ("best", "queue") for call in ("extend", "sample")),
     ("async", "sample"),
     ("epochs", "sample"),
     *(("limited", call) for call in ("add", "sample with a timeout")),

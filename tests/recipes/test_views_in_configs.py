@@ -133,3 +133,20 @@ def test_slices_cross_episodes_and_are_weighed_by_all_their_steps():
     buffer.update_priority(torch.arange(8), (torch.arange(8) == 4).float())
     # With only one of the two settings, every slice would start at row 4.
     assert set(buffer.sample()["t"][::3].tolist()) == {2, 3, 4}
+
+
+def test_ragged_fields_groups_and_rules():
+    buffer = buffer_from("""
+    storage: {class_path: rbpipe.LazyTensorStorage, init_args: {max_size: 8, ragged: [answer.ids]}}
+    sampler: {class_path: rbpipe.GroupSampler, init_args: {key: about.prompt, size: 2}}
+    retention:
+      - {class_path: rbpipe.MaxUses, init_args: {n: 2}}
+      - {class_path: rbpipe.MaxStaleness, init_args: {n: 1, key: [about, version]}}
+    token_budget: 1e3
+    batch_size: 4
+    """)
+    about = {"prompt": [0, 0, 1, 1], "version": [0, 0, 1, 1]}
+    buffer.extend({"answer": {"ids": [[1], [2], [3], [4, 5]]}, "about": about})
+    buffer.version = 2
+    assert buffer.sample()["answer", "ids"].tolist() == [[[3, 0], [4, 5]]] * 2
+    assert len(buffer) == 0

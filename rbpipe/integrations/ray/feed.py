@@ -101,7 +101,7 @@ class ShardedFeed(Feed):
 
     def _epoch_ask(self, request: Request) -> Ask:
         assert request.order is not None
-        firsts, ends, shuffle, overlap, owners = request.order
+        firsts, ends, shuffle, overlap, owners, _ = request.order
         assert owners is not None
         picks = (request.start + np.arange(request.anchors) * request.stride) % ends[-1]
         if shuffle:
