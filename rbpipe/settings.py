@@ -71,7 +71,8 @@ class Settable:
             if use >= setting.fixed_by and (use or _is_ours(type(self))):
                 reason = _REASONS[setting.fixed_by]
                 raise AttributeError(f"{type(self).__name__}.{name} cannot change: {reason}.")
-            for owner in owners:
+            # Their locks are taken in the order that mixtures and forks use.
+            for owner in sorted(owners, key=lambda owner: -getattr(owner, "identity", 0)):
                 assign = functools.partial(owner.change_setting, self, assign)
         assign()
 

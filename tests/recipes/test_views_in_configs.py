@@ -43,13 +43,13 @@ def distance(achieved, desired):
     return (desired - achieved).float()
 
 
-def buffer_from(settings):
+def buffer_from(settings, rows=None):
     """Uses the command's loader and parser without its trainer, which takes seconds to set up."""
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(ReplayBuffer, "buffer")
     config = parser.parse_object({"buffer": load_config(BUFFER) | load_config(settings)})
     buffer = parser.instantiate(config).buffer
-    buffer.extend(two_episodes())
+    buffer.extend(rows or two_episodes())
     return buffer
 
 
@@ -136,7 +136,7 @@ def test_slices_cross_episodes_and_are_weighed_by_all_their_steps():
 
 
 def test_ragged_fields_groups_and_rules():
-    buffer = buffer_from("""
+    settings = """
     storage: {class_path: rbpipe.LazyTensorStorage, init_args: {max_size: 8, ragged: [answer.ids]}}
     sampler: {class_path: rbpipe.GroupSampler, init_args: {key: about.prompt, size: 2}}
     retention:
@@ -144,9 +144,9 @@ def test_ragged_fields_groups_and_rules():
       - {class_path: rbpipe.MaxStaleness, init_args: {n: 1, key: [about, version]}}
     token_budget: 1e3
     batch_size: 4
-    """)
+    """
     about = {"prompt": [0, 0, 1, 1], "version": [0, 0, 1, 1]}
-    buffer.extend({"answer": {"ids": [[1], [2], [3], [4, 5]]}, "about": about})
+    buffer = buffer_from(settings, {"answer": {"ids": [[1], [2], [3], [4, 5]]}, "about": about})
     buffer.version = 2
     assert buffer.sample()["answer", "ids"].tolist() == [[[3, 0], [4, 5]]] * 2
     assert len(buffer) == 0

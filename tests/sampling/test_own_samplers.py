@@ -41,7 +41,7 @@ def seen_by(buffer_with, look):
 
 
 def test_each_example_has_at_most_twenty_lines_and_imports_only_public_names():
-    assert len(EXAMPLES) == 4
+    assert len(EXAMPLES) == 5
     for example in EXAMPLES:
         assert len(example.splitlines()) <= 20
         assert set(re.findall(r"rbpipe\.(\w+)", example)) <= set(rbpipe.__all__)
