@@ -93,9 +93,6 @@ class Lock:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def hold_if_free(self, action: Callable[[], Any]) -> Any:
-        return self.hold_within(0, action)
-
     def hold_within(self, seconds: float | None, action: Callable[..., Any], *args: Any) -> Any:
         """Like ``hold``, or None if the time runs out. This thread must not hold it already."""
         if seconds is None:

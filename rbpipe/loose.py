@@ -88,6 +88,10 @@ class LooseTimeline(Timeline):
         """No count of writes tells it. Whoever drops a row looks for the batches that need it."""
         return np.iinfo(np.int64).max // 2
 
+    def replaced_by(self, streams: np.ndarray, steps: int) -> np.ndarray:
+        """New rows take free slots."""
+        return np.zeros(0, np.int64)
+
     def drop(self, change: Change, ids: np.ndarray) -> np.ndarray:
         """Let these held, distinct rows go. Returns all that go."""
         self.restart(change, ids % self.streams, ids // self.streams + 1)

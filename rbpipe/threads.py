@@ -54,6 +54,10 @@ class Promise:
     def outcome(self) -> _Outcome:
         return self._outcomes[0]
 
+    @property
+    def is_settled(self) -> bool:
+        return bool(self._outcomes)
+
     def then(self, callback: Callable[[], None]) -> None:
         """Call this once or twice, on any thread, when there is an outcome."""
         self._then = callback
@@ -127,8 +131,10 @@ def in_shares(
 class Thread:
     """A named thread. It is started from another, since signals reach only the main one."""
 
-    def __init__(self, name: str, target: Callable[..., None], *args: Any) -> None:
-        self._thread = threading.Thread(None, target, name, args, daemon=True)
+    def __init__(
+        self, name: str, target: Callable[..., None], *args: Any, daemon: bool = True
+    ) -> None:
+        self._thread = threading.Thread(None, target, name, args, daemon=daemon)
         self._started = in_background(self._thread.start)
 
     def check_started(self) -> None:

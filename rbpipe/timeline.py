@@ -44,6 +44,21 @@ def ranges(starts: np.ndarray, counts: np.ndarray, step: int = 1) -> np.ndarray:
     return np.repeat(starts - before * step, counts) + np.arange(counts.sum()) * step
 
 
+def multiples(starts: np.ndarray, stops: np.ndarray, steps: int) -> np.ndarray:
+    """Each ``position // steps`` that some stream has between its start and its stop, in order."""
+    firsts, lasts = (np.sort(at[stops > starts] // steps) for at in (starts, stops - 1))
+    firsts[1:] = np.maximum(firsts[1:], lasts[:-1] + 1)  # so that none comes twice
+    return ranges(firsts, lasts + 1 - firsts)
+
+
+def span(
+    starts: np.ndarray, stops: np.ndarray, steps: int, multiple: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where each stream's share of one of the ``multiples`` starts and stops."""
+    first = multiple * steps
+    return np.clip(first, starts, stops), np.clip(first + steps, starts, stops)
+
+
 @inlined
 def _episode_start(clock: np.ndarray, edges: np.ndarray, stream: int, position: int) -> int:
     cells = len(edges) // len(clock) if len(clock) > 1 else len(edges)
@@ -248,19 +263,14 @@ class Timeline:
         _slots_before(self.length, streams, ends, slots)
         return slots
 
-    def chunks(self, steps: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
-        """Everything kept, cut at multiples of ``steps``: (number, starts, stops), by stream."""
+    def chunks(self, steps: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Everything kept, cut at multiples of ``steps``: starts and stops, by stream."""
         floors, heads = self.clock[:, FLOOR], self.clock[:, HEAD]
-        firsts, lasts = (np.sort(at[heads > floors] // steps) for at in (floors, heads - 1))
-        firsts[1:] = np.maximum(firsts[1:], lasts[:-1] + 1)  # so that no number comes twice
-        return [
-            (n, np.clip(n * steps, floors, heads), np.clip((n + 1) * steps, floors, heads))
-            for n in ranges(firsts, lasts + 1 - firsts).tolist()
-        ]
+        return [span(floors, heads, steps, n) for n in multiples(floors, heads, steps).tolist()]
 
     def kept_ids(self, size: int) -> Iterable[np.ndarray]:
         """Everything kept, in pieces of about so many rows."""
-        for _, starts, stops in self.chunks(max(size // self.streams, 1)):
+        for starts, stops in self.chunks(max(size // self.streams, 1)):
             yield self.ids_between(starts, stops)
 
     def saved_clock(self) -> np.ndarray:
@@ -277,6 +287,12 @@ class Timeline:
     def lifetime(self, ids: np.ndarray) -> int:
         """How many rows can be written before one of ``ids`` may be overwritten."""
         return int(_lifetime(self.clock, self.length, ids))
+
+    def replaced_by(self, streams: np.ndarray, steps: int) -> np.ndarray:
+        """The kept rows that so many new ones in each of these streams may take the place of."""
+        floors, heads = self.clock[streams, FLOOR], self.clock[streams, HEAD]
+        ends = heads if steps > self.length else np.maximum(heads + steps - self.cells, floors)
+        return self.ids_of(Runs(floors * self.streams + streams, ends - floors))
 
     def held(self) -> Runs:
         """One run for each stream."""

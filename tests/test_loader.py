@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from rbpipe import LazyTensorStorage, ReplayLoader, SamplerWithoutReplacement
-from rbpipe.loader import Steering, steer
+from rbpipe.iteration.epochs import Steering
+from rbpipe.loader import steer
 from tests.ranks import on_two_ranks
 from tests.support import epochs_of, filled, flat, leftovers, numbered, plain, values
 

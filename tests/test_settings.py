@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -56,6 +57,17 @@ def test_a_checkpoint_resumes_annealed_settings_and_the_batches_planned_before()
     assert (restored_view.n, restored_view.gamma, restored.weights) == (2, 0.5, (1, 3))
     for _ in range(4):
         assert plain(restored.sample()) == plain(mixture.sample())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_view_of_two_buffers_takes_their_locks_in_the_order_that_a_mixture_does(order):
+    view, taken = NStep(10, 0.97), []
+    stores = [buffer._store for buffer in [summing(view), summing(view)]]
+    for number, store in enumerate(stores):
+        store.identity = order * number
+        store.hold = lambda action, store=store: (taken.append(store.identity), action())
+    view.n = 2
+    assert taken == sorted(store.identity for store in stores)
 
 
 @pytest.mark.parametrize(("first", "shares"), [([1, 1], [4, 4]), ([1, 0], [8, 0])])
@@ -151,6 +163,7 @@ OTHER_VALUES = {
     **dict.fromkeys(("discount_key", "reward_key", "next_keys"), "other"),
     **dict.fromkeys(("terminated_key", "truncated_key", "done_key"), "other"),
     "max_fraction": 0.5,
+    **{name: ["other"] for name in ("compress", "ragged")},
 }
 
 
@@ -179,6 +192,8 @@ def test_every_other_argument_and_attribute_refuses_an_assignment():
         live = live | ({"shuffle", "drop_last"} if getattr(target, "exhausts", False) else set())
         if isinstance(target, rbpipe.SliceSamplerWithoutReplacement):
             live = live | {"overlap"}
+        if isinstance(target, ReplayBuffer):
+            live = live | {"version"}
         for name in names - live - {"self", "args", "in_use", "runner", "internals", "exponents"}:
             if name[0] != "_":
                 old = getattr(target, name, None)
@@ -286,14 +301,14 @@ def test_a_subclasss_state_under_torchdata_holds_no_rows():
 @pytest.mark.parametrize(
     "use",
     [
-        lambda url: filled(numbered(3)).dumps(url),
-        lambda url: filled(numbered(3)).loads(url),
+        lambda url: filled(numbered(3)).dumps(Path(url)),
+        lambda url: filled(numbered(3)).loads(Path(url)),
         lambda url: LazyMemmapStorage(9, scratch_dir=url),
     ],
 )
 def test_a_url_is_not_taken_for_a_local_folder(use, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match="is a URL"):
+    with pytest.raises(ValueError, match="a URL"):
         use("memory://bucket/run")
     assert not list(tmp_path.iterdir())
 

@@ -1,7 +1,7 @@
 """Rows as checkpoint parts. A chunk stands alone, and is the same until one of its rows changes."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from rbpipe.storage.arena import Arena, Directory
 from rbpipe.storage.layout import as_stored, describe, record_layout, under_next
 from rbpipe.storage.objects import OBJECTS
 from rbpipe.storage.table import Table
-from rbpipe.timeline import Geometry
+from rbpipe.timeline import FLOOR, HEAD, Geometry, multiples, span
 
 # Parts of 2 MB are copied fastest. A small buffer gets smaller ones, so that a second save writes
 # little, and a huge one larger ones, so that the files stay few.
@@ -29,17 +29,59 @@ _OBJECTS_PER_CHUNK = _LEAST_STEPS_APART = 256
 _SHRINKAGE, _BLOB_BYTES, _RAGGED_ITEMS = 8, 1024, 1024
 
 
-def parts(table: Table) -> Iterator[tuple[str, dict[str, Any]]]:
+class RingChunks(NamedTuple):
+    """The rows of a moment, cut at multiples of so many ``steps``."""
+
+    floors: np.ndarray
+    heads: np.ndarray
+    steps: int
+    multiples: np.ndarray
+
+    def names(self) -> list[str]:
+        return [f"rows-{multiple}" for multiple in self.multiples.tolist()]
+
+    def export(self, table: Table, number: int) -> dict[str, Any]:
+        return export(table, *span(self.floors, self.heads, self.steps, self.multiples[number]))
+
+    def having(self, ids: np.ndarray) -> np.ndarray:
+        positions, streams = np.divmod(ids, len(self.heads))
+        return np.searchsorted(
+            self.multiples, positions[positions < self.heads[streams]] // self.steps
+        )
+
+
+class LooseChunks(NamedTuple):
     """Rows that leave in any order are saved oldest first, each chunk with their ids."""
+
+    ids: np.ndarray
+    ends: np.ndarray
+
+    def _ids_of(self, number: int) -> np.ndarray:
+        return self.ids[self.ends[number - 1] if number else 0 : self.ends[number]]
+
+    def names(self) -> list[str]:
+        return [f"rows-{self._ids_of(number)[0]}" for number in range(len(self.ends))]
+
+    def export(self, table: Table, number: int) -> dict[str, Any]:
+        return {"ids": self._ids_of(number)} | of_rows(table, self._ids_of(number))
+
+    def having(self, ids: np.ndarray) -> np.ndarray:
+        ranks = np.searchsorted(self.ids, ids)  # newer rows have higher ids than all of these
+        return np.searchsorted(self.ends, ranks[ranks < len(self.ids)], side="right")
+
+
+Chunks: TypeAlias = RingChunks | LooseChunks
+
+
+def as_held(table: Table) -> Chunks:
     timeline = table.timeline
     if isinstance(timeline, LooseTimeline):
-        for ids in timeline.kept_ids(_chunk_steps(table, 1, timeline.streams)):
-            yield f"rows-{ids[0]}", {"ids": ids} | of_rows(table, ids)
-    else:
-        for number, *span in timeline.chunks(
-            _chunk_steps(table, timeline.streams, timeline.length)
-        ):
-            yield f"rows-{number}", export(table, *span)
+        pieces = list(timeline.kept_ids(_chunk_steps(table, 1, timeline.streams)))
+        ids = np.concatenate([np.zeros(0, np.int64), *pieces])
+        return LooseChunks(ids, np.cumsum([len(piece) for piece in pieces], dtype=np.int64))
+    floors, heads = timeline.clock[:, FLOOR].copy(), timeline.clock[:, HEAD].copy()
+    steps = _chunk_steps(table, timeline.streams, timeline.length)
+    return RingChunks(floors, heads, steps, multiples(floors, heads, steps))
 
 
 def _chunk_steps(table: Table, streams: int, length: int) -> int:

@@ -5,7 +5,8 @@ that JSON lacks is an object with one key that names its kind; the others hold a
 """
 
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -19,6 +20,12 @@ from rbpipe.values import as_dtype, dense, dtype_name
 
 _WORTH_SHARING = 1024
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+class Later(NamedTuple):
+    """A value that is packed only when it is written, so that few are in memory at once."""
+
+    packed: Callable[[], bytes]
 
 
 class _Packer:
@@ -96,6 +103,8 @@ def _pieces(value: Any, name: str, lenient: bool) -> dict[str, np.ndarray]:
 
 
 def pack(value: Any, name: str = "state") -> bytes:
+    if isinstance(value, Later):
+        return value.packed()
     return safetensors.numpy.save(_pieces(value, name, lenient=False))
 
 

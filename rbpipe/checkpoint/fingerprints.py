@@ -33,7 +33,7 @@ def of(table: Table, edges: np.ndarray | None = None) -> str:
         return digest.hexdigest()
     width = table.width + sum(column.field.nbytes for column in table.apart)
     steps = max(_HASHED_AT_ONCE // (timeline.streams * (width + 256)), 1)
-    for _, starts, stops in timeline.chunks(steps):
+    for starts, stops in timeline.chunks(steps):
         ids = timeline.ids_between(starts, stops)
         chunk = _decoded(table, ids) if table.apart else chunks.export(table, starts, stops)
         chunk["edges"] = edges[timeline.cells_of(ids)]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rbpipe.atomic import Change, atomically
-from rbpipe.checkpoint.folder import CheckpointError
+from rbpipe.checkpoint.manifest import CheckpointError
 from rbpipe.keeping.book import NAME, USES, WORTH
 from rbpipe.keeping.keeper import SEED
 from rbpipe.keeping.planner import KeepingPlanner

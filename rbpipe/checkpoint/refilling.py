@@ -9,7 +9,7 @@ import numpy as np
 from rbpipe.arguments import spell
 from rbpipe.atomic import Change, atomically
 from rbpipe.checkpoint import chunks, folder, kept
-from rbpipe.checkpoint.folder import CheckpointError
+from rbpipe.checkpoint.manifest import CheckpointError
 from rbpipe.keeping.planner import KeepingPlanner
 from rbpipe.loose import LooseTimeline
 from rbpipe.sampling.planner import Planner

@@ -2,16 +2,20 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from rbpipe.atomic import Change, Result
 from rbpipe.checkpoint import chunks, fingerprints, kept, refilling, weights
-from rbpipe.checkpoint.folder import CheckpointError
+from rbpipe.checkpoint.codec import Later
+from rbpipe.checkpoint.manifest import CheckpointError
+from rbpipe.checkpoint.unsaved import Unsaved
 from rbpipe.keeping.planner import KeepingPlanner
 from rbpipe.keeping.store import KeepingStore
 from rbpipe.sampling.planner import Planner
 from rbpipe.settings import owners_of
 from rbpipe.state.store import Store, Tally
+from rbpipe.storage.table import Table
 from rbpipe.timeline import HEAD, ORIGIN
 
 # Which rows a save includes. A "live" buffer is one that was written after its first batch.
@@ -28,18 +32,38 @@ class Restored(NamedTuple):
     sampled: int
 
 
+class Loan(NamedTuple):
+    """Lets a save read the rows as they are now, after the lock has been given up."""
+
+    ending: Change  # the save commits it once it needs no more rows
+    in_background: bool
+
+
 class Snapshots:
     """A store's ``Saver``. Without its rows, a save keeps their fingerprint."""
 
     def __init__(self, store: Store) -> None:
         self._store, self._setup = store, store.setup
         self._fingerprint = (-1, "")
+        store.unsaved = self._unsaved = Unsaved()
 
     def hold(self, action: Callable[..., Result], *args: Any) -> Result:
         return self._store.hold(action, *args)
 
     def check_not_interrupting(self) -> None:
         self._store.check_not_interrupting()
+
+    def is_held_here(self) -> bool:
+        return self._store.is_held_here()
+
+    def can_lend(self) -> bool:
+        table = self._store.table
+        return table is None or not self._unsaved.is_busy(table)
+
+    def set_aside(self, for_a_save: bool = False) -> None:
+        table = self._store.table
+        if table is not None and not (for_a_save and self._unsaved.is_of_this_thread(table)):
+            self._unsaved.keep(table, None)
 
     def signature(self) -> dict[str, Any]:
         return self._setup.signature()
@@ -74,8 +98,9 @@ class Snapshots:
         is_format_1 = "signature" not in header
         return is_format_1 and table is not None and fingerprints.was_once(table, fingerprint)
 
-    def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
-        """The caller holds the lock until it has consumed them all."""
+    def parts(
+        self, prefix: str, rows: SavedRows, priorities: bool, loan: Loan | None = None
+    ) -> Iterator[tuple[str, Any]]:
         store, setup = self._store, self._setup
         store.check_open()
         store.brief_sampler()
@@ -105,7 +130,7 @@ class Snapshots:
             header["ndim"] = setup.storage.ndim
             if with_rows and isinstance(store, KeepingStore):
                 header["kept"] = kept.describe(store)
-            for name, chunk in chunks.parts(table) if with_rows else ():
+            for name, chunk in self._rows(table, loan) if with_rows else ():
                 header["rows"].append(name)
                 yield prefix + name, chunk
             if priorities and tree is not None and tree.has_priorities:
@@ -113,6 +138,13 @@ class Snapshots:
                     header["priorities"].append(name)
                     yield prefix + name, part
         yield f"{prefix}buffer", header
+
+    def _rows(self, table: Table, loan: Loan | None) -> Iterator[tuple[str, Any]]:
+        held = chunks.as_held(table)
+        names = held.names()
+        fetch = self._unsaved.begin(self._store, held, *loan) if loan and names else None
+        for number, name in enumerate(names):
+            yield name, Later(partial(fetch, number)) if fetch else held.export(table, number)
 
     def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
         """Read and check everything, and prepare to take it on. The caller holds the lock."""

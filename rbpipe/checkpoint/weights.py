@@ -1,30 +1,37 @@
 """Priorities as checkpoint parts, each for a range of positions."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from rbpipe.atomic import Change, atomically
-from rbpipe.checkpoint.folder import CheckpointError
+from rbpipe.checkpoint.codec import Later, pack
+from rbpipe.checkpoint.manifest import CheckpointError
 from rbpipe.loose import LooseTimeline
 from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.tree import Tree, first_invalid
-from rbpipe.timeline import HEAD, TAIL, Timeline
+from rbpipe.timeline import HEAD, TAIL, Timeline, multiples, span
 
 _PER_PART = 1 << 16
 
 
-def parts(tree: Tree, timeline: Timeline) -> Iterator[tuple[str, dict[str, Any]]]:
+def parts(tree: Tree, timeline: Timeline) -> Iterator[tuple[str, Any]]:
+    """They hold a copy, so the priorities may change before they are written."""
+    clock = timeline.saved_clock()
+    tails, heads = clock[:, TAIL], clock[:, HEAD]
     if isinstance(timeline, LooseTimeline):
-        clock, values = timeline.saved_clock(), tree.priorities(timeline.by_age())
-        yield "priorities-0", {"starts": clock[:, TAIL], "stops": clock[:, HEAD], "values": values}
+        values = tree.priorities(timeline.by_age())
+        yield "priorities-0", {"starts": tails, "stops": heads, "values": values}
         return
-    for number, starts, stops in timeline.chunks(max(_PER_PART // timeline.streams, 1)):
-        starts = np.clip(timeline.clock[:, TAIL], starts, stops)
-        if (stops > starts).any():
-            values = tree.priorities(timeline.ids_between(starts, stops))
-            yield f"priorities-{number}", {"starts": starts, "stops": stops, "values": values}
+    by_slot, steps = tree.priorities_by_slot(), max(_PER_PART // timeline.streams, 1)
+
+    def packed(multiple: int) -> bytes:
+        starts, stops = span(tails, heads, steps, multiple)
+        values = by_slot[timeline.slots_of(timeline.ids_between(starts, stops))]
+        return pack({"starts": starts, "stops": stops, "values": values})
+
+    for multiple in multiples(tails, heads, steps).tolist():
+        yield f"priorities-{multiple}", Later(functools.partial(packed, multiple))
 
 
 def restore(

@@ -17,7 +17,7 @@ from rbpipe.datasets.images import Images
 from rbpipe.datasets.importing import import_rows
 from rbpipe.datasets.readers.common import Notes, Run
 from rbpipe.datasets.readers.options import Options, episode_ids, missing_episodes
-from rbpipe.datasets.sources import SourceName, find_source
+from rbpipe.datasets.sources import SourceName, find_source, with_local_copies
 from rbpipe.datasets.storage import DatasetStorage
 from rbpipe.datasets.stored import StoredRows
 from rbpipe.datasets.summary import Episodes, list_episodes
@@ -61,7 +61,8 @@ class Dataset:
         wanted = episodes if episodes is None or callable(episodes) else episode_ids(episodes)
         self._images, self._dtypes = Images.checked(images, resize), declared_dtypes(dtypes)
         self._cache_dir = cache_folder(cache_dir)
-        self._source = find_source(source, root, flag("download", download), options)
+        source = with_local_copies(source, self._cache_dir, flag("download", download))
+        self._source = find_source(source, root, download, options)
         self.storage = self._open(options) if wanted is None else self._open_some(options, wanted)
 
     def _open(self, options: Options, is_survey: bool = False) -> DatasetStorage:

@@ -31,6 +31,7 @@ def load_dataset(source: SourceName, **options: Any) -> ReplayBuffer:
     Args:
         source: A Minari or LeRobot id; a Minari, LeRobot, RLDS or zarr folder; an hdf5 or npz file,
             or a folder, glob or list of them; or what the ``dumps`` of rbpipe or TorchRL wrote.
+            A path may be one of fsspec's URLs, whose files are then copied to the cache.
         **options: Any keyword of ``ReplayBuffer`` but ``storage``, and these:
 
             - ``fields``: import only these keys, with the episode and its end flags.

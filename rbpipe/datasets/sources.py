@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from rbpipe.checkpoint.folder import MANIFEST
-from rbpipe.datasets import hub
+from rbpipe.checkpoint.manifest import MANIFEST
+from rbpipe.datasets import hub, mirrors
 from rbpipe.datasets.folders import Folder
 from rbpipe.datasets.images import Images
 from rbpipe.datasets.minari_ids import is_minari_id, locate
@@ -16,7 +16,7 @@ from rbpipe.datasets.readers import buffers, files, lerobot, minari, rlds, torch
 from rbpipe.datasets.readers.common import Notes, Run
 from rbpipe.datasets.readers.episodes import episode_runs
 from rbpipe.datasets.readers.options import Options
-from rbpipe.paths import local_path
+from rbpipe.paths import is_url, local_path
 
 SourceName: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -92,6 +92,13 @@ class Source:
         elif options.fields is not None:
             runs = (run.with_fields(options.picked(run.fields, self.path)) for run in runs)
         return runs if images is None else images.applied(runs, self.path, notes)
+
+
+def with_local_copies(name: SourceName, cache_dir: Path, download: bool) -> Any:
+    """Paths in place of URLs."""
+    if isinstance(name, list | tuple):
+        return [with_local_copies(each, cache_dir, download) for each in name]
+    return mirrors.local_copy(name, cache_dir, download) if is_url(name) else name
 
 
 def find_source(

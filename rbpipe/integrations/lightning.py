@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import MethodType
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
@@ -16,12 +16,22 @@ from rbpipe.integrations.trainer.collecting import Pace, RolloutPerEpoch, StepsP
 from rbpipe.integrations.trainer.hooks import attach
 from rbpipe.integrations.trainer.resume import is_state
 from rbpipe.integrations.trainer.supply import Supply
+from rbpipe.iteration.epochs import LoaderOptions
+from rbpipe.iteration.ranks import Share
 from rbpipe.iteration.source import ReplaySource
-from rbpipe.loader import LoaderOptions
 from rbpipe.pipeline.stage import Stage
 from rbpipe.sampling.samplers import Sampler
 from rbpipe.sampling.view import View
 from rbpipe.settings import FixedArguments
+
+_OLD_PACKAGE = (
+    "ReplayDataModule is built on lightning, which does not mix with pytorch_lightning. "
+    "Write `import lightning.pytorch as pl` in place of `import pytorch_lightning as pl`."
+)
+
+
+def _is_of_old_package(trainer: Any) -> bool:
+    return any(kind.__module__.startswith("pytorch_lightning.") for kind in type(trainer).__mro__)
 
 
 class _OnlyIf:
@@ -45,6 +55,8 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
     Args:
         buffer: The training buffer, a ``Mixture`` or a ``RayReplayBuffer``.
         val_buffer: A buffer for validation, which sees the same batches each time.
+        test_buffer: Likewise, for ``trainer.test``.
+        predict_buffer: Likewise, for ``trainer.predict``.
         dataset: In place of ``buffer``, a source for ``load_dataset``.
         dataset_options: Further keywords for ``load_dataset``, such as ``keys`` or ``root``.
         val_fraction: The share of the dataset's episodes to keep for validation.
@@ -54,11 +66,12 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
             in each environment, passes them to the module's ``prepare_rollout`` method if it has
             one, and puts them in the buffer in place of its rows.
         rollout_epochs: How often an epoch goes over its rollout; once by default.
-        batches_per_epoch: As for ``ReplayLoader``, and so are the next four.
+        batches_per_epoch: As for ``ReplayLoader``, and so are the next five.
         num_workers: Processes that gather batches and run the stages.
         pin_memory: Put batches in pinned memory.
         device: Where batches go. By default, the trainer's GPU for this rank.
         multiprocessing_context: How to start workers.
+        persistent_workers: Keep the workers between epochs.
         shard: Whether DDP ranks share one set of rows. By default they do, unless the buffer is
             written during training by a collector or through a limiter.
         batch_size: With ``dataset``, as for ``ReplayBuffer``, and so are the rest.
@@ -70,10 +83,12 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         text: ``"str"`` or ``"ids"``.
     """
 
+    test_buffer: ReplaySource | None = None
+    predict_buffer: ReplaySource | None = None
     _fixed_arguments = (
         *("dataset", "dataset_options", "val_fraction", "split_seed"),
         *("rollout_steps", "rollout_epochs"),
-        *LoaderOptions._fields,
+        *(name for name in LoaderOptions._fields if name not in Share._fields),
         *("batch_size", "sampler", "prefetch", "transform", "views", "seed", "text"),
     )
 
@@ -82,6 +97,8 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         buffer: ReplaySource | None = None,
         *,
         val_buffer: ReplaySource | None = None,
+        test_buffer: ReplaySource | None = None,
+        predict_buffer: ReplaySource | None = None,
         dataset: str | Path | list[str] | None = None,
         dataset_options: dict[str, Any] | None = None,
         val_fraction: float = 0.0,
@@ -94,6 +111,7 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         pin_memory: bool | None = None,
         device: str | torch.device | None = None,
         multiprocessing_context: str | None = None,
+        persistent_workers: bool = False,
         shard: bool | None = None,
         batch_size: int | None = None,
         sampler: Sampler | None = None,
@@ -119,12 +137,14 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
             if self._dataset_keywords.setdefault(name, value) != value:
                 raise ValueError(f"{name} is also in dataset_options, with another value.")
         self.buffer, self.val_buffer, self.collector = buffer, val_buffer, collector
+        vars(self).update(_given(test_buffer=test_buffer, predict_buffer=predict_buffer))
         loader_options = _given(
             batches_per_epoch=batches_per_epoch,
             num_workers=num_workers or None,
             pin_memory=pin_memory,
             device=device,
             multiprocessing_context=multiprocessing_context,
+            persistent_workers=persistent_workers or None,
             shard=shard,
         )
         if rollout_steps is not None and hasattr(self, "prepare_rollout"):
@@ -134,7 +154,8 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
             )
         self._supply = Supply(self, loader_options, _pace(rollout_steps, rollout_epochs))
         has_own_setup = type(self).setup is not ReplayDataModule.setup
-        if buffer is not None or dataset is not None or not has_own_setup:
+        only_evaluates = test_buffer is not None or predict_buffer is not None
+        if buffer is not None or dataset is not None or not (has_own_setup or only_evaluates):
             self._check_arguments()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -142,6 +163,12 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         # Lightning does this at the start of each run. A hook might be overridden.
         if name == "trainer" and isinstance(value, Trainer):
             attach(value, self._supply)
+        elif name == "trainer" and _is_of_old_package(value):
+            raise TypeError(_OLD_PACKAGE)
+
+    def __iter__(self) -> NoReturn:
+        # That trainer takes it for a loader, and would replace a TypeError with its own.
+        raise ValueError(f"A ReplayDataModule is no loader: pass it as datamodule=. {_OLD_PACKAGE}")
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -204,6 +231,17 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         return self._supply.validation_batches()
 
     val_dataloader = _OnlyIf(_validates, _val_dataloader)
+
+    def test_dataloader(self) -> Any:
+        return self._evaluation_batches("test_buffer")
+
+    def predict_dataloader(self) -> Any:
+        return self._evaluation_batches("predict_buffer")
+
+    def _evaluation_batches(self, name: str) -> Any:
+        if (buffer := getattr(self, name)) is None:
+            raise ValueError(f"ReplayDataModule has no rows for this. Give it a {name}.")
+        return self._supply.evaluation_batches(buffer)
 
     def state_dict(self) -> dict[str, Any]:
         return self._supply.snapshot().state

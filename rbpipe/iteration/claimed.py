@@ -98,6 +98,9 @@ class ClaimFeed(StoreFeed):
     def release(self, ticket: Any) -> None:
         self.store.release(ticket.claim)
 
+    def release_latest(self) -> None:
+        self.store.release_latest()
+
     def _revived(self, saved: dict[str, Any], copy: Any) -> Planned:
         claim = Claim(saved["plan"].ids, saved["last_version"])
         return Claimed(self.store, saved["request"], saved["plan"], claim, copy, True)

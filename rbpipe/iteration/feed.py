@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from rbpipe.atomic import Change, Result
-from rbpipe.checkpoint.snapshot import Restored, SavedRows
+from rbpipe.checkpoint.snapshot import Loan, Restored, SavedRows
 from rbpipe.sampling.plans import NothingToSample
 
 
@@ -71,6 +71,11 @@ class Schedule(Protocol):
         At the epoch's end, None; or with ``cycle``, the first batch of the next.
         """
 
+    def deal_again(
+        self, cursor: Any, batch_size: int, old_world: int, world: int, unused: int
+    ) -> Any:
+        """The cursor from which other ranks share the rest, with the last ``unused`` steps."""
+
 
 class Gate(Protocol):
     """Waiting for rows and for the limiter, and counting what is handed out."""
@@ -117,6 +122,18 @@ class Saver(Protocol):
     def check_not_interrupting(self) -> None:
         """Raise in a signal handler that has interrupted a call on these rows."""
 
+    def is_held_here(self) -> bool:
+        """Whether this thread is inside ``hold``."""
+
+    def can_lend(self) -> bool:
+        """Inside ``hold``, whether ``parts`` can take a loan. It serves one save at a time."""
+
+    def set_aside(self, for_a_save: bool = False) -> None:
+        """Inside ``hold``, let a running save finish without the lock, so that it can be awaited.
+
+        A save has no need to await one that it has interrupted on its own thread.
+        """
+
     def signature(self) -> dict[str, Any]:
         """Plain data on which the meaning of cursors and tickets depends."""
 
@@ -133,8 +150,13 @@ class Saver(Protocol):
     def end_episodes(self) -> None:
         """Never join the next rows to those held."""
 
-    def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
-        """Named pieces of plain data, consumed inside ``hold``."""
+    def parts(
+        self, prefix: str, rows: SavedRows, priorities: bool, loan: Loan | None = None
+    ) -> Iterator[tuple[str, Any]]:
+        """Named pieces of plain data, listed and packed inside ``hold``.
+
+        Under a loan, those that are ``Later`` can be packed afterwards.
+        """
 
     def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
         """Inside ``hold``, check a checkpoint and prepare to take it on."""
@@ -175,6 +197,10 @@ class Feed(ABC):
 
     def release(self, ticket: Any) -> None:
         """Let other batches have this one's rows, until it is renewed."""
+        return
+
+    def release_latest(self) -> None:
+        """The same for this thread's latest draw, which an exception may have left astray."""
         return
 
     def take(self, request: Any, change: Change) -> Ticket:

@@ -16,9 +16,9 @@ from rbpipe.iteration.outputs import copy_into
 from rbpipe.iteration.progress import Pending, Progress
 from rbpipe.native import derive
 from rbpipe.pipeline.engine import Pipeline
-from rbpipe.pipeline.stage import Stage
+from rbpipe.pipeline.stage import Stage, revision
 from rbpipe.pipeline.transfer import Transfer
-from rbpipe.pipeline.workers import Workers
+from rbpipe.pipeline.workers import IdleWorkers, Workers
 from rbpipe.sampling.plans import Lapsed, NothingToSample, Overwritten
 from rbpipe.state.limiter import WaitTimeout
 
@@ -39,6 +39,7 @@ class Settings(NamedTuple):
     seconds: defaultdict[str, float]
     workers: int = 0
     start_method: str | None = None
+    idle_workers: IdleWorkers | None = None  # where they wait between passes, if they do
 
 
 def _in_worker(feed: Feed, stages: tuple[Stage, ...], local: dict[str, Any], *job: Any) -> Any:
@@ -77,6 +78,7 @@ class Pass:
         self._left_at = 0.0
         self._workers: Workers | None = None
         self._copy_version = 0
+        self._stage_revision = revision()
         # Stages that work on a device storage's batches need the hand-over between streams too.
         device = settings.device or (feed.on_device if settings.stages else None)
         moves = device is not None or (settings.pin_memory and not feed.on_device)
@@ -223,6 +225,7 @@ class Pass:
         except WaitTimeout:
             raise
         except BaseException:
+            self.feed.release_latest()
             self.stop()  # the traceback keeps this pass alive; a later call starts it again
             raise
 
@@ -321,10 +324,18 @@ class Pass:
             )
         return functools.partial(ticket.fetch, self._pinned)
 
+    @property
+    def _copy(self) -> tuple[int, int]:
+        return self._copy_version, self._stage_revision
+
     def _check_workers(self) -> None:
         settings, feed = self._settings, self.feed
         if self._workers is None:
             self._copy_version = feed.copy_version()
+            self._workers = (
+                settings.idle_workers.take(self._copy) if settings.idle_workers else None
+            )
+        if self._workers is None:
             answer = functools.partial(_in_worker, feed, settings.stages, {})
             key = self._stage_key(self.progress.handed_out)
             seeds = [int(derive(key, -1 - worker)) for worker in range(settings.workers)]
@@ -372,4 +383,7 @@ class Pass:
         """Stop for good, from any thread. A consumer who is waiting gets ``END``."""
         self._closed = True
         self.feed.gate.wake()
+        if self._settings.idle_workers is not None and (workers := self._workers) is not None:
+            self._workers, wait = None, wait and not self.progress.pending
+            self._settings.idle_workers.keep(self._copy, workers)
         self.stop(wait)

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -16,14 +16,17 @@ from rbpipe.arguments import MOST_AT_ONCE, optional_count
 from rbpipe.atomic import Change, atomically
 from rbpipe.checkpoint import folder, v1
 from rbpipe.checkpoint.folder import SavedParts
-from rbpipe.checkpoint.snapshot import SavedRows
+from rbpipe.checkpoint.snapshot import Loan, SavedRows
 from rbpipe.iteration.feed import Feed
 from rbpipe.iteration.iterators import close_with
 from rbpipe.iteration.passes import Pass, Settings
 from rbpipe.iteration.progress import Progress
+from rbpipe.iteration.saving import Saves
 from rbpipe.native import derive
-from rbpipe.pipeline.stage import Stage, Transform, as_stages
+from rbpipe.paths import Place
+from rbpipe.pipeline.stage import Stage, Transform, as_stages, revise
 from rbpipe.pipeline.transfer import can_pin
+from rbpipe.pipeline.workers import IdleWorkers
 from rbpipe.settings import Settable, Use, own
 from rbpipe.storage.kinds import available_device
 
@@ -68,6 +71,7 @@ class Runner:
     def change_setting(self, target: Settable, assign: Callable[[], None]) -> None:
         """The endless pass of ``sample()`` starts again, or it would never see the change."""
         assign()
+        revise()
         self.stop_sampling()
 
     def warn_of_bypass(self) -> None:
@@ -85,6 +89,8 @@ class Runner:
         self._sampled: Progress | None = None  # of sample(), which is one endless pass
         self.sampling: Pass | None = None
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._idle_workers: weakref.WeakSet[IdleWorkers] = weakref.WeakSet()
+        self._saves = Saves(self.feed)
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._marks: list[tuple[float, ...]] = [(time.monotonic(), *self.feed.gate.totals())] * 2
 
@@ -93,6 +99,8 @@ class Runner:
             **self.__dict__,
             "sampling": None,
             "_passes": None,
+            "_saves": None,
+            "_idle_workers": None,
             "process": None,
             "_close_sampling": None,
         }
@@ -102,6 +110,7 @@ class Runner:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _passes=weakref.WeakSet(), process=os.getpid())
+        self._saves, self._idle_workers = Saves(self.feed), weakref.WeakSet()
         own(self, *self.stages)
         for name in ("resume", "_sampled"):
             setattr(self, name, state[name] and Progress.revive(state[name], self.feed))
@@ -120,6 +129,7 @@ class Runner:
         stages = self.stages + as_stages(transform)
         self._check_stages(stages)
         self.stages = stages
+        revise()
         own(self, *self.stages)
         self.stop_sampling()
 
@@ -154,6 +164,8 @@ class Runner:
         self.feed.before_pass()
         running = Pass(self.feed, progress, settings)
         self._passes.add(running)
+        if settings.idle_workers is not None:
+            self._idle_workers.add(settings.idle_workers)
         return running
 
     def claim_epoch(self, at_least: int = 0) -> int:
@@ -239,10 +251,12 @@ class Runner:
     def _signature(self) -> dict[str, Any]:
         return {"batch_size": self.batch_size, **self.feed.saver.signature()}
 
-    def _parts(self, rows: SavedRows, progress: Progress | None, extra: Any = None) -> Any:
+    def _parts(
+        self, rows: SavedRows, progress: Progress | None, extra: Any, loan: Loan | None = None
+    ) -> Any:
         self.own_seed()
         # In a stock DataLoader's worker, priorities are the parent's to save.
-        yield from self.feed.saver.parts("0/", rows, priorities=get_worker_info() is None)
+        yield from self.feed.saver.parts("0/", rows, get_worker_info() is None, loan)
         position = {
             "seed": self._seed,
             "worker_seed": self._worker_seed,
@@ -263,30 +277,34 @@ class Runner:
 
     def dump(
         self,
-        path: str | Path,
+        path: Place,
         rows: SavedRows,
         progress: Progress | None = None,
         extra: Any = None,
-        earlier: Path | None = None,
-    ) -> None:
-        def save() -> None:
-            parts = self._parts(rows, progress or self.resume or self.latest, extra)
-            stats = self.feed.stats()
-            nbytes = int(stats["bytes"] * stats["rows"] / stats["capacity"])
-            folder.save(path, parts, nbytes, earlier)
+        earlier: Place | None = None,
+        wait: bool = True,
+    ) -> Future[None] | None:
+        def parts(loan: Loan | None) -> Any:
+            return self._parts(rows, progress or self.resume or self.latest, extra, loan)
 
-        self.feed.saver.hold(save)
+        self.own_seed()
+        return self._saves.save(path, parts, earlier, wait)
 
     def restore(self, saved: SavedParts) -> Any:
         """Take on a checkpoint, and return what a loader added to it."""
         return self.restore_from(lambda take_on: take_on(saved))
 
     def restore_from(self, read: Callable[[Callable[[SavedParts], Any]], Any]) -> Any:
-        # Like a save, this takes the buffer's lock before a folder's, or each could wait for ever.
         self.feed.saver.check_not_interrupting()
         self.own_seed()
         self.stop_sampling()
-        return self.feed.saver.hold(read, lambda saved: atomically(self._prepare_restore, saved))
+        self._saves.await_background()
+
+        def restore() -> Any:
+            self.feed.saver.set_aside()  # a running save may hold the folder's lock
+            return read(lambda saved: atomically(self._prepare_restore, saved))
+
+        return self.feed.saver.hold(restore)
 
     def _prepare_restore(self, change: Change, saved: SavedParts) -> Any:
         feed, position = self.feed, v1.position(saved) if saved.version == 1 else saved["position"]
@@ -337,3 +355,6 @@ class Runner:
         self.stop_sampling()
         for running in list(self._passes):
             running.close()
+        for workers in list(self._idle_workers):
+            workers.close()
+        self._saves.await_background()

@@ -4,13 +4,14 @@ import functools
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 
-from rbpipe.arguments import amount, count
+from rbpipe.arguments import amount, count, flag
 from rbpipe.checkpoint import folder
 from rbpipe.iteration.feed import Ticket
 from rbpipe.iteration.groups import sample_groups
@@ -18,6 +19,7 @@ from rbpipe.iteration.iterators import AsyncBatchIterator, BatchIterator
 from rbpipe.iteration.outputs import copy_into
 from rbpipe.iteration.passes import END
 from rbpipe.iteration.runner import Runner
+from rbpipe.paths import place
 from rbpipe.pipeline.adapters import BatchPipe
 from rbpipe.pipeline.stage import Transform
 from rbpipe.settings import FixedArguments
@@ -131,9 +133,20 @@ class ReplaySource(FixedArguments, IterableDataset[Any]):
 
         return BatchNode(self, lambda: self.internals.state("none"), self.load_state_dict)
 
-    def dumps(self, path: str | Path) -> None:
-        """Save everything to a folder, atomically. Saving there again writes only what changed."""
-        self.internals.dump(path, "all")
+    @overload
+    def dumps(self, path: str | Path, *, wait: Literal[True] = True) -> None: ...
+
+    @overload
+    def dumps(self, path: str | Path, *, wait: Literal[False]) -> Future[None]: ...
+
+    def dumps(self, path: str | Path, *, wait: bool = True) -> Future[None] | None:
+        """Save everything as it is now, atomically. Others can write and sample meanwhile.
+
+        Args:
+            path: A folder, or one of fsspec's URLs. Saving there again writes only what changed.
+            wait: If false, write in the background, and return a ``concurrent.futures.Future``.
+        """
+        return self.internals.dump(place("path", path), "all", wait=flag("wait", wait))
 
     def loads(self, path: str | Path) -> None:
         """Replace everything with a saved state, or fail and change nothing."""

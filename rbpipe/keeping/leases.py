@@ -1,40 +1,15 @@
 """Which planned batch, in which process, has reserved which rows."""
 
-import functools
-import os
-
 import numpy as np
-import psutil
 
 from rbpipe.atomic import Change
 from rbpipe.native import kernel
 from rbpipe.storage.arena import Directory
+from rbpipe.system import this_process
 
 # An entry is free if its lease is 0. Its row is then -1.
 LEASE, PROCESS, LEASED_ROW = range(3)
 EVERY_LEASE = -1
-_PID_BITS = 32
-
-
-def _token_of(pid: int) -> int:
-    """With its start time, since the system uses a dead process's number again. 0 if it is dead."""
-    try:
-        process = psutil.Process(pid)
-        is_dead = process.status() == psutil.STATUS_ZOMBIE
-        return 0 if is_dead else (int(process.create_time()) % (1 << 30) << _PID_BITS) + pid
-    except psutil.NoSuchProcess:
-        return 0
-
-
-_own_token = functools.cache(_token_of)
-
-
-def this_process() -> int:
-    return _own_token(os.getpid())
-
-
-def is_alive(token: int) -> bool:
-    return _token_of(token % (1 << _PID_BITS)) == token
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import threading
 import time
 import weakref
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from rbpipe.arguments import Key, as_key, spell
 from rbpipe.atomic import Change, atomically
-from rbpipe.keeping import judging, leases
+from rbpipe.keeping import judging
 from rbpipe.keeping.book import LAST_VERSION, NAME, RESERVED, UNLIMITED, USES
 from rbpipe.keeping.keeper import BATCH_SIZE, SEED, WRITE_SIZE, Keeper
 from rbpipe.keeping.leases import EVERY_LEASE
@@ -31,6 +32,7 @@ from rbpipe.state.writes import Write, some_rows
 from rbpipe.storage import kinds
 from rbpipe.storage.arena import Directory
 from rbpipe.storage.counters import WRITTEN
+from rbpipe.system import is_alive, this_process
 
 _SECONDS_BETWEEN_ROLL_CALLS = 0.05
 _names = random.SystemRandom()
@@ -52,6 +54,7 @@ class KeepingStore(Store):
     def _forget_threads(self) -> None:
         super()._forget_threads()
         self.claims: weakref.WeakValueDictionary[int, Claim] = weakref.WeakValueDictionary()
+        self._latest_leases: dict[int, int] = {}  # by thread
         self._next_roll_call, self._dice = 0.0, Dice()
         self._lags: dict[str, float] = {}
 
@@ -139,6 +142,7 @@ class KeepingStore(Store):
             return slots
         if len(leaving):
             self._protect(leaving)
+            self.keep_for_save(leaving)
             if terms.groups:
                 keeper.count_incomplete(change, leaving)
         columns = write.columns if len(rows) == write.steps else some_rows(write.columns, rows)
@@ -162,6 +166,11 @@ class KeepingStore(Store):
                 f"A group would have {most} tokens, so it fits no batch under token_budget="
                 f"{self.setup.token_budget}. Nothing was written. Raise the budget."
             )
+
+    def _drop(self, change: Change, ids: np.ndarray) -> np.ndarray:
+        if self.terms.are_loose:  # in a ring, they stay until they are overwritten
+            self.keep_for_save(ids)
+        return self.keeper.drop(change, ids)
 
     def _protect(self, leaving: np.ndarray) -> None:
         for ticket in list(self.tickets):
@@ -192,7 +201,7 @@ class KeepingStore(Store):
     def _drop_expired(self, change: Change, version: int) -> None:
         if self.planner is not None and len(expired := self.keeper.book.expired(version)):
             self._before_rows_change(change, appending=0)
-            gone = self.keeper.drop(change, self.keeper.book.with_their_groups(expired))
+            gone = self._drop(change, self.keeper.book.with_their_groups(expired))
             self.keeper.count_dropped(change, self.terms.last_version, len(gone))
 
     def _after_write(self, sweep_all: bool = False) -> None:
@@ -214,6 +223,7 @@ class KeepingStore(Store):
         if self.terms.is_queue:
             planner.keeper.tally[BATCH_SIZE] = request.anchors
         self.reclaim()
+        self._latest_leases[threading.get_ident()] = claim.lease
         self.claims[claim.lease] = claim
         try:
             plan = super().plan(request, functools.partial(self._pick, claim, is_next))
@@ -265,18 +275,23 @@ class KeepingStore(Store):
                 atomically(self._release, claim.lease)
 
         self.claims.pop(claim.lease, None)
-        if self.terms.counts_uses and not self._is_held_here():
-            self.hold_if_free(at_once)
+        if self.terms.counts_uses and not self.is_held_here():
+            self.hold_within(0, at_once)
+
+    def release_latest(self) -> None:
+        """This thread's. After an exception, only a traceback may know of that claim."""
+        if claim := self.claims.get(self._latest_leases.pop(threading.get_ident(), 0)):
+            self.release(claim)
 
     def reclaim(self) -> None:
         """End the leases whose batches were dropped, or whose process has died."""
         if not self.terms.counts_uses or self.planner is None:
             return
-        holders, own = self.keeper.leases.holders(), leases.this_process()
+        holders, own = self.keeper.leases.holders(), this_process()
         gone = set(holders.values()) - {own}
         if gone and self.shared:
             is_due = time.monotonic() >= self._next_roll_call
-            gone = {process for process in gone if is_due and not leases.is_alive(process)}
+            gone = {process for process in gone if is_due and not is_alive(process)}
             if is_due:
                 self._next_roll_call = time.monotonic() + _SECONDS_BETWEEN_ROLL_CALLS
         for lease, process in holders.items():
@@ -342,7 +357,7 @@ class KeepingStore(Store):
             keeper.count_dropped(change, rule, len(more))
             leaving = np.append(leaving, more)
         if len(leaving):
-            keeper.drop(change, leaving)
+            self._drop(change, leaving)
 
     def _use(self, change: Change, claim: Claim, held: np.ndarray, has_lease: bool) -> np.ndarray:
         """Returns the rows that have no use left."""

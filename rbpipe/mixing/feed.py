@@ -5,7 +5,7 @@ from typing import Any
 
 from rbpipe.atomic import Change, Result
 from rbpipe.checkpoint import CheckpointError
-from rbpipe.checkpoint.snapshot import Restored, SavedRows
+from rbpipe.checkpoint.snapshot import Loan, Restored, SavedRows
 from rbpipe.iteration.feed import Feed, Patience, Ticket
 from rbpipe.iteration.runner import Runner
 from rbpipe.iteration.tickets import Planned
@@ -76,6 +76,16 @@ class MixedSaver:
         for saver in self._savers:
             saver.check_not_interrupting()
 
+    def is_held_here(self) -> bool:
+        return any(saver.is_held_here() for saver in self._savers)
+
+    def can_lend(self) -> bool:
+        return all(saver.can_lend() for saver in self._savers)
+
+    def set_aside(self, for_a_save: bool = False) -> None:
+        for saver in self._savers:
+            saver.set_aside(for_a_save)
+
     def signature(self) -> dict[str, Any]:
         buffers = [saver.signature() for saver in self._savers]
         return {"weights": list(self._schedule.first_weights), "buffers": buffers}
@@ -95,9 +105,11 @@ class MixedSaver:
         for saver in self._savers:
             saver.end_episodes()
 
-    def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
+    def parts(
+        self, prefix: str, rows: SavedRows, priorities: bool, loan: Loan | None = None
+    ) -> Iterator[tuple[str, Any]]:
         for member, saver in enumerate(self._savers):
-            yield from saver.parts(f"{prefix}{member}/", rows, priorities)
+            yield from saver.parts(f"{prefix}{member}/", rows, priorities, loan)
         weights = {"first_weights": self._schedule.first_weights, "weights": self._schedule.weights}
         yield f"{prefix}mixture", {"buffers": len(self._savers), **weights}
 

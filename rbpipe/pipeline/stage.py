@@ -19,6 +19,16 @@ _IDLE_ON_WRITES = {
     *("ModuleTransform", "RemoveEmptySpecs", "RenameTransform", "Stack", "Tokenizer", "Transform"),
 }
 _SWITCHES = ("inverse", "as_inverse")
+_revisions = [0]
+
+
+def revision() -> int:
+    """Goes up when any buffer's stages change. A worker's copy of them may then be out of date."""
+    return _revisions[0]
+
+
+def revise() -> None:
+    _revisions[0] += 1
 
 
 def _acts_on_writes(fn: Any) -> bool:

@@ -132,6 +132,8 @@ class Workers:
     """``call(*args)`` returns ``answer(*args)`` from whichever worker is free."""
 
     def __init__(self, answer: Callable[..., Any], seeds: list[int], method: str | None) -> None:
+        if not hasattr(socket.socket, "sendmsg"):
+            raise ValueError("Workers need Linux or macOS. Use num_workers=0 with prefetch.")
         context: Any = multiprocessing.get_context(method)
         self._idle: queue.SimpleQueue[tuple[socket.socket, Any]] = queue.SimpleQueue()
         self._links: list[socket.socket] = []
@@ -168,3 +170,27 @@ class Workers:
         if error is not None:
             raise error
         return result
+
+
+class IdleWorkers:
+    """Keeps a pass's workers for the next, if that would give its own the same ``copy``."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Any, Workers] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IdleWorkers, ()
+
+    def take(self, copy: Any) -> Workers | None:
+        workers = self._kept.pop((os.getpid(), copy), None)
+        self.close()
+        return workers
+
+    def keep(self, copy: Any, workers: Workers) -> None:
+        self.close()
+        self._kept[os.getpid(), copy] = workers
+
+    def close(self) -> None:
+        for key in list(self._kept):
+            if workers := self._kept.pop(key, None):
+                workers.stop()

@@ -62,14 +62,16 @@ class SamplerSchedule:
     def advance(
         self, cursor: Cursor, batch_size: int, rank: int, world: int, cycle: bool
     ) -> tuple[Request, Cursor] | None:
-        seed, epoch, key, batches, taken, epoch_window, order = cursor
+        seed, epoch, key, batches, taken, epoch_window, order, dealt = cursor
         window = 1 if self._slices is None else slice_length(self._slices, batch_size)
         size = batch_size // window
         if order is None:
             request = Request(key, batches * world + rank, size, window)
             return request, Cursor(seed, epoch, key, batches + 1, 0, window, None)
-        total = order.size
-        if world == 1:
+        total = order.size - dealt
+        if dealt and self._sampler.drop_last and total < size * world:
+            start = count = 0
+        elif world == 1:
             start, count = taken, min(size, total - taken)
             if count < size and self._sampler.drop_last:
                 self._steps(total, size, 1)  # raises if the epoch has no batch at all
@@ -79,8 +81,21 @@ class SamplerSchedule:
         if count <= 0 or window != epoch_window:
             following = self.begin(seed, epoch + 1, batch_size) if cycle else None
             return following and self.advance(following, batch_size, rank, world, False)
-        request = Request(key, batches, count, window, order, start * world + rank, world)
-        return request, Cursor(seed, epoch, key, batches + 1, taken + size, window, order)
+        request = Request(key, batches, count, window, order, dealt + start * world + rank, world)
+        return request, Cursor(seed, epoch, key, batches + 1, taken + size, window, order, dealt)
+
+    def deal_again(
+        self, cursor: Cursor, batch_size: int, old_world: int, world: int, unused: int
+    ) -> Cursor:
+        if cursor.order is None:  # go on after the last random draw
+            return cursor._replace(batches=-(-cursor.batches * old_world // world))
+        total, size = cursor.order.size - cursor.dealt, batch_size // cursor.window
+        # Whatever the ranks have had so far lies at the front of the order, with no gap.
+        step, done = max(cursor.batches - unused, 0), total
+        if not self._sampler.drop_last or total >= size * old_world:
+            shares = [self._share(total, size, step, rank, old_world) for rank in range(old_world)]
+            done = sum(start for start, _ in shares) if shares[0][1] else total
+        return cursor._replace(batches=0, anchors=0, dealt=cursor.dealt + done)
 
     def take_rows(self, cursor: Cursor, rows: int) -> tuple[list[Request], Cursor]:
         """Requests for exactly ``rows`` rows, running on into the next epoch if need be."""

@@ -41,6 +41,7 @@ class Cursor(NamedTuple):
     anchors: int
     window: int  # the length of a slice, or 1
     order: Order | None
+    dealt: int = 0  # the anchors that other ranks had. The two counts above begin after them
 
 
 @record("mixed cursor")

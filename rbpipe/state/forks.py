@@ -11,7 +11,8 @@ _locked: dict[int, list[Any]] = {}  # by the thread that is forking
 
 
 def watch(store: Any) -> None:
-    _register()
+    if hasattr(os, "register_at_fork"):
+        _register()
     _watched.add(store)
 
 

@@ -3,7 +3,7 @@
 import uuid
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,18 +17,26 @@ from rbpipe.state.limiter import Ledger, Waiters
 from rbpipe.state.setup import Setup
 from rbpipe.storage import kinds
 from rbpipe.storage.arena import Arena, Directory
-from rbpipe.storage.counters import WRITTEN
+from rbpipe.storage.counters import SAVER, WRITTEN
 from rbpipe.storage.shared import SharedArena
 from rbpipe.storage.table import Table
+from rbpipe.system import this_process
 
 _OF_ONE_PROCESS = (
     *("table", "planner", "ledger", "tickets", "waiters"),
-    *("hold", "_mutex", "_is_held_here", "_counters"),
+    *("hold", "_mutex", "is_held_here", "_counters"),
 )
+
+
+class UnsavedRows(Protocol):
+    def keep(self, table: Table, ids: np.ndarray | None) -> None:
+        """Set these rows aside, if a running save has yet to read them."""
 
 
 class Housing:
     """Read it inside ``hold``. ``table`` and ``planner`` exist from the first write on."""
+
+    unsaved: UnsavedRows  # given by whoever saves the store
 
     def __init__(self, setup: Setup, batch_size: int | None) -> None:
         if setup.storage.in_use:
@@ -53,7 +61,7 @@ class Housing:
         self.table: Table | None = None
         self.planner: Planner | None = None
         self.hold: Callable[..., Any] = self._arena.lock.hold
-        self._is_held_here, self._counters = self._arena.lock.is_held_here, self._arena.counters
+        self.is_held_here, self._counters = self._arena.lock.is_held_here, self._arena.counters
         # If the arena is not shared, this is the whole lock. `take` uses it directly.
         self._mutex = None if self.shared else self._arena.lock.mutex
         self.ledger = Ledger(self.setup.limiter, self._counters) if self.setup.limiter else None
@@ -133,9 +141,14 @@ class Housing:
 
     # Reading
 
-    def hold_if_free(self, action: Callable[[], Any]) -> Any:
-        """Like ``hold``; or None at once, if another thread or process has the lock."""
-        return self._arena.lock.hold_if_free(action)
+    def hold_within(self, seconds: float, action: Callable[[], Any]) -> Any:
+        """Like ``hold``; or None, if another thread or process has the lock for that long."""
+        return self._arena.lock.hold_within(seconds, action)
+
+    def keep_for_save(self, ids: np.ndarray | None) -> None:
+        """These rows are about to change or leave; with None, all of them."""
+        if self._counters[SAVER] and self.table is not None:
+            self.unsaved.keep(self.table, ids)
 
     def current(self) -> Planner | None:
         """For a caller without the lock. Another process may have written first."""
@@ -175,7 +188,7 @@ class Housing:
 
     def check_not_interrupting(self) -> None:
         """The interrupted call goes on afterwards, with what it has read of the old rows."""
-        if self._is_held_here():
+        if self.is_held_here():
             raise RuntimeError(
                 "A sampler, a view or a signal handler has interrupted a call on the same buffer, "
                 "so it cannot change the rows or priorities. It may save, finish or close the "
@@ -186,11 +199,13 @@ class Housing:
 
     def close(self) -> None:
         def prepare(change: Change) -> None:
+            if self._counters[SAVER] == this_process():
+                self.keep_for_save(None)
             # Dropping the arena gives back this process's share of its memory and files.
             arena, limiter = Arena(), self.setup.limiter
             arena.counters = counters = list(self._counters)
             change.assign(self, closed=True, table=None, planner=None, _arena=arena)
-            change.assign(self, hold=arena.lock.hold, _is_held_here=arena.lock.is_held_here)
+            change.assign(self, hold=arena.lock.hold, is_held_here=arena.lock.is_held_here)
             change.assign(self, _counters=counters, ledger=limiter and Ledger(limiter, counters))
             change.assign(self.setup.storage, in_use=False)
             if self.setup.prioritized:

@@ -30,6 +30,7 @@ from rbpipe.storage.counters import (
     READERS,
     ROW_VERSION,
     SAMPLED,
+    SAVER,
     WRITTEN,
 )
 from rbpipe.storage.table import Table
@@ -158,26 +159,30 @@ class Store(Housing):
         cause = "the rate limiter to allow a write" if self.ledger else "the buffer's lock"
         return f"{cause}; nothing was written"
 
-    def _begin_append(self, change: Change, rows: int) -> bool:
-        counters = self._counters
+    def _begin_append(self, change: Change, streams: Any, steps: int) -> bool:
+        counters, rows = self._counters, len(streams) * steps
         if self.closed or self.read_only or counters[FINISHED]:
             self.check_writable()
             raise BufferFinished("finish() was called, so the buffer takes no more rows.")
         if self.ledger is not None and not self.ledger.may_write(self.held(), rows):
             return False
         self._before_rows_change(change, rows)
+        if counters[SAVER] and self.table is not None:
+            timeline, streams = self.table.timeline, np.asarray(streams)
+            known = streams[streams < timeline.streams]  # a load may have changed their number
+            self.keep_for_save(timeline.replaced_by(known, steps))
         change.append((setitem, counters, WRITTEN, counters[WRITTEN] + rows))
         return True
 
     def append_record(self, table: Table, record: bytes, stream: int) -> int:
         """Add a row that ``table`` has packed, and return its slot."""
-        if self.ledger is None and not self._is_held_here():  # the usual case, in fewer calls
+        if self.ledger is None and not self.is_held_here():  # the usual case, in fewer calls
             return self.hold(self._try_record, table, record, stream)
         return self._when_allowed(None, self._try_record, table, record, stream)
 
     def _try_record(self, table: Table, record: bytes, stream: int) -> int | None:
         change, planner = Change(), self.planner
-        if not self._begin_append(change, 1):
+        if not self._begin_append(change, (stream,), 1):
             return None
         if planner is None or planner.table is not table:
             raise LaidOutMeanwhile
@@ -199,7 +204,7 @@ class Store(Housing):
         return slots
 
     def _try_write(self, change: Change, write: Write) -> np.ndarray | None:
-        if not self._begin_append(change, len(write.streams) * write.steps):
+        if not self._begin_append(change, write.streams, write.steps):
             return None
         planner = self.planner or self.draft(change, write.schema, write.total_streams)
         table, has_streams = planner.table, self.setup.storage.ndim == 2
@@ -235,6 +240,8 @@ class Store(Housing):
             held = last[table.timeline.holds(ids[last])]
             if len(held):
                 self._before_rows_change(change)
+                # A new end flag also changes the edge of the row after.
+                self.keep_for_save(np.append(ids[held], ids[held] + table.timeline.streams))
                 encoded = table.encode({key: column[held] for key, column in columns.items()})
                 table.update(change, ids[held], encoded)
                 if tree is not None and not columns.keys().isdisjoint(table.rule.keys):
@@ -273,6 +280,7 @@ class Store(Housing):
         def prepare(change: Change) -> None:
             if self.planner is not None:
                 self._before_rows_change(change, appending=0)  # planned batches are dropped too
+                self.keep_for_save(None)
                 change.put(self._counters, ERA, self._counters[ERA] + 1)
                 self._clear(change, self.planner)
 
@@ -361,7 +369,7 @@ class Store(Housing):
                 self.note_changed_views(change, self.planner)
             self.waiters.wake(change)
 
-        if isinstance(target, View) and self._is_held_here():
+        if isinstance(target, View) and self.is_held_here():
             raise RuntimeError(
                 f"{type(target).__name__}'s settings cannot change in the middle of a call on its "
                 "buffer. Set them in your loop, and begin the names of a view's own notes with _."

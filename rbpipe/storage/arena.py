@@ -3,7 +3,6 @@
 import errno
 import math
 import mmap
-import os
 import shutil
 import tempfile
 import warnings
@@ -19,6 +18,7 @@ import psutil
 from rbpipe.arguments import spell_bytes
 from rbpipe.atomic import Change, Lock, atomically
 from rbpipe.storage.counters import COUNTERS, ROW_VERSION, VERSION
+from rbpipe.system import advise, claim_blocks, free_memory
 
 _HUGE_PAGE = 2 << 20
 _WORTH_A_CHECK = 64 << 20
@@ -54,13 +54,12 @@ def scratch_file(folder: Path | None) -> IO[bytes]:
 
 
 def reserve(file: IO[bytes], folder: Path | None, offset: int, size: int, mend: str) -> None:
-    """Claim the blocks now: a write to a mapped page that the disk cannot back is a SIGBUS."""
     where = folder or tempfile.gettempdir()
     free = shutil.disk_usage(where).free
     try:
         if size > free:
             raise OSError(errno.ENOSPC, f"{spell_bytes(free)} is free")
-        os.posix_fallocate(file.fileno(), offset, size)
+        claim_blocks(file, offset, size)
     except OSError as error:
         file.truncate(offset)
         message = f"The storage needs {spell_bytes(size)} in {where}: {error.strerror}. {mend}"
@@ -95,15 +94,14 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = array_bytes(shape, dtype)
     if size < _HUGE_PAGE:
         return np.zeros(shape, dtype)
-    memory = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
-        memory.madvise(mmap.MADV_HUGEPAGE)  # random reads otherwise miss the TLB on every row
+    memory = mmap.mmap(-1, size + -size % _HUGE_PAGE, access=mmap.ACCESS_COPY)
+    advise(memory, "MADV_HUGEPAGE")  # random reads otherwise miss the TLB on every row
     return np.ndarray(shape, dtype, memory)
 
 
 def _check_memory(size: int) -> None:
     """The system gives an array its memory only as it is filled, and then kills if it has none."""
-    free = psutil.virtual_memory().available
+    free = free_memory()
     mend = (
         "Lower max_size, use LazyMemmapStorage, store narrower types with dtypes=, or store "
         "observations once with share_next=True and FrameStack."
@@ -190,6 +188,10 @@ class Arena:
         array = zeros(shape, dtype)
         _large_arrays.add(array.base)
         return array
+
+    def file_for_saves(self) -> IO[bytes]:
+        """Where a running save's rows wait, if they are overwritten before it has read them."""
+        return scratch_file(None)
 
     def publish(self, change: Change, directory: Directory) -> None:
         """Make a draft the arena's directory."""
@@ -306,6 +308,9 @@ class DiskArena(Arena):
             file.close()
             raise
         return map_region(file, 0, shape, dtype)
+
+    def file_for_saves(self) -> IO[bytes]:
+        return scratch_file(self.folder)
 
     def _diverge(self) -> None:
         raise RuntimeError(

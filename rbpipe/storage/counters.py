@@ -17,4 +17,6 @@ LARGEST_WRITE = 13  # for the rate limiter's deadlock check
 LARGEST_BATCH = 14
 LISTING = 15  # where in a shared file the published directory is described
 POLICY_VERSION = 16  # what users call `buffer.version`
-COUNTERS = 17
+SAVER = 17  # the process of the save that has yet to read some rows, or 0
+SAVES = 18  # how many such saves there have been
+COUNTERS = 19

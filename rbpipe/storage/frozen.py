@@ -24,6 +24,7 @@ from rbpipe.storage.kinds import Storage, given_rows
 from rbpipe.storage.layout import describe, record_layout, under_next
 from rbpipe.storage.table import Table
 from rbpipe.storage.twins import twinned
+from rbpipe.system import start_writing_back
 from rbpipe.timeline import CLOCK_COLUMNS, HEAD, Geometry
 from rbpipe.values import as_bytes
 
@@ -151,8 +152,7 @@ class FrozenWriter:
         start = file.tell()
         file.write(records.data)
         self._records_digest.update(records.data)
-        # On fresh pages this only starts the disk's work, so that little is left for the sync.
-        os.posix_fadvise(file.fileno(), start, records.nbytes, os.POSIX_FADV_DONTNEED)
+        start_writing_back(file, start, records.nbytes)  # so that little is left for the sync
 
     def _wait(self) -> None:
         if self._writing is not None:

@@ -12,8 +12,9 @@ from rbpipe.paths import local_path
 from rbpipe.settings import FixedList, Settable, Setting, Use
 from rbpipe.storage.arena import Arena, Directory, DiskArena
 from rbpipe.storage.device import DeviceTable
-from rbpipe.storage.shared import SHARED_MEMORY, SharedArena
+from rbpipe.storage.shared import SharedArena
 from rbpipe.storage.table import Table
+from rbpipe.system import shared_memory_folder
 
 _MOST_ROWS = 1 << 48
 
@@ -186,7 +187,7 @@ def new_arena(storage: Storage) -> Arena:
     if isinstance(storage, LazyMemmapStorage):
         folder = storage.scratch_dir
         return SharedArena(folder, on_disk=True) if storage.shared else DiskArena(folder)
-    return SharedArena(SHARED_MEMORY, on_disk=False) if storage.shared else Arena()
+    return SharedArena(shared_memory_folder(), on_disk=False) if storage.shared else Arena()
 
 
 @functools.singledispatch

@@ -1,8 +1,6 @@
 """An arena that several processes use at once, and that survives the death of any of them."""
 
-import contextlib
 import errno
-import fcntl
 import json
 import mmap
 import os
@@ -26,8 +24,11 @@ from rbpipe.storage.arena import (
     scratch_file,
 )
 from rbpipe.storage.counters import COUNTERS, DIRTY, LISTING
+from rbpipe.system import HAS_FILE_LOCKS, advise, shared_memory_folder
 
-SHARED_MEMORY = Path("/dev/shm")
+if HAS_FILE_LOCKS:
+    import fcntl
+
 _SPINS = 40
 _locks: "weakref.WeakValueDictionary[tuple[int, int], _ProcessLock]" = weakref.WeakValueDictionary()
 
@@ -59,7 +60,7 @@ class _ProcessLock(Lock):
         with self.mutex: return self._hold_file(action, args)  # fmt: skip  # noqa: E701
 
     def _hold_file(
-        self, action: Callable[..., Result], args: tuple[Any, ...], waits: bool = True
+        self, action: Callable[..., Result], args: tuple[Any, ...], seconds: float | None = None
     ) -> Any:
         if self._entered:  # by a call that this one may have interrupted before it had the file
             self._lock_file()
@@ -67,7 +68,7 @@ class _ProcessLock(Lock):
         # The release is spelled out twice. As a `finally` or a method, it could be interrupted.
         try:
             self._entered = True
-            result = action(*args) if self._lock_file(waits) else None
+            result = action(*args) if self._lock_file(seconds) else None
             self._entered = False
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
         except BaseException:
@@ -76,19 +77,22 @@ class _ProcessLock(Lock):
             raise
         return result
 
-    def hold_if_free(self, action: Callable[[], Any]) -> Any:
-        return self.hold_within(0, self._hold_file, action, (), False)
+    def hold_within(self, seconds: float | None, action: Callable[..., Any], *args: Any) -> Any:
+        return super().hold_within(seconds, self._hold_file, action, args, seconds)
 
-    def _lock_file(self, waits: bool = True) -> bool:
-        spins = _SPINS
+    def _lock_file(self, seconds: float | None = None) -> bool:
+        spins, deadline = _SPINS, seconds and time.monotonic() + seconds
         while True:
             try:  # the lock is held for microseconds, far less than it takes to sleep and wake
-                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | (fcntl.LOCK_NB if spins > 0 else 0))
+                blocks = spins <= 0 and seconds is None
+                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | (0 if blocks else fcntl.LOCK_NB))
                 return True
             except BlockingIOError:
                 spins -= 1
-                if not (spins or waits):
-                    return False
+                if spins <= 0 and deadline is not None:
+                    if time.monotonic() >= deadline:
+                        return False
+                    time.sleep(0)
             except OSError as error:
                 # The kernel knows processes, not threads, and so sees deadlocks that are none.
                 if error.errno != errno.EDEADLK:
@@ -111,9 +115,15 @@ class SharedArena(Arena):
     shared = True
 
     def __init__(self, folder: Path | None, on_disk: bool) -> None:
+        if not HAS_FILE_LOCKS:
+            raise ValueError("shared=True needs Linux or macOS. Write from threads, or use Ray.")
         self.folder, self.on_disk = folder, on_disk
-        self._file = scratch_file(folder)
-        self._lock = _ProcessLock.of(scratch_file(folder))
+        self._file, self._saves_file = (
+            scratch_file(folder),
+            scratch_file(folder if on_disk else None),
+        )
+        # Not beside the rows, whose file system may have no locks.
+        self._lock = _ProcessLock.of(scratch_file(shared_memory_folder()))
         self._append(COUNTERS * 8)
         self._open()
 
@@ -135,8 +145,11 @@ class SharedArena(Arena):
     def hold(self, action: Callable[..., Result], *args: Any) -> Result:
         return self._lock.hold(self._caught_up, action, args)
 
-    def hold_if_free(self, action: Callable[[], Any]) -> Any:
-        return self._lock.hold_if_free(lambda: self._caught_up(action, ()))
+    def hold_within(self, seconds: float, action: Callable[[], Any]) -> Any:
+        return self._lock.hold_within(seconds, self._caught_up, action, ())
+
+    def file_for_saves(self) -> IO[bytes]:
+        return self._saves_file
 
     def _caught_up(self, action: Callable[..., Result], args: tuple[Any, ...]) -> Result:
         at = self.counters[LISTING]
@@ -204,11 +217,8 @@ class SharedArena(Arena):
     def _release(self, regions: list[_Region], in_use: list[_Region]) -> None:
         for offset, size in set(regions).difference(in_use):
             # A file system that cannot punch holes keeps the blocks until the buffer goes.
-            with (
-                contextlib.suppress(OSError),
-                mmap.mmap(self._file.fileno(), size, offset=offset) as region,
-            ):
-                region.madvise(mmap.MADV_REMOVE)
+            with mmap.mmap(self._file.fileno(), size, offset=offset) as region:
+                advise(region, "MADV_REMOVE")
 
     def before_fork(self) -> None:
         self.mutex.acquire()
@@ -218,7 +228,11 @@ class SharedArena(Arena):
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: self.__dict__[name] for name in ("folder", "on_disk", "_lock")}
-        return {**kept, "_file": FileHandle(self._file)}
+        return {
+            **kept,
+            "_file": FileHandle(self._file),
+            "_saves_file": FileHandle(self._saves_file),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

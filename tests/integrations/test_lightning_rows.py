@@ -63,9 +63,13 @@ def fit_on_a_slow_disk(folder, while_stuck):
     fit(folder, "live", max_steps=7, plugins=[AsyncCheckpointIO(disk)], callbacks=callbacks)
 
 
+def copy_while_saving(folder, to):
+    shutil.copytree(folder, to, ignore=shutil.ignore_patterns("*.tmp"))  # drafts come and go
+
+
 def test_rows_outlast_a_checkpoint_whose_successors_are_written_in_the_background(tmp_path):
     folder, as_if_killed = tmp_path / "run", tmp_path / "killed"
-    fit_on_a_slow_disk(folder, lambda: shutil.copytree(folder, as_if_killed))
+    fit_on_a_slow_disk(folder, lambda: copy_while_saving(folder, as_if_killed))
     assert_resumes(as_if_killed / "last.ckpt", 2)
     assert_resumes(folder / "last.ckpt", 7)
     assert rows_on_disk(folder) == rows_needed(folder)
@@ -73,7 +77,7 @@ def test_rows_outlast_a_checkpoint_whose_successors_are_written_in_the_backgroun
 
 def test_a_resume_clears_the_rows_that_a_kill_left(tmp_path):
     folder, killed = tmp_path / "run", tmp_path / "killed"
-    fit_on_a_slow_disk(folder, lambda: shutil.copytree(folder, killed))
+    fit_on_a_slow_disk(folder, lambda: copy_while_saving(folder, killed))
     assert rows_on_disk(killed) > rows_needed(killed)
     saver = ModelCheckpoint(killed, "other", every_n_train_steps=1)
     fit(killed, "live", max_steps=3, resume=killed / "last.ckpt", callbacks=[saver])

@@ -6,7 +6,7 @@ from typing import Any
 from rbpipe.atomic import Change, Lock, Result
 from rbpipe.checkpoint import CheckpointError
 from rbpipe.checkpoint.codec import pack, unpack
-from rbpipe.checkpoint.snapshot import Restored, SavedRows
+from rbpipe.checkpoint.snapshot import Loan, Restored, SavedRows
 from rbpipe.integrations.ray.gate import ShardedGate
 from rbpipe.integrations.ray.link import Link
 from rbpipe.integrations.ray.tuning import Tuning
@@ -21,6 +21,15 @@ class ShardedSaver:
 
     def check_not_interrupting(self) -> None:
         """Each shard's calls come one at a time."""
+
+    def is_held_here(self) -> bool:
+        return self._lock.is_held_here()
+
+    def can_lend(self) -> bool:
+        return False
+
+    def set_aside(self, for_a_save: bool = False) -> None:
+        """Nothing is lent."""
 
     def signature(self) -> dict[str, Any]:
         return {**self._setup.signature(), "shards": self._link.shards}
@@ -45,7 +54,9 @@ class ShardedSaver:
         """Only this client's writes stop. Each shard is saved at a moment of its own."""
         return self._lock.hold(action, *args)
 
-    def parts(self, prefix: str, rows: SavedRows, priorities: bool) -> Iterator[tuple[str, Any]]:
+    def parts(
+        self, prefix: str, rows: SavedRows, priorities: bool, loan: Loan | None = None
+    ) -> Iterator[tuple[str, Any]]:
         with_rows, sampler = (
             rows == "all" or (rows == "live" and self.live),
             self._setup.prioritized,

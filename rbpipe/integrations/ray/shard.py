@@ -21,6 +21,7 @@ from rbpipe.batch import INDEX, ROW_ID, new_batch
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.checkpoint import folder, v1
 from rbpipe.checkpoint.codec import pack
+from rbpipe.checkpoint.manifest import MANIFEST, CheckpointError
 from rbpipe.integrations.ray import wire
 from rbpipe.integrations.ray.layout import Layout
 from rbpipe.iteration.local import StoreFeed
@@ -303,10 +304,10 @@ class Shard:
             self._saver.restore(change, saved, "")
             change.assign(self, _receipts=saved["receipts"])
 
-        if self._folder is not None and (self._folder / folder.MANIFEST).exists():
+        if self._folder is not None and (self._folder / MANIFEST).exists():
             try:
                 folder.read(self._folder, lambda saved: atomically(take_on, saved))
-            except folder.CheckpointError as error:
+            except CheckpointError as error:
                 _log.warning("Shard %d restarts empty. %s", self._number, error)
         if self._setup.limiter is not None:  # what was owed is lost, so both sides begin level
             self._ledger.count(self._setup.limiter.min_size, 0)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rbpipe.integrations.trainer.journal import Journal
-from rbpipe.loader import Epochs, ReplayLoader, from_all_ranks
+from rbpipe.iteration.epochs import Epochs
+from rbpipe.iteration.ranks import from_all_ranks
+from rbpipe.loader import ReplayLoader
 
 ENDLESS = 10**9
 
@@ -70,7 +72,7 @@ class Batches:
             )
 
     def __iter__(self) -> Iterator[Any]:
-        self.close()
+        self._end_epoch()
         self._iterator = iter(self.loader)
         return _Recorded(self._iterator, self)
 
@@ -82,9 +84,13 @@ class Batches:
         if state:  # the checkpoint was saved with a bare loader
             self.loader.load_state_dict(state)
 
-    def close(self) -> None:
+    def _end_epoch(self) -> None:
         if self._iterator is not None:
             self._iterator.close()
+
+    def close(self) -> None:
+        self._end_epoch()
+        self.epochs.stop_workers()
 
 
 class _Recorded(Iterator[Any]):

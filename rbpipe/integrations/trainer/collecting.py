@@ -8,7 +8,8 @@ from tensordict import TensorDictBase
 
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.integrations.gymnasium import GymCollector
-from rbpipe.loader import Epochs, ReplayLoader
+from rbpipe.iteration.epochs import Epochs
+from rbpipe.loader import ReplayLoader
 from rbpipe.mixture import Mixture
 from rbpipe.sampling.samplers import SliceSamplerWithoutReplacement
 from rbpipe.sampling.views import FrameStack, Timestep
@@ -68,7 +69,7 @@ class StepsPerBatch:
     def start(self, collector: GymCollector, loader: ReplayLoader, trainer: Trainer | None) -> None:
         buffer = loader.buffer
         target = buffer.buffers[-1] if isinstance(buffer, Mixture) else buffer
-        collector.start(target, _module_method(trainer, "act"), rank=_rank(trainer))
+        collector.start(target, _module_method(trainer, "act"), rank=_rank(loader, trainer))
 
     def before_epoch(self, collector: GymCollector, loader: ReplayLoader, trainer: Any) -> None:
         pass
@@ -80,8 +81,8 @@ class StepsPerBatch:
 class RolloutPerEpoch(NamedTuple):
     """Each epoch replaces the buffer's rows by a new rollout, and goes over it ``passes`` times.
 
-    The rows change only between the loader's epochs. A loader plans no batch beyond its epoch and
-    starts its workers for each, so nothing that was prepared ahead outlives a rollout.
+    The rows change only between the loader's epochs. A loader plans no batch beyond its epoch, so
+    nothing that was prepared ahead outlives a rollout.
     """
 
     steps: int
@@ -157,7 +158,7 @@ class RolloutPerEpoch(NamedTuple):
         return self.passes * _batches_in(rows, buffer)
 
     def start(self, collector: GymCollector, loader: ReplayLoader, trainer: Trainer | None) -> None:
-        collector.start_rollouts(_module_method(trainer, "act"), rank=_rank(trainer))
+        collector.start_rollouts(_module_method(trainer, "act"), rank=_rank(loader, trainer))
 
     def before_epoch(self, collector: GymCollector, loader: ReplayLoader, trainer: Any) -> None:
         rollout = _prepared(collector.rollout(self.steps), trainer)
@@ -175,8 +176,8 @@ def _module_method(trainer: Trainer | None, name: str) -> Any:
     return None if trainer is None else getattr(trainer.lightning_module, name, None)
 
 
-def _rank(trainer: Trainer | None) -> int:
-    return 0 if trainer is None else trainer.global_rank
+def _rank(loader: ReplayLoader, trainer: Trainer | None) -> int:
+    return 0 if trainer is None else loader.internals.share.rank
 
 
 @torch.no_grad()

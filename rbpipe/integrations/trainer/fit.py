@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from pathlib import Path
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 from lightning.pytorch import Trainer
@@ -20,12 +20,15 @@ from rbpipe.integrations.trainer.loops import Phase
 from rbpipe.integrations.trainer.random_state import RandomState
 from rbpipe.integrations.trainer.resume import Loaded
 from rbpipe.integrations.trainer.saved_rows import find_rows, new_token, own_part
-from rbpipe.loader import ReplayLoader, Steering, from_all_ranks, rank_and_world, steer
+from rbpipe.iteration.epochs import Steering
+from rbpipe.iteration.ranks import from_all_ranks, rank_and_world
+from rbpipe.loader import ReplayLoader, steer
+from rbpipe.paths import Place
 
 
 class WriteRows(Protocol):
-    def __call__(self, path: Path, earlier: Path | None) -> None:
-        """Write this rank's rows. Parts that ``earlier`` holds may be linked from there."""
+    def __call__(self, path: Place, earlier: Place | None, wait: bool) -> Future[None] | None:
+        """Write this rank's rows. Parts that ``earlier`` holds may be taken from there."""
 
 
 class Snapshot(NamedTuple):
@@ -44,7 +47,7 @@ class Fit:
         self.interrupt = HeldInterrupt(self._is_busy)
         self.batches: Batches | None = None
         self.collector: GymCollector | None = None
-        self.loaded_rows: Path | None = None
+        self.loaded_rows: Place | None = None
         self._loaded: Loaded | None = None  # until the trainer's loops have been moved there
         self._random: RandomState | None = None
         self._continued_epoch: int | None = None
@@ -59,7 +62,13 @@ class Fit:
         """Hand out this loader's batches from now on."""
         before = self.batches
         is_mid_epoch = None if self._trainer is None else self._is_mid_epoch
-        steering = Steering(False, self._before_epoch, self._before_batch, is_mid_epoch)
+        steering = Steering(
+            before_epoch=self._before_epoch,
+            before_batch=self._before_batch,
+            is_mid_epoch=is_mid_epoch,
+            share=loops.data_parallel_share(self._trainer),
+            same_batches=getattr(self._trainer, "overfit_batches", 0) > 0,
+        )
         epochs = steer(loader, steering)
         same_buffer = before is not None and before.epochs.buffer is epochs.buffer
         collector_starts = not same_buffer or collector is not self.collector
@@ -103,8 +112,11 @@ class Fit:
 
     def _start_collector(self) -> None:
         assert self.batches is not None
-        if self.collector is not None:
-            self._pace.start(self.collector, self.batches.loader, self._trainer)
+        if self.collector is None:
+            return
+        if (share := self.batches.epochs.share).has_peers:  # who must play the same episodes
+            self.collector.load_state_dict(share.from_first_peer(self.collector.state_dict()))
+        self._pace.start(self.collector, self.batches.loader, self._trainer)
 
     def _endless_length(self) -> int:
         trainer = self._trainer
@@ -200,12 +212,17 @@ class Fit:
         else:
             self.loaded_rows = find_rows(loaded.checkpoint, token)
             epochs.load_dump(own_part(self.loaded_rows))
+            epochs.end_episodes()  # no checkpoint holds the environments
         if self.collector is not None and loaded.own["collector"] is not None:
             self.collector.load_state_dict(loaded.own["collector"])
         self._start_collector()
         position = loaded.position
-        if position and position.inside_epoch and epochs.has_saved_epoch and loaded.same_ranks:
-            self.batches.resumed_length = loaded.state["epoch_length"]
+        left = epochs.deal_again(0 if loaded.same_ranks else loaded.unused_batches)
+        if position and position.inside_epoch and epochs.has_saved_epoch:
+            if left is not None:
+                self.batches.resumed_length = position.batches + left
+            elif loaded.same_ranks:
+                self.batches.resumed_length = loaded.state["epoch_length"]
         self._random = RandomState(**loaded.own["random"]) if loaded.same_ranks else None
         self._loaded = loaded
 

@@ -10,7 +10,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.hooks import RemovableHandle
 
 from rbpipe.integrations.gymnasium import GymCollector
-from rbpipe.integrations.trainer import containers, loops
+from rbpipe.integrations.trainer import containers, destinations, loops
 from rbpipe.integrations.trainer.checkpoints import Checkpoints
 from rbpipe.integrations.trainer.journal import Journal
 from rbpipe.integrations.trainer.supply import Supply
@@ -48,13 +48,16 @@ class _Hooks(Callback):
     def _replacements(self) -> list[tuple[Any, str, Any]]:
         trainer, source = self._trainer, loops.training_source(self._trainer)
         convert_input = functools.partial(containers.convert_input, trainer)
-        return [
+        replacements = [
             (trainer.precision_plugin, "convert_input", convert_input),
             (trainer.strategy, "save_checkpoint", self._checkpoints.save),
             (trainer.strategy, "remove_checkpoint", self._checkpoints.remove),
             (trainer.strategy, "teardown", self._tear_down_strategy),
             (source, "dataloader", functools.partial(self._supply.training_batches_from, source)),
         ]
+        if (plugin := self._checkpoints.background_plugin) is not None:
+            replacements.append((plugin, "save_checkpoint", self._checkpoints.save_after_rows))
+        return replacements
 
     def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
         hyperparameters = trainer.datamodule.hparams
@@ -66,6 +69,8 @@ class _Hooks(Callback):
         for owner, name, replacement in self._replacements():
             setattr(owner, name, replacement)
         _warn_of_pickled_sources(hyperparameters)
+        if trainer.state.fn is TrainerFn.FITTING:
+            destinations.check(trainer, writes_rows=self._supply.data.collector is not None)
 
     def _tear_down_strategy(self) -> None:
         """The one call that comes after every checkpoint of a run, however that ends."""

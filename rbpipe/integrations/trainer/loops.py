@@ -12,6 +12,8 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops.fit_loop import RestartStage
 
+from rbpipe.iteration.ranks import Share, rank_and_world
+
 
 class Phase(StrEnum):
     """What the fit loop does next, or is in the middle of. Checkpoints hold the values."""
@@ -55,6 +57,13 @@ def position(trainer: Trainer, phase: Phase) -> Position:
         global_step=trainer.global_step,
         logged_step=loop.epoch_loop._batches_that_stepped,
     )
+
+
+def data_parallel_share(trainer: Trainer | None) -> Share:
+    """Tensor-parallel ranks have the same one."""
+    everyone = rank_and_world()
+    group = trainer and everyone.world_size > 1 and trainer.distributed_sampler_kwargs
+    return Share(group["rank"], group["num_replicas"]) if group else everyone
 
 
 def batches_before_fetch(trainer: Trainer) -> int:

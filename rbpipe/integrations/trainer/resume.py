@@ -12,7 +12,7 @@ from rbpipe.integrations.trainer import loops
 from rbpipe.integrations.trainer.journal import Journal, KeptBatch
 from rbpipe.integrations.trainer.loops import Phase, Position
 from rbpipe.integrations.trainer.random_state import RandomState
-from rbpipe.loader import from_all_ranks, rank_and_world
+from rbpipe.iteration.ranks import from_all_ranks, rank_and_world
 
 VERSION = 2  # version 1 has no "position", and its ranks have no "unfinished"
 
@@ -32,6 +32,12 @@ class Loaded(NamedTuple):
         """This rank's part, or the last one's if there are more ranks now."""
         ranks = self.state["ranks"]
         return ranks[min(rank_and_world()[0], len(ranks) - 1)]
+
+    @property
+    def unused_batches(self) -> int:
+        """How many the loader had handed out that no optimizer step had used."""
+        unfinished = self.own.get("unfinished") if self.position else None
+        return len(unfinished["numbers"]) if unfinished else 0
 
     @property
     def position(self) -> Position | None:

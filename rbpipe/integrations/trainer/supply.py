@@ -10,14 +10,15 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from rbpipe.integrations.gymnasium import GymCollector
-from rbpipe.integrations.trainer import resume
+from rbpipe.integrations.trainer import loops, resume
 from rbpipe.integrations.trainer.batches import Batches
 from rbpipe.integrations.trainer.collecting import Pace
 from rbpipe.integrations.trainer.fit import Fit, Snapshot
 from rbpipe.integrations.trainer.resume import Loaded
 from rbpipe.integrations.trainer.saved_rows import copy_own_part, find_rows
+from rbpipe.iteration.epochs import Epochs, Steering
 from rbpipe.iteration.source import ReplaySource
-from rbpipe.loader import Epochs, ReplayLoader, Steering, steer
+from rbpipe.loader import ReplayLoader, steer
 
 
 class Sources(Protocol):
@@ -39,6 +40,7 @@ class Supply:
         self._ended_fit: Fit | None = None  # a checkpoint saved after it still holds its state
         self._loaded: Loaded | None = None
         self._validation: Batches | None = None
+        self._evaluations: list[Batches] = []  # for tests and predictions
         self._saving: Trainer | None = None  # while it puts a checkpoint together
         self._snapshot: Snapshot | None = None  # for that checkpoint, however often it is asked for
         self._fed_from: tuple[object, object] = None, None  # the buffer and the collector
@@ -60,6 +62,8 @@ class Supply:
             self.fit.close()
         if self._validation is not None:
             self._validation.close()
+        while self._evaluations:
+            self._evaluations.pop().close()
         if self.data.collector is not None:
             self.data.collector.close()
 
@@ -158,13 +162,19 @@ class Supply:
             )
 
     def validation_batches(self) -> Batches:
-        buffer = self.data.val_buffer
-        assert buffer is not None
+        self._validation = self._repeating(self.data.val_buffer)
+        return self._validation
+
+    def evaluation_batches(self, buffer: ReplaySource) -> Batches:
+        self._evaluations.append(self._repeating(buffer))
+        return self._evaluations[-1]
+
+    def _repeating(self, buffer: Any) -> Batches:
         epochs = self._epochs_of(buffer)
         length = -(-len(buffer) // epochs.batch_size) if epochs.endless else None
         loader = self._loader(buffer, {"shard": True}, batches_per_epoch=length or None)
-        self._validation = Batches(loader, steer(loader, Steering(repeat_first_epoch=True)))
-        return self._validation
+        share = loops.data_parallel_share(self.data.trainer)
+        return Batches(loader, steer(loader, Steering(repeat_first_epoch=True, share=share)))
 
     def forget_replaced_validation(self) -> bool:
         """Returns whether the loader that the trainer has is of an earlier ``val_buffer``."""
@@ -236,4 +246,4 @@ def _as_loaded(loaded: Loaded) -> Snapshot:
     if state["token"] is None or loaded.checkpoint is None:
         return Snapshot(state)
     rows = find_rows(loaded.checkpoint, state["token"])
-    return Snapshot(state, lambda path, earlier: copy_own_part(rows, path))
+    return Snapshot(state, lambda path, earlier, wait: copy_own_part(rows, path))

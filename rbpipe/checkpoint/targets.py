@@ -1,0 +1,121 @@
+"""How one save puts its files in place: on a disk by renaming, and at a URL without that."""
+
+import contextlib
+import itertools
+import os
+import re
+from collections import deque
+from pathlib import Path
+
+from rbpipe.checkpoint import manifest
+from rbpipe.checkpoint.manifest import MANIFEST, PARTS, SPARE, Manifest
+from rbpipe.paths import Place
+from rbpipe.system import sync_folder
+from rbpipe.urls import Url
+
+_OUR_FILE = re.compile(r"[0-9a-f]{32}\.safetensors(\.\d+\.tmp)?")
+_drafts = itertools.count()
+
+
+class Disk:
+    """``spared`` names the parts that must stay. A signal handler may add to it at any time."""
+
+    def __init__(self, folder: Path, earlier: Place | None, spared: set[str]) -> None:
+        self._folder, self._earlier, self._spared = folder, earlier, spared
+        self._before = self._our_files()
+
+    def _our_files(self) -> set[str]:
+        return set(filter(_OUR_FILE.fullmatch, os.listdir(self._folder / PARTS)))
+
+    def _write_whole(self, path: Path, content: bytes) -> None:
+        draft = self._folder / PARTS / f"{manifest.file_name('0' * 32)}.{next(_drafts)}.tmp"
+        try:
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def put(self, name: str, content: bytes) -> None:
+        file = self._folder / PARTS / name
+        if isinstance(self._earlier, Path) and not file.exists():
+            with contextlib.suppress(OSError):  # not there, or on another file system
+                os.link(self._earlier / PARTS / name, file)
+        # Compared in full, so that a damaged file is never carried into the next checkpoint.
+        is_alike = file.is_file() and file.stat().st_size == len(content)
+        if not (is_alike and file.read_bytes() == content):
+            self._write_whole(file, content)
+
+    def commit(self, new: Manifest) -> None:
+        sync_folder(self._folder / PARTS)
+        self._write_whole(self._folder / MANIFEST, new.text())
+        sync_folder(self._folder)
+        sync_folder(self._folder.resolve().parent)
+
+    def undo(self) -> None:
+        """Only the manifest on the disk can tell whether it was replaced."""
+        listed = manifest.read_if_whole(self._folder)
+        self.keep_only(self._before | (listed.file_names() if listed else set()))
+
+    def keep_only(self, names: set[str]) -> None:
+        doomed = {name: str(self._folder / PARTS / name) for name in self._our_files() - names}
+        # One compiled loop, so that no signal handler can save between a check and its unlink.
+        unspared = itertools.filterfalse(self._spared.__contains__, doomed)
+        deque(map(os.unlink, map(doomed.__getitem__, unspared)), 0)
+
+
+class Remote:
+    """A write may stop half way here, so only a part that a manifest lists counts as whole."""
+
+    def __init__(self, folder: Url, earlier: Place | None, spared: set[str]) -> None:
+        self._folder, self._spared = folder, spared
+        self._sizes = _whole_parts(folder)
+        self._earlier = earlier if isinstance(earlier, Url) else None
+        self._earlier_sizes = _whole_parts(self._earlier) if self._earlier else {}
+
+    def put(self, name: str, content: bytes) -> None:
+        if self._sizes.get(name) == len(content):
+            return
+        file = self._folder / PARTS / name
+        if self._earlier is not None and self._earlier_sizes.get(name) == len(content):
+            with contextlib.suppress(OSError, NotImplementedError):  # then it is sent from here
+                file.filesystem.cp_file((self._earlier / PARTS / name).path, file.path)
+                return
+        file.write_bytes(content)
+
+    def commit(self, new: Manifest) -> None:
+        """At every moment, one of the two manifests is whole."""
+        main, spare = self._folder / MANIFEST, self._folder / SPARE
+        old = manifest.read_if_whole(self._folder) if spare.exists() else None
+        if old is not None and not (main.exists() and main.read_bytes() == old.text()):
+            main.write_bytes(old.text())
+        spare.write_bytes(new.text())
+        main.write_bytes(new.text())
+        with contextlib.suppress(OSError):
+            spare.unlink()
+
+    def undo(self) -> None:
+        """The next save deletes what this one has left."""
+
+    def keep_only(self, names: set[str]) -> None:
+        with contextlib.suppress(OSError):  # the checkpoint is whole, and the next save tries again
+            for file in (self._folder / PARTS).iterdir():
+                is_needed = file.name in names or file.name in self._spared
+                if _OUR_FILE.fullmatch(file.name) and not is_needed:
+                    file.unlink()
+
+
+def _whole_parts(folder: Url) -> dict[str, int]:
+    """Their sizes, by file name."""
+    listed = manifest.read_if_whole(folder)
+    names = listed.file_names() if listed else set()
+    entries = (folder / PARTS).entries().items()
+    return {file.name: info["size"] for file, info in entries if file.name in names}
+
+
+def target(folder: Place, earlier: Place | None, spared: set[str]) -> Disk | Remote:
+    if isinstance(folder, Url):
+        return Remote(folder, earlier, spared)
+    return Disk(folder, earlier, spared)
