@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -26,6 +27,12 @@ class Batch(TensorDict):
     # On what ``dataset[slots]`` returns: the rows that begin an episode, though no flag says so.
     unmarked_starts: Any = None
     is_as_stored = False  # true for what ``buffer[slots]`` returns, which no view has touched
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        # Under a "-true" precision, Lightning rebuilds a mapping from its entries alone.
+        if len(args) == 1 and not options and type(args[0]) is OrderedDict and ROW_ID in args[0]:
+            options = {"batch_size": args[0][ROW_ID].shape}
+        super().__init__(*args, **options)
 
     def __iter__(self) -> Iterator[Any]:
         # A stock DataLoader iterates any mapping for keys, but a TensorDict yields rows. Its

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import (
+    MOST_AT_ONCE,
     KeyLike,
     as_key,
     count,
@@ -32,6 +33,7 @@ from rbpipe.sampling.view import View
 from rbpipe.schema import Leaves, Shape, lookup
 from rbpipe.state import awaiting, writes
 from rbpipe.state.addressing import addressed_priorities, ids_in_slots, own_row_ids
+from rbpipe.state.lagging import LateUpdate
 from rbpipe.state.limiter import RateLimiter
 from rbpipe.state.setup import Setup
 from rbpipe.state.store import LaidOutMeanwhile, Store
@@ -67,6 +69,8 @@ class ReplayBuffer(ReplaySource):
         text: Whether strings come back as ``"str"``, or as int64 ``"ids"`` for ``decode``.
         priority_key: The field that ``update_tensordict_priority`` reads. If written rows have it,
             it gives their first priorities.
+        priority_lag: An update of priorities takes effect once so many more have been made. With 1
+            or more, the host need not wait for a GPU that has yet to compute them.
         limiter: Makes writers and samplers wait for each other.
         retention: A rule or a list of them, such as ``MaxUses``, that say which rows leave.
         token_budget: Close a batch before its rows have more tokens than this. A row has as many
@@ -91,6 +95,7 @@ class ReplayBuffer(ReplaySource):
         dtypes: Mapping[Any, Any] | None = None,
         text: Literal["str", "ids"] = "str",
         priority_key: KeyLike = "td_error",
+        priority_lag: int = 0,
         limiter: RateLimiter | None = None,
         retention: Sequence[Retention] | Retention | None = None,
         token_budget: int | None = None,
@@ -99,6 +104,9 @@ class ReplayBuffer(ReplaySource):
             storage, sampler, views, limiter, dtypes, text, priority_key, retention, token_budget
         )
         size, seed = optional_count("batch_size", batch_size), choose_seed(seed, generator)
+        self._priority_lag = count("priority_lag", priority_lag, 0, MOST_AT_ONCE)
+        if priority_lag and not setup.prioritized:
+            raise ValueError("priority_lag needs a sampler with priorities. Leave it out.")
         self._setup, self._flat = setup, storage.ndim == 1
         store = self._store = (
             KeepingStore(setup, size, seed) if setup.terms.apply else Store(setup, size)
@@ -279,7 +287,10 @@ class ReplayBuffer(ReplaySource):
         """
         self._setup.check_prioritized()
         schema = (self._store.table or self._written().table).schema
-        self._store.set_priorities(*addressed_priorities(index, priority, schema, self.sampler))
+        if self._priority_lag or self._store.late_updates:
+            self._store.set_priorities_later(LateUpdate.of(index, priority), self._priority_lag)
+        else:
+            self._store.set_priorities(*addressed_priorities(index, priority, schema, self.sampler))
 
     def update_tensordict_priority(self, batch: Any) -> None:
         """``update_priority`` with the batch's own ``priority_key`` field."""

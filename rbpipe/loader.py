@@ -90,7 +90,7 @@ class ReplayLoader(FixedArguments):
         return self.internals.batches()
 
     def __aiter__(self) -> AsyncBatchIterator:
-        return AsyncBatchIterator(self.internals.batches(joins=False))
+        return AsyncBatchIterator(self.internals.batches(joins=False), self.internals.device)
 
     def as_dataloader(self) -> DataLoader[Any]:
         """The same epochs as a ``DataLoader``, which Fabric's ``setup_dataloaders`` insists on."""

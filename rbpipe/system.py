@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import importlib.util
 import mmap
 import os
 from collections.abc import Iterator
@@ -10,8 +11,9 @@ from pathlib import Path
 from typing import IO
 
 import psutil
+from filelock import FileLock
 
-HAS_FILE_LOCKS = os.name == "posix"
+HAS_FILE_LOCKS = importlib.util.find_spec("fcntl") is not None
 _SHARED_MEMORY = Path("/dev/shm")
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _NOT_OFFERED = {
@@ -26,9 +28,22 @@ def if_offered() -> Iterator[None]:
     """Lustre and NFS refuse some calls. Other errors, and a signal handler's, pass through."""
     try:
         yield
+    except NotImplementedError:  # how filelock says so
+        pass
     except OSError as error:
         if error.errno not in _NOT_OFFERED:
             raise
+
+
+@contextlib.contextmanager
+def locked_file(path: Path) -> Iterator[None]:
+    lock = FileLock(path)
+    with if_offered():
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def shared_memory_folder() -> Path | None:

@@ -9,6 +9,7 @@ import torch
 from tensordict import is_non_tensor
 
 from rbpipe.arguments import Key, spell
+from rbpipe.cuda import upload
 
 _NUMPY_NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
@@ -17,6 +18,7 @@ _NUMPY_NAMES = (
 NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split()}
 _TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 _address = torch.Tensor.data_ptr
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
@@ -80,6 +82,12 @@ def as_bytes(column: torch.Tensor) -> torch.Tensor:
     flat = column.reshape(-1)
     flat = flat.as_strided(flat.shape, (1,)) if flat.numel() < 2 else flat
     return flat.view(torch.uint8).reshape(len(column), column.nbytes // max(len(column), 1))
+
+
+def take_rows(column: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+    """As signed numbers, since accelerators may not index the wide unsigned ones."""
+    signed = column.view(_SIGNED.get(column.dtype, column.dtype))
+    return signed.index_select(0, upload(torch.from_numpy(rows), column.device)).view(column.dtype)
 
 
 def on_host(values: Any) -> np.ndarray:
@@ -167,6 +175,8 @@ def cast(key: Key, tensor: torch.Tensor, dtype: torch.dtype, declared: bool) -> 
         return tensor
     if tensor.is_complex() and not dtype.is_complex:
         raise ValueError(f"{spell(key)} is complex, but its column is {dtype_name(dtype)}.")
+    if tensor.is_mps:  # which has no float64 to compare in
+        tensor = tensor.cpu()
     result = tensor.to(dtype)
     rounds = (tensor.is_floating_point() or tensor.is_complex()) and (
         dtype in _NARROWER.values() or (declared and dtype.is_floating_point)

@@ -1,4 +1,4 @@
-"""Two real gloo processes on loopback."""
+"""Real gloo processes on loopback."""
 
 import datetime
 import multiprocessing
@@ -9,22 +9,26 @@ from concurrent.futures import ProcessPoolExecutor
 import torch.distributed
 
 
-def _as_rank(rank, port, function, args):
+def _as_rank(rank, world, port, function, args):
     os.environ.update(
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
         GLOO_SOCKET_IFNAME="lo",
         LOCAL_RANK=str(rank),
-        WORLD_SIZE="2",
+        WORLD_SIZE=str(world),
     )
     patience = datetime.timedelta(seconds=120)
-    torch.distributed.init_process_group("gloo", rank=rank, world_size=2, timeout=patience)
+    torch.distributed.init_process_group("gloo", rank=rank, world_size=world, timeout=patience)
     return function(rank, *args)
 
 
 def on_two_ranks(function, *args, method="fork"):
+    return on_ranks(2, function, *args, method=method)
+
+
+def on_ranks(world, function, *args, method="fork"):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with ProcessPoolExecutor(2, multiprocessing.get_context(method)) as pool:
-        ranks = [pool.submit(_as_rank, rank, port, function, args) for rank in range(2)]
+    with ProcessPoolExecutor(world, multiprocessing.get_context(method)) as pool:
+        ranks = [pool.submit(_as_rank, rank, world, port, function, args) for rank in range(world)]
         return [rank.result() for rank in ranks]

@@ -1,4 +1,5 @@
 import itertools
+import multiprocessing
 import os
 import signal
 
@@ -9,7 +10,7 @@ from rbpipe import LazyTensorStorage, ReplayLoader, SamplerWithoutReplacement
 from rbpipe.iteration.epochs import Steering
 from rbpipe.loader import steer
 from tests.ranks import on_two_ranks
-from tests.support import epochs_of, filled, flat, leftovers, numbered, plain, values
+from tests.support import epochs_of, eventually, filled, flat, leftovers, numbered, plain, values
 
 
 def test_len_counts_batches():
@@ -166,3 +167,41 @@ def test_a_save_with_a_bookmark_continues_from_the_bookmark(prefetch):
     bookmark, rest = epochs.bookmark(), values(batches)
     resumed.load_state_dict(epochs.state(bookmark))
     assert (values(resumed), len(rest)) == (rest, 5)
+
+
+def with_pid(batch):
+    return batch.set("pid", torch.full_like(batch["x"], os.getpid()))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_persistent_workers_stay_while_their_copy_is_good_and_change_no_batch(shared):
+    def make():
+        return epochs_of(8, 2, storage=LazyTensorStorage(20, shared=shared), transform=with_pid)
+
+    def next_pid(steps=None):
+        batches, plainly = (list(itertools.islice(each, steps)) for each in (loader, twin))
+        assert values(batches) == values(plainly)
+        return flat(batches, "pid")[0]
+
+    loader, twin = ReplayLoader(make(), num_workers=1, persistent_workers=True), make()
+    first = next_pid()
+    assert next_pid(1) == next_pid() == first
+    for buffer in (loader.buffer, twin):
+        buffer.extend(numbered(2, 8))
+    assert (next_pid() == first) == shared
+    for buffer in (loader.buffer, twin):
+        buffer.append_transform(lambda batch: batch.set("x", -batch["x"]))
+    assert next_pid() != first
+    assert len(multiprocessing.active_children()) == 1
+    loader.buffer.close()
+    eventually(lambda: not leftovers())
+
+
+def test_persistent_workers_need_workers_and_end_with_their_loader():
+    with pytest.raises(ValueError, match="num_workers"):
+        ReplayLoader(epochs_of(4, 2), persistent_workers=True)
+    loader = ReplayLoader(buffer := epochs_of(4, 2), num_workers=2, persistent_workers=True)
+    list(loader)
+    del loader
+    eventually(lambda: not leftovers())
+    assert len(buffer) == 4

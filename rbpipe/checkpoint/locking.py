@@ -6,11 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from rbpipe.atomic import Change, Lock, Result, atomically
 from rbpipe.paths import Place
-from rbpipe.system import HAS_FILE_LOCKS
+from rbpipe.system import HAS_FILE_LOCKS, locked_file
 
 if HAS_FILE_LOCKS:
     import fcntl
@@ -49,7 +47,7 @@ def _under_lock_file(
     path: Path, action: Callable[[Visit, bool], Result]
 ) -> Callable[[Visit, bool], Result]:
     def with_lock(visit: Visit, interrupting: bool) -> Result:
-        with FileLock(path):
+        with locked_file(path):
             return action(visit, interrupting)
 
     return with_lock

@@ -14,6 +14,7 @@ from rbpipe.keeping.planner import KeepingPlanner
 from rbpipe.keeping.store import KeepingStore
 from rbpipe.sampling.planner import Planner
 from rbpipe.settings import owners_of
+from rbpipe.state.lagging import LateUpdate
 from rbpipe.state.store import Store, Tally
 from rbpipe.storage.table import Table
 from rbpipe.timeline import HEAD, ORIGIN
@@ -121,6 +122,8 @@ class Snapshots:
         }
         if setup.prioritized:
             header["exponents"] = [setup.prioritized.alpha, setup.prioritized.beta]
+        if priorities and store.late_updates:
+            header["late_updates"] = [list(update.arguments()) for update in store.late_updates]
         if store.planner is not None:
             table, tree = store.planner.table, store.planner.tree
             timeline, meta = table.timeline, table.directory.meta
@@ -164,6 +167,8 @@ class Snapshots:
         if planner is not None:
             priorities = [saved[prefix + name] for name in header["priorities"]]
             weights.restore(None if draft else change, planner, priorities, header, shift)
+        late = header.get("late_updates", ()) if shift is None and self._setup.prioritized else ()
+        change.assign(store, late_updates=tuple(LateUpdate.of(*update) for update in late))
         if isinstance(store, KeepingStore) and isinstance(draft, KeepingPlanner):
             kept.take_on(store, draft, header)
         self._restore_settings(change, header, planner)

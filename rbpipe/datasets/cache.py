@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock
 
 from rbpipe.paths import local_path
+from rbpipe.system import locked_file
 
 # Raise this when the same source would give other rows or files, so that old caches are rebuilt.
 _VERSION = 4
@@ -43,7 +43,7 @@ def cached(
     if _is_whole(entry):
         return entry
     cache_dir.mkdir(parents=True, exist_ok=True)
-    with FileLock(cache_dir / f".{name}.lock"):
+    with locked_file(cache_dir / f".{name}.lock"):
         if _is_whole(entry):
             return entry
         partial = cache_dir / f"{name}.partial"

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
-
 from rbpipe.datasets.extras import require
 from rbpipe.paths import local_path
+from rbpipe.system import locked_file
 
 _ROOT_VARIABLE = "MINARI_DATASETS_PATH"
 
@@ -38,7 +37,7 @@ def locate(dataset_id: str, root: str | os.PathLike[str] | None, download: bool)
             "Check the id and root=, or pass download=True."
         )
     root.mkdir(parents=True, exist_ok=True)
-    with FileLock(root / ".download.lock"):
+    with locked_file(root / ".download.lock"):
         if not folder.exists():
             _download(dataset_id, root)
     return folder

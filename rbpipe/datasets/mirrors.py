@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock
+from fsspec.utils import glob_translate
 
 from rbpipe.bars import Bar
 from rbpipe.datasets.folders import Folder
 from rbpipe.paths import place
+from rbpipe.system import locked_file
 from rbpipe.urls import Url, stamp_of
 
 _PIECE = 1 << 22
@@ -22,7 +23,7 @@ def local_copy(url: Any, cache_dir: Path, download: bool) -> Path:
     source = place("source", url)
     if isinstance(source, Path):
         return source
-    root, is_pattern = source, glob.has_magic(source.path) and not source.exists()
+    root, is_pattern = source, glob.has_magic(source.path) and not (download and source.exists())
     while is_pattern and glob.has_magic(root.path):
         root = root.parent
     # Named like the source, since a list of files is read in the order of their paths.
@@ -31,7 +32,7 @@ def local_copy(url: Any, cache_dir: Path, download: bool) -> Path:
     copy = Folder(home / "files").file(root.name or "root")
     if download:
         home.mkdir(parents=True, exist_ok=True)
-        with FileLock(home / "lock"):
+        with locked_file(home / "lock"):
             _update(home, copy, _listed(source, root, is_pattern), root)
     elif not (home / "whole").exists():
         raise FileNotFoundError(f"{source} has no whole copy in {home}. Pass download=True.")
@@ -43,8 +44,8 @@ def local_copy(url: Any, cache_dir: Path, download: bool) -> Path:
 def _listed(source: Url, root: Url, is_pattern: bool) -> dict[Url, dict[str, Any]]:
     files = {root: root.info()} if root.is_file() else dict(root.files_within())
     if is_pattern:
-        matches = {Url(root.filesystem, path) for path in root.filesystem.glob(source.path)}
-        files = {file: info for file, info in files.items() if file in matches}
+        pattern = re.compile(glob_translate(source.path))
+        files = {file: info for file, info in files.items() if pattern.match(file.path)}
     if not files:
         raise FileNotFoundError(f"There is no file at {source}.")
     return files

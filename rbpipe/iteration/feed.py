@@ -228,6 +228,10 @@ class Feed(ABC):
         """A pass is about to begin."""
         return
 
+    def follow_gpu(self, gpu: torch.device) -> None:
+        """Rows that were put on "cuda", with no number, go to this one."""
+        return
+
     def copy_version(self) -> int:
         """Changes when a copy made for a worker process goes out of date."""
         return 0

@@ -8,6 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
+import torch
+
+from rbpipe.cuda import Seat
 from rbpipe.iteration.passes import END, Pass
 
 
@@ -78,8 +81,8 @@ class BatchIterator:
 class AsyncBatchIterator:
     """Waits on a thread of its own, since even planning can wait for a writer or the limiter."""
 
-    def __init__(self, batches: BatchIterator) -> None:
-        self._batches = batches
+    def __init__(self, batches: BatchIterator, device: torch.device | None) -> None:
+        self._batches, self._device = batches, device
         self._thread = ThreadPoolExecutor(1, "rbpipe-async")
         self._close = weakref.finalize(self, _close_async, batches, self._thread)
 
@@ -90,7 +93,8 @@ class AsyncBatchIterator:
         if self._batches.is_over:
             raise StopAsyncIteration
         try:
-            batch = await asyncio.wrap_future(self._thread.submit(next, self._batches, END))
+            job = self._thread.submit(Seat(self._device).call, next, self._batches, END)
+            batch = await asyncio.wrap_future(job)
         except BaseException:
             self._close()
             raise

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import numpy as np
+import torch
 
 from rbpipe.checkpoint.snapshot import Snapshots
 from rbpipe.iteration.feed import Feed, Ticket
@@ -90,6 +91,10 @@ class StoreFeed(Feed):
                 "no token budget, Jagged, GroupSampler, queue or rule that acts at hand-out. Take "
                 "one batch, and reshape it."
             )
+
+    def follow_gpu(self, gpu: torch.device) -> None:
+        if self.on_device == torch.device(gpu.type):
+            self.store.move_rows(gpu)
 
     def copy_version(self) -> int:
         return 0 if self.shared else self.store.row_version()

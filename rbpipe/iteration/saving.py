@@ -81,9 +81,11 @@ class Saves:
                 write()
             except BaseException as error:
                 _end(loan)
-                done.settle(None)
-                future.set_exception(error)
-                warnings.warn(f"A save in the background failed: {error}", stacklevel=1)
+                try:
+                    warnings.warn(f"A save in the background failed: {error}", stacklevel=1)
+                finally:
+                    done.settle(None)
+                    future.set_exception(error)
             else:
                 _end(loan)
                 done.settle(None)

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 BUFFER_ARGUMENTS = (
     *("prefetch", "transform", "pin_memory", "device", "seed", "generator", "priority_key"),
     *("views", "dtypes", "text", "limiter", "alpha", "beta", "eps", "retention", "token_budget"),
+    "priority_lag",
 )
 
 
@@ -90,7 +91,9 @@ class ReplaySource(FixedArguments, IterableDataset[Any]):
         )
 
     def __aiter__(self) -> AsyncBatchIterator:
-        return AsyncBatchIterator(BatchIterator(self.internals.begin_pass, joins=False))
+        return AsyncBatchIterator(
+            BatchIterator(self.internals.begin_pass, joins=False), self.internals.device
+        )
 
     def sample(
         self,
@@ -131,7 +134,9 @@ class ReplaySource(FixedArguments, IterableDataset[Any]):
         """The batches as a ``torchdata.nodes`` node. Each ``reset`` begins a pass."""
         from rbpipe.pipeline.node import BatchNode
 
-        return BatchNode(self, lambda: self.internals.state("none"), self.load_state_dict)
+        return BatchNode(
+            self, lambda: self.internals.state("none"), self.load_state_dict, self.internals.device
+        )
 
     @overload
     def dumps(self, path: str | Path, *, wait: Literal[True] = True) -> None: ...

@@ -89,7 +89,10 @@ class Planned:
             return batch
         if isinstance(self._copy, RowList):
             return RowList(map(independent, self._copy), self.info())
-        return self._copy.clone()
+        table = self._store.table
+        if table is None or table.device is None:
+            return self._copy.clone()
+        return self._store.hold(table.copy_of, self._copy)
 
     def info(self) -> dict[str, Any]:
         return self._store.hold(lambda: self._store.laid_out().draw).info(self._plan)
@@ -97,6 +100,8 @@ class Planned:
     def save(self) -> dict[str, Any]:
         if self._store.views_changed:  # whoever revives it may have other settings
             self._store.hold(self.protect, None)
+        if self._store.table is not None and self._store.table.device is not None:
+            self._store.hold(self._store.table.take_turn)
         request = self._request
         if request.order is not None:  # its own anchors stand for the whole epoch's
             order = Order.of(self._plan.ids[:: request.window])

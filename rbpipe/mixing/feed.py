@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 from rbpipe.atomic import Change, Result
 from rbpipe.checkpoint import CheckpointError
 from rbpipe.checkpoint.snapshot import Loan, Restored, SavedRows
@@ -200,6 +202,10 @@ class MixedFeed(Feed):
             own = feed.store.era()
             dropped, replaced = dropped + own[0], replaced + own[1]
         return dropped, replaced
+
+    def follow_gpu(self, gpu: torch.device) -> None:
+        for feed in self.feeds:
+            feed.follow_gpu(gpu)
 
     def copy_version(self) -> int:
         return sum(feed.copy_version() for feed in self.feeds)

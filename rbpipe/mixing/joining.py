@@ -9,6 +9,8 @@ from tensordict import TensorDictBase
 
 from rbpipe.arguments import Key, as_key, spell
 from rbpipe.batch import BUFFER_ID, ROW_ID, WEIGHT, loadable, new_batch
+from rbpipe.cuda import upload
+from rbpipe.pipeline.transfer import map_tensors
 from rbpipe.ragged import padded_alike
 from rbpipe.sampling.draw import Draw, Gathered
 from rbpipe.sampling.plans import Plan
@@ -30,6 +32,11 @@ def join(batches: list[Any], ragged: Iterable[Key] = ()) -> Any:
     each = [set(batch.keys(True, True, is_leaf=_is_leaf)) for batch in batches]
     keys = [k for k in batches[0].keys(True, True, is_leaf=_is_leaf) if all(k in s for s in each)]
     batches = [batch.select(*keys) for batch in batches]
+    devices = (batch[ROW_ID].device for batch in batches)
+    if device := next((each for each in devices if each.type != "cpu"), None):
+        batches = [
+            map_tensors(batch, lambda leaf: upload(leaf, device), device) for batch in batches
+        ]
     padded_alike(batches, ragged)
     for key in keys:
         leaves = [batch.get(key) for batch in batches]

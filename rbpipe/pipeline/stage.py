@@ -62,7 +62,8 @@ class Stage(Settable):
         fn: Called as ``fn(batch)``. It may change the batch in place, and must return one.
         concurrency: How many batches it may work on at once.
         rng: Call ``fn(batch, generator)`` with a ``torch.Generator`` seeded for that batch, so
-            that the result does not depend on prefetch, concurrency or workers.
+            that the result does not depend on prefetch, concurrency or workers. It is on the
+            batch's device.
     """
 
     _SETTINGS: ClassVar = {
@@ -73,6 +74,12 @@ class Stage(Settable):
 
     def __init__(self, fn: Callable[..., Any], concurrency: int = 1, rng: bool = False) -> None:
         self.fn, self.concurrency, self.rng = fn, concurrency, rng
+
+
+def _generator_for(batch: Any) -> torch.Generator:
+    device = getattr(batch, "device", None)
+    is_accelerator = isinstance(device, torch.device) and device.type not in ("cpu", "meta")
+    return torch.Generator(device if is_accelerator else "cpu")
 
 
 class Step:
@@ -87,7 +94,7 @@ class Step:
     def call(self, batch: Any, key: int, number: int) -> Any:
         try:
             if self._stage.rng:
-                return self._stage.fn(batch, torch.Generator().manual_seed(derive(key, number)))
+                return self._stage.fn(batch, _generator_for(batch).manual_seed(derive(key, number)))
             return self._stage.fn(batch)
         except (StopIteration, StopAsyncIteration) as error:
             # Passed on as it is, this would end the epoch early without a word.

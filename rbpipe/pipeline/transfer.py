@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict, is_non_tensor, is_tensor_collection
 
 from rbpipe.batch import RowList, new_batch
+from rbpipe.cuda import pinned
 
 
 def map_tensors(
@@ -45,10 +46,6 @@ def can_pin(wanted: bool) -> bool:
     return wanted
 
 
-def _pinned(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.pin_memory() if tensor.is_cpu else tensor  # free if it is pinned already
-
-
 @functools.cache
 def _side_stream(device: torch.device) -> Any:
     """One for all passes, since torch caches memory separately for each stream."""
@@ -77,7 +74,7 @@ class Transfer:
     def transfer(self, batch: Any) -> Any:
         device, stream = self._device, self._stream
         if device is None:
-            return map_tensors(batch, _pinned)
+            return map_tensors(batch, pinned)
         if stream is None:
             return map_tensors(batch, lambda tensor: tensor.to(device), device)
         tensors, streams = [], {stream}
@@ -85,7 +82,7 @@ class Transfer:
         def send(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.is_cpu:
                 with torch.cuda.stream(stream):
-                    tensors.append(tensor.pin_memory().to(device, non_blocking=True))
+                    tensors.append(pinned(tensor).to(device, non_blocking=True))
             else:  # a stage or a gather made it, on this thread's own stream
                 tensors.append(tensor.to(device))
                 streams.add(torch.cuda.current_stream(device))

@@ -14,24 +14,28 @@ from rbpipe.timeline import Timeline
 from rbpipe.values import integers, on_host
 
 
-def row_ids(batch: Any, row_dims: Shape = ()) -> np.ndarray:
+def ids_field(batch: Any, of_one_buffer: bool = True) -> Any:
+    if of_one_buffer and isinstance(batch, Batch | dict) and BUFFER_ID in batch.keys():  # noqa: SIM118
+        raise ValueError(
+            "This batch has rows of several buffers, whose ids overlap. Give it to the Mixture."
+        )
     try:
-        ids = integers(batch[ROW_ID], "Row ids")
+        return batch[ROW_ID]
     except KeyError:
         raise ValueError(
             f"The batch has no {ROW_ID!r}, which says what rows it holds. Keep that field."
         ) from None
+
+
+def row_ids(batch: Any, row_dims: Shape = (), of_one_buffer: bool = False) -> np.ndarray:
+    ids = integers(ids_field(batch, of_one_buffer), "Row ids")
     if row_dims and ids.shape[ids.ndim - len(row_dims) :] == row_dims:
         return ids.reshape(*ids.shape[: -len(row_dims)], -1)[..., 0]
     return ids
 
 
 def own_row_ids(batch: Any, row_dims: Shape) -> np.ndarray:
-    if isinstance(batch, Batch | dict) and BUFFER_ID in batch.keys():  # noqa: SIM118
-        raise ValueError(
-            "This batch has rows of several buffers, whose ids overlap. Give it to the Mixture."
-        )
-    return row_ids(batch, row_dims)
+    return row_ids(batch, row_dims, True)
 
 
 def priorities_for(priority: Any, shape: Shape, row_dims: Shape = ()) -> np.ndarray:

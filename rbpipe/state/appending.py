@@ -4,7 +4,7 @@ import numpy as np
 
 from rbpipe.atomic import Change
 from rbpipe.sampling.tree import Tree
-from rbpipe.state.writes import Write
+from rbpipe.state.writes import Write, some_rows
 from rbpipe.storage.table import Table
 from rbpipe.timeline import Runs
 
@@ -24,7 +24,7 @@ def prepare_append(
         turns = turns if turns.any() else None
     if turns is not None:  # the image of a wrapped ring: each row keeps its slot
         order = (sources[:, None] + (np.arange(steps) + turns[:, None]) % steps).ravel()
-        columns = {key: column[order] for key, column in columns.items()}
+        columns = some_rows(columns, order)
         priorities, cuts = (None if each is None else each[order] for each in (priorities, cuts))
         placement = placement._replace(
             positions=placement.positions + turns, cuts=cuts, origins=None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 
 from rbpipe.atomic import Change, atomically
 from rbpipe.sampling.briefing import Briefing
@@ -13,6 +14,7 @@ from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.plans import empty_error
 from rbpipe.schema import Schema
 from rbpipe.state import forks
+from rbpipe.state.lagging import LateUpdate
 from rbpipe.state.limiter import Ledger, Waiters
 from rbpipe.state.setup import Setup
 from rbpipe.storage import kinds
@@ -23,7 +25,7 @@ from rbpipe.storage.table import Table
 from rbpipe.system import this_process
 
 _OF_ONE_PROCESS = (
-    *("table", "planner", "ledger", "tickets", "waiters"),
+    *("table", "planner", "ledger", "tickets", "waiters", "late_updates"),
     *("hold", "_mutex", "is_held_here", "_counters"),
 )
 
@@ -83,6 +85,7 @@ class Housing:
         return after_fork
 
     def _forget_threads(self) -> None:
+        self.late_updates: tuple[LateUpdate, ...] = ()  # oldest first
         self.waiters = Waiters(polls=self.shared)
         # Batches that are planned but not yet handed out. Each must show the rows as they were.
         self.tickets: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -131,6 +134,17 @@ class Housing:
         self.hold(
             atomically, lambda change: self._publish(change, self.draft(change, schema, streams))
         )
+
+    def move_rows(self, device: torch.device) -> None:
+        """From one accelerator to another."""
+
+        def move() -> None:
+            if (table := self.table) is not None and table.device not in (None, device):
+                table.take_turn()
+                table.directory.replace(device_records=table.records.to(device))
+                self._reopen(table.directory)
+
+        self.hold(move)
 
     def _repair(self) -> None:
         """Derive everything afresh from the rows, after a process was killed in a change."""

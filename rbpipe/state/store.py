@@ -15,11 +15,12 @@ from rbpipe.sampling.plans import Overwritten, Plan, Request
 from rbpipe.sampling.view import View
 from rbpipe.schema import Columns
 from rbpipe.settings import Settable, Use, own
-from rbpipe.state.addressing import check_occupied, choose_streams
+from rbpipe.state.addressing import addressed_priorities, check_occupied, choose_streams
 from rbpipe.state.appending import prepare_append
 from rbpipe.state.housing import Housing
+from rbpipe.state.lagging import LateUpdate
 from rbpipe.state.limiter import BufferFinished, deadline_after
-from rbpipe.state.writes import FIRST_STREAM, Write
+from rbpipe.state.writes import FIRST_STREAM, Write, some_rows
 from rbpipe.storage.counters import (
     DRAWN,
     ERA,
@@ -242,7 +243,7 @@ class Store(Housing):
                 self._before_rows_change(change)
                 # A new end flag also changes the edge of the row after.
                 self.keep_for_save(np.append(ids[held], ids[held] + table.timeline.streams))
-                encoded = table.encode({key: column[held] for key, column in columns.items()})
+                encoded = table.encode(some_rows(columns, held))
                 table.update(change, ids[held], encoded)
                 if tree is not None and not columns.keys().isdisjoint(table.rule.keys):
                     tree.weigh_around(change, ids[held])
@@ -256,6 +257,34 @@ class Store(Housing):
     def set_priorities(self, rows: np.ndarray, by_id: bool, priorities: np.ndarray) -> None:
         self.check_not_interrupting()
         self.hold(atomically, self._prepare_priorities, rows, by_id, priorities)
+
+    def set_priorities_later(self, update: LateUpdate, lag: int) -> None:
+        """Those that were given ``lag`` updates ago take effect now."""
+
+        def addressed(arguments: tuple[Any, Any]) -> tuple[np.ndarray, bool, np.ndarray]:
+            return addressed_priorities(
+                *arguments, self.laid_out().table.schema, self.setup.sampler
+            )
+
+        def step(change: Change, waiting: tuple[LateUpdate, ...]) -> None:
+            if len(waiting) > lag:
+                self._prepare_priorities(change, *addressed(waiting[0].arguments()))
+            change.assign(self, late_updates=waiting[len(waiting) > lag :])
+
+        def advance() -> None:
+            addressed(update.blank_arguments())
+            waiting = *self.late_updates, update
+            try:
+                atomically(step, waiting)
+                while len(waiting := self.late_updates) > lag:  # of a checkpoint with a longer lag
+                    atomically(step, waiting)
+            except (ValueError, IndexError) as error:
+                self.late_updates = waiting[1:]
+                error.add_note(f"With priority_lag={lag}, this is about an earlier update.")
+                raise
+
+        self.check_not_interrupting()
+        self.hold(advance)
 
     def _prepare_priorities(
         self, change: Change, rows: np.ndarray, by_id: bool, priorities: np.ndarray

@@ -14,6 +14,7 @@ from rbpipe.schema import Columns, Leaves, Schema, Shape, is_one_array, is_recor
 from rbpipe.state.addressing import choose_streams, priorities_for, stream_axes
 from rbpipe.state.setup import Setup
 from rbpipe.storage.objects import OBJECTS, independent
+from rbpipe.values import take_rows
 
 FIRST_STREAM = np.zeros(1, np.int64)
 
@@ -59,7 +60,7 @@ def checked_write(
     priorities = None
     if key := setup.priority_field(schema):
         rows = (sources[:, None] + np.arange(steps)).ravel()
-        priorities = priorities_for(columns[key][rows], (len(rows),), schema.nodes[()])
+        priorities = priorities_for(take_rows(columns[key], rows), (len(rows),), schema.nodes[()])
     if known is None and not time_dims and setup.needs_episodes:
         _refuse_whole_episode(setup.rule_for(schema), schema, columns)
     shape = (len(streams),) * stream_dims + (steps,) * time_dims
@@ -70,7 +71,7 @@ def checked_write(
 def some_rows(columns: Columns, rows: np.ndarray) -> Columns:
     def picked(column: Any) -> Any:
         if isinstance(column, torch.Tensor):
-            return column.index_select(0, torch.from_numpy(rows).to(column.device))
+            return take_rows(column, rows)
         return [column[row] for row in rows.tolist()] if isinstance(column, list) else column[rows]
 
     return {key: picked(column) for key, column in columns.items()}

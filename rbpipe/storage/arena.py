@@ -14,6 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 import psutil
+import torch
 
 from rbpipe.arguments import spell_bytes
 from rbpipe.atomic import Change, Lock, atomically
@@ -99,8 +100,10 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, memory)
 
 
-def _check_memory(size: int) -> None:
+def check_memory(size: int) -> None:
     """The system gives an array its memory only as it is filled, and then kills if it has none."""
+    if size <= _WORTH_A_CHECK:
+        return
     free = free_memory()
     mend = (
         "Lower max_size, use LazyMemmapStorage, store narrower types with dtypes=, or store "
@@ -125,6 +128,11 @@ def _from_pages(shape: tuple[int, ...], dtype: Any, pages: dict[int, np.ndarray]
     for start, page in pages.items():
         array.reshape(-1).view(np.uint8)[start : start + len(page)] = page
     return array
+
+
+def _on_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.from_numpy(array).to(device)
 
 
 class Directory:
@@ -182,11 +190,10 @@ class Arena:
 
     def allocate(self, shape: tuple[int, ...], dtype: Any, bulk: bool = False) -> np.ndarray:
         size = array_bytes(shape, dtype)
-        if size <= _WORTH_A_CHECK:
-            return zeros(shape, dtype)
-        _check_memory(size)
+        check_memory(size)
         array = zeros(shape, dtype)
-        _large_arrays.add(array.base)
+        if size > _WORTH_A_CHECK:
+            _large_arrays.add(array.base)
         return array
 
     def file_for_saves(self) -> IO[bytes]:
@@ -271,6 +278,8 @@ class Arena:
 
     def portable(self, array: Any) -> Any:
         """What to pickle in place of an array: its file for a child, else its pages in use."""
+        if isinstance(array, torch.Tensor) and not array.is_meta:  # torch would share its memory
+            return _Call(_on_device, self.portable(array.cpu().numpy()), array.device)
         if not isinstance(array, np.ndarray):
             return array
         if isinstance(region := array.base, FileRegion) and context.get_spawning_popen():

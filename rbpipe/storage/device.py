@@ -5,14 +5,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from rbpipe import cuda
 from rbpipe.arguments import Key, spell_bytes
 from rbpipe.atomic import Change
+from rbpipe.pipeline.transfer import map_tensors
 from rbpipe.schema import Columns
 from rbpipe.storage.arena import Directory
 from rbpipe.storage.gathering import KEEP_IT, Move
 from rbpipe.storage.table import Placement, Table
 from rbpipe.timeline import Runs, ranges
-from rbpipe.values import as_bytes
+from rbpipe.values import as_bytes, take_rows
+
+BYTES_AT_ONCE = 32 << 20
 
 
 class DeviceTable(Table):
@@ -23,11 +27,11 @@ class DeviceTable(Table):
     def __init__(self, directory: Directory, device: torch.device) -> None:
         super().__init__(directory)
         self.pack = None
-        self._stream: Any = None
         if "device_records" not in directory.arrays:
             directory.replace(device_records=self._allocate(len(self.timeline.edges), device))
         self.records = directory.arrays["device_records"]
         self.device = self.records.device  # "cuda" has now become one particular GPU
+        self.turns = cuda.Turns(self.device)
 
     def _elsewhere(self) -> list[Key]:
         return [key for key in self.offsets if key not in self.rule.keys]
@@ -43,21 +47,14 @@ class DeviceTable(Table):
                 "instead."
             ) from None
 
-    def _take_turn(self) -> None:
-        """Order this access after the last one, which may have run on another stream."""
-        if self.device.type == "cuda":
-            stream = torch.cuda.current_stream(self.device)
-            if self._stream is not None and self._stream != stream:
-                stream.wait_stream(self._stream)
-            self._stream = stream
+    def take_turn(self) -> None:
+        self.turns.take()
+
+    def copy_of(self, batch: Any) -> Any:
+        return map_tensors(batch, self.turns.read)
 
     def upload(self, values: torch.Tensor | np.ndarray) -> torch.Tensor:
-        tensor = torch.as_tensor(values)
-        if tensor.is_cpu and self.device.type == "cuda":
-            # Staged in a pinned copy of our own: the caller may reuse its memory at once.
-            staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-            return staged.to(self.device, non_blocking=True)
-        return tensor.to(self.device)
+        return cuda.upload(torch.as_tensor(values), self.device)
 
     def _moved(self, columns: Columns) -> Columns:
         return columns
@@ -65,15 +62,36 @@ class DeviceTable(Table):
     def append(self, change: Change, columns: Columns, placement: Placement) -> None:
         timeline, (streams, sources, counts, positions, *_) = self.timeline, placement
         ids = timeline.ids_of(Runs(positions * timeline.streams + streams, counts))
-        packed = torch.cat([as_bytes(self.upload(columns[key])) for key in self.offsets], dim=1)
-        if len(packed) != len(ids):
-            packed = packed.index_select(0, self.upload(ranges(sources, counts)))
-        self._take_turn()
-        change.call(self.records.index_copy_, 0, self.upload(timeline.cells_of(ids)), packed)
+        fields = {key: as_bytes(columns[key]) for key in self.offsets}
+        if any(len(field) != len(ids) for field in fields.values()):
+            fields = {key: take_rows(own, ranges(sources, counts)) for key, own in fields.items()}
+        self.take_turn()
+        cells = timeline.cells_of(ids)
+        if len(ids) * self.width > BYTES_AT_ONCE:
+            self._write_in_pieces(change, cells, fields)
+        else:
+            packed = torch.cat([self.upload(field) for field in fields.values()], dim=1)
+            change.call(self.records.index_copy_, 0, self.upload(cells), packed)
         super().append(change, columns, placement)
 
+    def _write_in_pieces(self, change: Change, cells: np.ndarray, fields: Columns) -> None:
+        """Through one small block on the device, and with nothing pinned. The host waits."""
+        rows = max(BYTES_AT_ONCE // (self.width + 8), 1)
+        block = torch.empty(rows * self.width, dtype=torch.uint8, device=self.device)
+        places = torch.empty(rows, dtype=torch.int64, device=self.device)
+        for start in range(0, len(cells), rows):
+            own = slice(start, start + rows)
+            where = places[: len(cells[own])]
+            change.call(where.copy_, torch.from_numpy(cells[own]))
+            for key, field in fields.items():
+                piece, offset = field[own], self.offsets[key]
+                staged = block[: piece.numel()].view(piece.shape)
+                stored = self.records[:, offset : offset + piece.shape[1]]
+                change.call(staged.copy_, piece)
+                change.call(stored.index_copy_, 0, where, staged)
+
     def update(self, change: Change, ids: np.ndarray, columns: Columns) -> None:
-        self._take_turn()
+        self.take_turn()
         where = self.upload(self.timeline.cells_of(ids))
         for key, column in columns.items():
             offset, size = self.offsets[key], self.stored.fields[key].nbytes
@@ -82,7 +100,7 @@ class DeviceTable(Table):
         super().update(change, ids, columns)
 
     def read_records(self, ids: np.ndarray, span: slice = slice(None)) -> np.ndarray:
-        self._take_turn()
+        self.take_turn()
         where = self.upload(self.timeline.cells_of(ids))
         return self.records[:, span].index_select(0, where).cpu().numpy()
 
@@ -98,7 +116,7 @@ class DeviceTable(Table):
         nbytes: int = 0,
         at: int = 0,
     ) -> None:
-        self._take_turn()
+        self.take_turn()
         cells = trail if trail.size else self.timeline.cells_of(ids)[None]
         own = slice(at, at + len(ids))
         where = self.upload(

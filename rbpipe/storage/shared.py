@@ -4,6 +4,7 @@ import errno
 import json
 import mmap
 import os
+import shutil
 import time
 import weakref
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from rbpipe.storage.arena import (
     Directory,
     FileHandle,
     array_bytes,
+    check_memory,
     map_region,
     reserve,
     scratch_file,
@@ -181,6 +183,8 @@ class SharedArena(Arena):
             else "Lower max_size, enlarge it (for Docker, --shm-size), or use "
             "LazyMemmapStorage(shared=True)."
         )
+        if not self.on_disk and self.folder and size <= shutil.disk_usage(self.folder).free:
+            check_memory(size)  # a cgroup counts shared memory too
         reserve(self._file, self.folder, offset, size, mend)
         return offset
 

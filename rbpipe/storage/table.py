@@ -122,6 +122,13 @@ class Table:
     def nbytes(self) -> int:
         return sum(getattr(array, "nbytes", 0) for array in self.directory.arrays.values())
 
+    def take_turn(self) -> None:
+        """On a GPU, order what this thread does next after the last access, on whatever stream."""
+
+    def copy_of(self, batch: Any) -> Any:
+        """Of a batch that was gathered earlier. On a device, the caller holds the lock."""
+        return batch.clone()
+
     def edits(self, keys: Iterable[Key]) -> int:
         """Goes up when ``update`` changes one of these fields."""
         return sum(self._edits.item(self._numbers[key]) for key in keys)

@@ -11,15 +11,17 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExcep
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
 
 from rbpipe import ListStorage, ReplayDataModule
-from tests.integrations.training import Learner, fit, rows_needed, rows_on_disk, trainer_for
+from tests.integrations.training import (
+    Learner,
+    each_step,
+    fit,
+    rows_needed,
+    rows_on_disk,
+    trainer_for,
+)
 from tests.support import filled
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
-
-
-def each_step(folder, **keywords):
-    keywords = {"save_last": True, "enable_version_counter": False} | keywords
-    return ModelCheckpoint(folder, "{step}", every_n_train_steps=1, **keywords)
 
 
 def at_step(step, action):

@@ -89,6 +89,11 @@ def fit(folder, setup, seed=0, resume=None, kind=Learner, **keywords):
     return seen, [weights.tolist() for weights in model.parameters()]
 
 
+def each_step(folder, **keywords):
+    keywords = {"save_last": True, "enable_version_counter": False} | keywords
+    return ModelCheckpoint(folder, "{step}", every_n_train_steps=1, **keywords)
+
+
 def savers(folder):
     return [
         ModelCheckpoint(folder, "batch-{step}", every_n_train_steps=1, save_top_k=-1),

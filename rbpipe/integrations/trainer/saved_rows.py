@@ -24,6 +24,7 @@ from filelock import FileLock, Timeout
 from rbpipe.checkpoint import CheckpointError, folder
 from rbpipe.iteration.ranks import from_all_ranks, rank_and_world
 from rbpipe.paths import Place, place
+from rbpipe.system import if_offered
 from rbpipe.urls import Url, stamp_of
 
 _SUFFIX = ".replay"
@@ -82,7 +83,8 @@ class SavedRows:
                 rows.parent.mkdir(parents=True, exist_ok=True)
                 lock = _lock_of(rows) if isinstance(rows, Path) else threading.Lock()
                 self._awaited.setdefault(checkpoint, {})[token] = lock
-                lock.acquire()
+                with if_offered():
+                    lock.acquire()
             write_part(own_part(rows))
         except Exception as error:
             failure = error
@@ -188,10 +190,11 @@ def _is_locked(rows: Place) -> bool:
     if isinstance(rows, Url) or not rows.with_suffix(".lock").exists():
         return False
     try:
-        with _lock_of(rows).acquire(blocking=False):
-            return False
+        with if_offered(), _lock_of(rows).acquire(blocking=False):
+            pass
     except Timeout:
         return True
+    return False
 
 
 def _is_ours(entry: Place) -> bool:

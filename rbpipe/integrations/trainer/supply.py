@@ -187,6 +187,8 @@ class Supply:
     def _loader(self, buffer: Any, defaults: dict[str, Any], **overrides: Any) -> ReplayLoader:
         trainer = self.data.trainer
         root = torch.device("cpu") if trainer is None else trainer.strategy.root_device
+        if root.type == "cuda":  # before the fit, every rank's current GPU was the first
+            buffer.internals.feed.follow_gpu(root)
         if root.type == "cuda" and self._epochs_of(buffer).device is None:
             defaults = defaults | {"device": root}
         return ReplayLoader(buffer, **defaults | self.options | overrides)

@@ -1,0 +1,403 @@
+"""A save is of the state at its call, whatever happens to the buffer while it is written."""
+
+import contextlib
+import fcntl
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+import torch
+
+import rbpipe
+from rbpipe import LazyMemmapStorage, LazyTensorStorage, ListStorage, ReplayBuffer
+from rbpipe.checkpoint import chunks
+from tests.interrupts.cases import KINDS, as_lists, behaviour, in_use
+from tests.interrupts.test_every_line import changed_rows, interrupt, moments, one_row, traced
+from tests.stores import Bucket
+from tests.support import eventually, filled, leftovers, numbered
+
+pytestmark = pytest.mark.filterwarnings("ignore:share_next")
+FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "_chunk_steps", lambda *_: 2)
+
+
+@contextlib.contextmanager
+def held_up(folder):
+    """A save to this folder reads no row until the block ends."""
+    folder.mkdir(exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def restored(kind, path):
+    buffer = KINDS[kind].new()
+    buffer.loads(path)
+    return behaviour(buffer, kind)
+
+
+def as_now(buffer, kind):
+    twin = KINDS[kind].new()
+    twin.load_state_dict(buffer.state_dict())
+    return behaviour(twin, kind)
+
+
+def change_at_random(buffer, kind, dice, turn):
+    choice, rows = dice.random(), KINDS[kind].rows
+    if choice < 0.25 and len(buffer) > 3:
+        batch = buffer.sample()
+        if isinstance(buffer.sampler, rbpipe.PrioritizedSampler):
+            buffer.update_priority(batch, torch.full((4,), turn + 7.0))
+    elif choice < 0.45 and kind in ("packed", "rich", "shared", "device", "timed", "compressed"):
+        if len(buffer) > 4:
+            buffer.update_rows(changed_rows(buffer), ["x", ("next", "done")])
+    elif choice < 0.5:
+        buffer.empty()
+    elif kind == "queue":
+        buffer.extend(rows(2, 100 + 2 * turn))
+    elif choice < 0.7 and kind != "objects":
+        buffer.add(one_row(kind))
+    else:
+        buffer.extend(rows(dice.choice([1, 2, 3, 5, 13, 30]), 100 + 30 * turn))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"async", "limited"}))
+def test_the_checkpoint_is_the_state_at_the_call_whatever_changes_meanwhile(kind):
+    for seed in range(8):
+        dice, bucket, writes = random.Random(seed), Bucket(), threading.Semaphore(0)
+        bucket.before_write = lambda _, writes=writes: writes.acquire()
+        with in_use(kind) as buffer:
+            expected, saving = as_now(buffer, kind), buffer.dumps(bucket.url, wait=False)
+            try:
+                for turn in range(8):
+                    change_at_random(buffer, kind, dice, turn)
+                    if dice.random() < 0.3:
+                        writes.release(dice.randrange(1, 3))
+            finally:
+                writes.release(1000)
+            assert saving.result() is None
+        assert restored(kind, bucket.url) == expected, seed
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"async", "limited"}))
+def test_no_change_reaches_a_save_that_has_read_nothing_yet(kind, tmp_path):
+    for seed in range(8):
+        with in_use(kind) as buffer:
+            expected, dice = as_now(buffer, kind), random.Random(seed)
+            with held_up(tmp_path):
+                saving = buffer.dumps(tmp_path, wait=False)
+                for turn in range(1 + seed):
+                    change_at_random(buffer, kind, dice, turn)
+                assert not saving.done()
+            saving.result()
+        assert restored(kind, tmp_path) == expected, seed
+
+
+def change_in_child(buffer, kind, seed):
+    for turn in range(6):
+        change_at_random(buffer, kind, random.Random(seed + turn), turn)
+    buffer.extend(KINDS[kind].rows(14, 500))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize(
+    ("kind", "method"), [("shared", "fork"), ("queue", "fork"), ("shared", "spawn")]
+)
+def test_changes_from_another_process_do_not_reach_the_checkpoint(kind, method, tmp_path):
+    buffer = in_use(kind)
+    for seed in range(2 if method == "fork" else 1):
+        expected, written = as_now(buffer, kind), buffer.stats()["written"]
+        with held_up(tmp_path):
+            saving = buffer.dumps(tmp_path, wait=False)
+            child = multiprocessing.get_context(method).Process(
+                target=change_in_child if kind == "shared" else use_up, args=(buffer, kind, seed)
+            )
+            child.start()
+            child.join()
+            assert child.exitcode == 0 and buffer.stats()["written"] > written
+        saving.result()
+        assert restored(kind, tmp_path) == expected
+
+
+def use_up(buffer, kind, seed):
+    for turn in range(40):
+        buffer.extend(KINDS[kind].rows(2, 100 + 100 * seed + 2 * turn))
+        buffer.sample()
+
+
+def test_a_forked_copy_of_a_private_buffer_leaves_its_parents_save_alone(tmp_path):
+    buffer = filled(numbered(9))
+
+    def in_child():
+        with pytest.warns(UserWarning, match="only a copy"):
+            buffer.extend(numbered(9, 50))
+        buffer.dumps(tmp_path / "child")
+
+    with held_up(tmp_path / "parent"):
+        saving, child = buffer.dumps(tmp_path / "parent", wait=False), FORK.Process(target=in_child)
+        child.start()
+        child.join()
+    saving.result()
+    for name, first in (("parent", 0), ("child", 50)):
+        buffer.loads(tmp_path / name)
+        assert buffer[:]["x"].tolist() == list(range(first, first + 9))
+
+
+def test_a_mixture_is_saved_as_it_was_at_the_call(tmp_path):
+    def mixture():
+        return rbpipe.Mixture([filled(numbered(9)), filled(numbered(9, 20))], [1, 1], 4, seed=0)
+
+    mixed, loaded = mixture(), mixture()
+    with held_up(tmp_path):
+        saving = mixed.dumps(tmp_path, wait=False)
+        for buffer in mixed.buffers:
+            buffer.extend(numbered(9, 100))
+    saving.result()
+    loaded.loads(tmp_path)
+    assert as_lists(loaded.sample()) == as_lists(mixture().sample())
+
+
+@pytest.mark.parametrize("then", ["dumps", "loads", "close"])
+def test_a_later_save_load_or_close_comes_after_the_save_in_the_background(then):
+    buffer, bucket, loaded = filled(numbered(9)), Bucket(), filled(numbered(1), capacity=9)
+    bucket.before_write = lambda _: time.sleep(0.02)
+    first = buffer.dumps(bucket.url, wait=False)
+    buffer.extend(numbered(9, 50))
+    getattr(buffer, then)(*[bucket.url] * (then != "close"))
+    loaded.loads(bucket.url)
+    assert loaded[0]["x"] == (50 if then == "dumps" else 0)
+    assert first.exception() is None
+    eventually(lambda: not leftovers())
+
+
+def test_two_threads_can_save_one_buffer_to_one_folder_at_once(tmp_path):
+    buffer = filled(numbered(9))
+
+    def work(start):
+        for turn in range(20):
+            buffer.extend(numbered(9, start + 9 * turn))
+            buffer.dumps(tmp_path)
+            buffer.loads(tmp_path)
+            seen.append(buffer[:]["x"].diff().eq(1).all())
+
+    seen, threads = [], [threading.Thread(target=work, args=(n,)) for n in (0, 1000)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(seen) == 40 and all(seen)
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("kind", ["packed", "shared"])
+def test_a_handler_can_save_during_a_write_while_a_save_runs_in_the_background(kind):
+    def start():
+        buffer, bucket, go_on = in_use(kind), Bucket(), threading.Event()
+        bucket.before_write = lambda _: go_on.wait()
+        return buffer, bucket, go_on, buffer.dumps(bucket.url, wait=False)
+
+    def write():
+        buffer.extend(KINDS[kind].rows(11, 16))
+
+    buffer, bucket, go_on, saving = start()
+    old = as_now(buffer, kind)
+    inside = [each for each in moments(write, False) if each[0][0].endswith("unsaved.py")]
+    new = as_now(buffer, kind)
+    go_on.set()
+    assert len(inside) > 10
+    for moment in inside:
+        buffer, bucket, go_on, saving = start()
+        calls = []
+
+        def save(place, at=moment[0], state=(buffer, bucket, go_on, calls)):
+            if place == at and not state[3]:
+                state[3].append(state[2].set())
+                state[0].dumps(state[1].url)
+
+        traced(write, save)
+        go_on.set()
+        assert saving.result() is None
+        assert restored(kind, bucket.url) == old
+        assert behaviour(buffer, kind) == new
+
+
+def test_an_exception_at_any_line_of_starting_a_save_leaves_the_next_one_free(tmp_path):
+    buffer = in_use("shared")
+    expected = as_now(buffer, "shared")
+
+    def start():
+        buffer.dumps(tmp_path / "first", wait=False)
+
+    ours = ("saving.py", "unsaved.py", "threads.py")
+    found = [each for each in moments(start, False) if each[0][0].endswith(ours)]
+    for number, moment in enumerate(found):
+        caught = interrupt(start, moment, number)
+        eventually(lambda: not leftovers())
+        assert buffer.internals.feed.saver.hold(buffer.internals.feed.saver.can_lend), caught
+    assert restored("shared", tmp_path / "first") == expected
+
+
+def test_a_failure_reaches_the_future_and_is_also_a_warning(tmp_path):
+    buffer = filled(numbered(9))
+    (tmp_path / "file").touch()
+    with pytest.warns(UserWarning, match="in the background failed"):
+        saving = buffer.dumps(tmp_path / "file", wait=False)
+        with pytest.raises(OSError, match="Could not save"):
+            saving.result()
+    assert buffer.dumps(tmp_path / "good", wait=False).result() is None
+
+
+def test_no_room_for_overwritten_rows_fails_the_save_and_not_the_write(tmp_path):
+    buffer = filled({"x": torch.zeros(100, 1000)}, capacity=100)
+    buffer.dumps(tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    with pytest.warns(UserWarning, match="in the background failed"):
+        with held_up(tmp_path):
+            saving = buffer.dumps(tmp_path, wait=False)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+            try:
+                buffer.extend({"x": torch.ones(100, 1000)})
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+                signal.signal(signal.SIGXFSZ, handler)
+        with pytest.raises(RuntimeError, match="no room in a scratch file"):
+            saving.result()
+    assert buffer[:]["x"].all()
+    buffer.loads(tmp_path)
+    assert not buffer[:]["x"].any()
+
+
+def test_a_row_that_cannot_be_saved_fails_the_save_and_not_the_write_that_replaces_it(tmp_path):
+    buffer = filled([range(3)], storage=ListStorage(1))
+    with pytest.warns(UserWarning, match="in the background failed"):
+        with held_up(tmp_path):
+            saving = buffer.dumps(tmp_path, wait=False)
+            buffer.add(1)
+        with pytest.raises(TypeError, match="without pickle"):
+            saving.result()
+
+
+def test_a_program_that_ends_first_finishes_its_save(tmp_path):
+    program = (
+        "import sys, torch, rbpipe;"
+        "buffer = rbpipe.ReplayBuffer(storage=rbpipe.LazyTensorStorage(1000));"
+        "buffer.extend({'x': torch.ones(1000, 10_000)});"
+        "buffer.dumps(sys.argv[1], wait=False)"
+    )
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+    buffer = ReplayBuffer(storage=LazyTensorStorage(1000))
+    buffer.loads(tmp_path)
+    assert buffer[:]["x"].sum() == 1e7
+
+
+# Kills, beside a writer and a sampler.
+
+
+def stamped(first, count, width):
+    number = torch.arange(first, first + count)
+    return {"number": number, "filling": number[:, None].expand(count, width)}
+
+
+def write_for_ever(buffer, width):
+    step = max(buffer.storage.max_size // 500, 1)
+    while True:
+        buffer.extend(stamped(int(buffer.stats()["written"]), step, width))
+
+
+def sample_for_ever(buffer):
+    while True:
+        buffer.sample(8)
+
+
+def save_for_ever(buffer, folder, calls):
+    while True:
+        before = buffer.stats()["written"]
+        saving = buffer.dumps(folder, wait=False)
+        calls.append((before, buffer.stats()["written"]))
+        saving.result()
+
+
+class Log:
+    """For each save, the rows written just before and just after its call."""
+
+    def __init__(self):
+        self.entries, self.count = FORK.RawArray("q", 200_000), FORK.RawValue("q", 0)
+
+    def append(self, pair):
+        self.entries[2 * self.count.value : 2 * self.count.value + 2] = pair
+        self.count.value += 1
+
+    def pairs(self):
+        return torch.tensor(self.entries[: 2 * self.count.value]).view(-1, 2)
+
+
+def started(target, *args):
+    process = FORK.Process(target=target, args=args, daemon=True)
+    process.start()
+    return process
+
+
+def kill(process):
+    process.kill()
+    process.join()
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "kills"),
+    [
+        (2000, 255, 5),
+        pytest.param(2000, 255, 150, marks=pytest.mark.soak),
+        pytest.param(250_000, 999, 4, marks=pytest.mark.soak, id="2 GB"),
+    ],
+)
+def test_a_saver_killed_beside_a_writer_and_a_sampler_leaves_the_state_of_one_call(
+    rows, width, kills, tmp_path
+):
+    storage = LazyMemmapStorage(rows, scratch_dir=tmp_path, shared=True)
+    buffer, calls, dice = ReplayBuffer(storage=storage), Log(), random.Random(0)
+    for first in range(0, rows, 1000):
+        buffer.extend(stamped(first, 1000, width))
+    began = time.monotonic()
+    buffer.dumps(tmp_path / "saved")
+    seconds, states = time.monotonic() - began, set()
+    calls.append((rows, rows))
+    loaded = ReplayBuffer(storage=LazyTensorStorage(rows))
+    while kills > 0 or len(states) < 2:
+        others = [started(write_for_ever, buffer, width), started(sample_for_ever, buffer)]
+        count, saver = calls.count.value, started(save_for_ever, buffer, tmp_path / "saved", calls)
+        eventually(lambda least=count + kills % 2: calls.count.value > least)
+        time.sleep(dice.uniform(0, 2 * seconds))
+        kill(saver)
+        written = buffer.stats()["written"]
+        eventually(lambda written=written: buffer.stats()["written"] > written + rows // 10)
+        buffer.internals.feed.saver.hold(lambda others=others: list(map(kill, others)))
+        loaded.loads(tmp_path / "saved")
+        written, pairs = loaded.stats()["written"], calls.pairs()
+        # The last call may have been killed before it was logged.
+        assert ((pairs[:, 0] <= written) & (written <= pairs[:, 1])).any() or written >= pairs[
+            -1, 1
+        ]
+        for ids in torch.arange(written - rows, written).split(10_000):
+            batch = loaded.read(ids)
+            assert batch["number"].equal(ids)
+            assert batch["filling"].eq(ids[:, None]).all()
+        states.add(written)
+        kills -= 1
