@@ -20,6 +20,7 @@ GROUPS = (
     "streams",
     "processes",
     "checkpoints",
+    "saving",
     "startup",
     "training",
     "datasets",

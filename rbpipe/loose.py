@@ -88,7 +88,7 @@ class LooseTimeline(Timeline):
         """No count of writes tells it. Whoever drops a row looks for the batches that need it."""
         return np.iinfo(np.int64).max // 2
 
-    def replaced_by(self, streams: np.ndarray, steps: int) -> np.ndarray:
+    def replaced_by(self, streams: np.ndarray, steps: int, oldest: int) -> np.ndarray:
         """New rows take free slots."""
         return np.zeros(0, np.int64)
 

@@ -288,11 +288,12 @@ class Timeline:
         """How many rows can be written before one of ``ids`` may be overwritten."""
         return int(_lifetime(self.clock, self.length, ids))
 
-    def replaced_by(self, streams: np.ndarray, steps: int) -> np.ndarray:
-        """The kept rows that so many new ones in each of these streams may take the place of."""
-        floors, heads = self.clock[streams, FLOOR], self.clock[streams, HEAD]
-        ends = heads if steps > self.length else np.maximum(heads + steps - self.cells, floors)
-        return self.ids_of(Runs(floors * self.streams + streams, ends - floors))
+    def replaced_by(self, streams: np.ndarray, steps: int, oldest: int) -> np.ndarray:
+        """The rows whose slots (``TAIL``) or cells (``FLOOR``) so many new steps may take."""
+        firsts, heads = self.clock[streams, oldest], self.clock[streams, HEAD]
+        room = self.length if oldest == TAIL else self.cells
+        ends = heads if steps >= self.length else np.maximum(heads + steps - room, firsts)
+        return self.ids_of(Runs(firsts * self.streams + streams, ends - firsts))
 
     def held(self) -> Runs:
         """One run for each stream."""

@@ -37,6 +37,10 @@ class RingChunks(NamedTuple):
     steps: int
     multiples: np.ndarray
 
+    @property
+    def number(self) -> int:
+        return len(self.multiples)
+
     def names(self) -> list[str]:
         return [f"rows-{multiple}" for multiple in self.multiples.tolist()]
 
@@ -56,6 +60,10 @@ class LooseChunks(NamedTuple):
     ids: np.ndarray
     ends: np.ndarray
 
+    @property
+    def number(self) -> int:
+        return len(self.ends)
+
     def _ids_of(self, number: int) -> np.ndarray:
         return self.ids[self.ends[number - 1] if number else 0 : self.ends[number]]
 
@@ -71,6 +79,7 @@ class LooseChunks(NamedTuple):
 
 
 Chunks: TypeAlias = RingChunks | LooseChunks
+NO_CHUNKS = LooseChunks(np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
 def as_held(table: Table) -> Chunks:

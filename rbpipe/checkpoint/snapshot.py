@@ -9,14 +9,14 @@ from rbpipe.atomic import Change, Result
 from rbpipe.checkpoint import chunks, fingerprints, kept, refilling, weights
 from rbpipe.checkpoint.codec import Later
 from rbpipe.checkpoint.manifest import CheckpointError
-from rbpipe.checkpoint.unsaved import Unsaved
+from rbpipe.checkpoint.shelf import Contents
+from rbpipe.checkpoint.unsaved import Loan, Unsaved
 from rbpipe.keeping.planner import KeepingPlanner
 from rbpipe.keeping.store import KeepingStore
 from rbpipe.sampling.planner import Planner
 from rbpipe.settings import owners_of
 from rbpipe.state.lagging import LateUpdate
 from rbpipe.state.store import Store, Tally
-from rbpipe.storage.table import Table
 from rbpipe.timeline import HEAD, ORIGIN
 
 # Which rows a save includes. A "live" buffer is one that was written after its first batch.
@@ -31,13 +31,6 @@ class Restored(NamedTuple):
     era: tuple[int, int]
     written: int
     sampled: int
-
-
-class Loan(NamedTuple):
-    """Lets a save read the rows as they are now, after the lock has been given up."""
-
-    ending: Change  # the save commits it once it needs no more rows
-    in_background: bool
 
 
 class Snapshots:
@@ -58,13 +51,13 @@ class Snapshots:
         return self._store.is_held_here()
 
     def can_lend(self) -> bool:
-        table = self._store.table
-        return table is None or not self._unsaved.is_busy(table)
+        planner = self._store.planner
+        return planner is None or not self._unsaved.is_busy(planner)
 
     def set_aside(self, for_a_save: bool = False) -> None:
-        table = self._store.table
-        if table is not None and not (for_a_save and self._unsaved.is_of_this_thread(table)):
-            self._unsaved.keep(table, None)
+        planner = self._store.planner
+        if planner is not None and not (for_a_save and self._unsaved.is_of_this_thread(planner)):
+            self._unsaved.keep(planner, None)
 
     def signature(self) -> dict[str, Any]:
         return self._setup.signature()
@@ -125,29 +118,34 @@ class Snapshots:
         if priorities and store.late_updates:
             header["late_updates"] = [list(update.arguments()) for update in store.late_updates]
         if store.planner is not None:
-            table, tree = store.planner.table, store.planner.tree
-            timeline, meta = table.timeline, table.directory.meta
+            timeline, meta = store.planner.table.timeline, store.planner.table.directory.meta
             header["table"] = {name: meta.get(name) for name in _DESCRIPTION}
             clock = timeline.saved_clock()
             header |= {"clock": clock[:, :ORIGIN].copy(), "origins": clock[:, ORIGIN].copy()}
             header["ndim"] = setup.storage.ndim
             if with_rows and isinstance(store, KeepingStore):
                 header["kept"] = kept.describe(store)
-            for name, chunk in self._rows(table, loan) if with_rows else ():
-                header["rows"].append(name)
-                yield prefix + name, chunk
-            if priorities and tree is not None and tree.has_priorities:
-                for name, part in weights.parts(tree, timeline):
-                    header["priorities"].append(name)
-                    yield prefix + name, part
+            for kind, name, part in self._large_parts(store.planner, with_rows, priorities, loan):
+                header[kind].append(name)
+                yield prefix + name, part
         yield f"{prefix}buffer", header
 
-    def _rows(self, table: Table, loan: Loan | None) -> Iterator[tuple[str, Any]]:
-        held = chunks.as_held(table)
-        names = held.names()
-        fetch = self._unsaved.begin(self._store, held, *loan) if loan and names else None
-        for number, name in enumerate(names):
-            yield name, Later(partial(fetch, number)) if fetch else held.export(table, number)
+    def _large_parts(
+        self, planner: Planner, rows: bool, priorities: bool, loan: Loan | None
+    ) -> Iterator[tuple[str, str, Any]]:
+        """Priorities come first, since each update is noted until they have been read."""
+        table, tree = planner.table, planner.tree
+        tree = tree if priorities and tree is not None and tree.has_priorities else None
+        held = chunks.as_held(table) if rows else chunks.NO_CHUNKS
+        contents = Contents(held, weights.slots_to_borrow(table.timeline) if tree else 0)
+        has_any = held.number or contents.slots
+        lent = self._unsaved.begin(self._store, contents, loan) if loan and has_any else None
+        by_slot = lent.priorities_by_slot if lent else None
+        for name, part in weights.parts(tree, table.timeline, by_slot) if tree else ():
+            yield "priorities", name, part
+        for number, name in enumerate(held.names()):
+            chunk = Later(partial(lent.piece, number)) if lent else held.export(table, number)
+            yield "rows", name, chunk
 
     def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
         """Read and check everything, and prepare to take it on. The caller holds the lock."""

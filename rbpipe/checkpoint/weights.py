@@ -1,8 +1,10 @@
 """Priorities as checkpoint parts, each for a range of positions."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from rbpipe.atomic import Change, atomically
 from rbpipe.checkpoint.codec import Later, pack
@@ -15,19 +17,27 @@ from rbpipe.timeline import HEAD, TAIL, Timeline, multiples, span
 _PER_PART = 1 << 16
 
 
-def parts(tree: Tree, timeline: Timeline) -> Iterator[tuple[str, Any]]:
-    """They hold a copy, so the priorities may change before they are written."""
+def slots_to_borrow(timeline: Timeline) -> int:
+    """Those of rows that leave in any order are copied at once."""
+    return 0 if isinstance(timeline, LooseTimeline) else timeline.slot_count()
+
+
+def parts(
+    tree: Tree, timeline: Timeline, borrowed: Callable[[], np.ndarray] | None
+) -> Iterator[tuple[str, Any]]:
+    """``borrowed`` gives the present priorities by slot, at a later time."""
     clock = timeline.saved_clock()
     tails, heads = clock[:, TAIL], clock[:, HEAD]
     if isinstance(timeline, LooseTimeline):
         values = tree.priorities(timeline.by_age())
         yield "priorities-0", {"starts": tails, "stops": heads, "values": values}
         return
-    by_slot, steps = tree.priorities_by_slot(), max(_PER_PART // timeline.streams, 1)
+    by_slot = functools.cache(borrowed) if borrowed else lambda: tree.by_slot
+    steps = max(_PER_PART // timeline.streams, 1)
 
     def packed(multiple: int) -> bytes:
         starts, stops = span(tails, heads, steps, multiple)
-        values = by_slot[timeline.slots_of(timeline.ids_between(starts, stops))]
+        values = by_slot()[timeline.slots_of(timeline.ids_between(starts, stops))]
         return pack({"starts": starts, "stops": stops, "values": values})
 
     for multiple in multiples(tails, heads, steps).tolist():

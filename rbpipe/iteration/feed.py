@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from rbpipe.atomic import Change, Result
-from rbpipe.checkpoint.snapshot import Loan, Restored, SavedRows
+from rbpipe.checkpoint.snapshot import Restored, SavedRows
+from rbpipe.checkpoint.unsaved import Loan
 from rbpipe.sampling.plans import NothingToSample
 
 

@@ -16,7 +16,8 @@ from rbpipe.arguments import MOST_AT_ONCE, optional_count
 from rbpipe.atomic import Change, atomically
 from rbpipe.checkpoint import folder, v1
 from rbpipe.checkpoint.folder import SavedParts
-from rbpipe.checkpoint.snapshot import Loan, SavedRows
+from rbpipe.checkpoint.snapshot import SavedRows
+from rbpipe.checkpoint.unsaved import Loan
 from rbpipe.iteration.feed import Feed
 from rbpipe.iteration.iterators import close_with
 from rbpipe.iteration.passes import Pass, Settings

@@ -8,7 +8,7 @@ from typing import Any
 from rbpipe.atomic import Change
 from rbpipe.checkpoint import folder
 from rbpipe.checkpoint.codec import Later, pack
-from rbpipe.checkpoint.snapshot import Loan
+from rbpipe.checkpoint.unsaved import Loan
 from rbpipe.iteration.feed import Feed
 from rbpipe.paths import Place
 from rbpipe.threads import Promise, Thread

@@ -168,9 +168,12 @@ class KeepingStore(Store):
             )
 
     def _drop(self, change: Change, ids: np.ndarray) -> np.ndarray:
-        if self.terms.are_loose:  # in a ring, they stay until they are overwritten
-            self.keep_for_save(ids)
-        return self.keeper.drop(change, ids)
+        gone = self.keeper.drop(change, ids)
+        if self.terms.are_loose:
+            self.keep_for_save(gone)
+        else:  # in a ring, their bytes stay until they are overwritten
+            self.keep_priorities_for_save(gone)
+        return gone
 
     def _protect(self, leaving: np.ndarray) -> None:
         for ticket in list(self.tickets):

@@ -7,7 +7,8 @@ import torch
 
 from rbpipe.atomic import Change, Result
 from rbpipe.checkpoint import CheckpointError
-from rbpipe.checkpoint.snapshot import Loan, Restored, SavedRows
+from rbpipe.checkpoint.snapshot import Restored, SavedRows
+from rbpipe.checkpoint.unsaved import Loan
 from rbpipe.iteration.feed import Feed, Patience, Ticket
 from rbpipe.iteration.runner import Runner
 from rbpipe.iteration.tickets import Planned

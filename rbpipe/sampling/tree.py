@@ -415,9 +415,10 @@ class Tree:
     def priorities(self, ids: np.ndarray) -> np.ndarray:
         return self._nodes[HIGH, self._timeline.slots_of(ids)]
 
-    def priorities_by_slot(self) -> np.ndarray:
-        """A copy."""
-        return self._nodes[HIGH, : self._timeline.slot_count()].copy()
+    @property
+    def by_slot(self) -> np.ndarray:
+        """The priorities, to be read and not kept."""
+        return self._nodes[HIGH, : self._timeline.streams * self._timeline.length]
 
     def draw(self, key: int, position: int, beta: float, ids: Any, weights: Any) -> bool:
         """Fill in row ids and their importance weights. False if no row has any mass."""

@@ -31,8 +31,11 @@ _OF_ONE_PROCESS = (
 
 
 class UnsavedRows(Protocol):
-    def keep(self, table: Table, ids: np.ndarray | None) -> None:
-        """Set these rows aside, if a running save has yet to read them."""
+    """What a running save has yet to read."""
+
+    def keep(self, planner: Planner, ids: np.ndarray | None) -> None: ...
+
+    def keep_priorities(self, planner: Planner, slots: np.ndarray) -> None: ...
 
 
 class Housing:
@@ -160,9 +163,14 @@ class Housing:
         return self._arena.lock.hold_within(seconds, action)
 
     def keep_for_save(self, ids: np.ndarray | None) -> None:
-        """These rows are about to change or leave; with None, all of them."""
-        if self._counters[SAVER] and self.table is not None:
-            self.unsaved.keep(self.table, ids)
+        """These rows are about to change or leave; with None, all rows and priorities."""
+        if self._counters[SAVER] and self.planner is not None:
+            self.unsaved.keep(self.planner, ids)
+
+    def keep_priorities_for_save(self, ids: np.ndarray) -> None:
+        """Those in the slots of these rows are about to change."""
+        if self._counters[SAVER] and self.planner is not None and self.planner.tree is not None:
+            self.unsaved.keep_priorities(self.planner, self.planner.table.timeline.slots_of(ids))
 
     def current(self) -> Planner | None:
         """For a caller without the lock. Another process may have written first."""

@@ -35,6 +35,7 @@ from rbpipe.storage.counters import (
     WRITTEN,
 )
 from rbpipe.storage.table import Table
+from rbpipe.timeline import FLOOR, TAIL, Timeline
 
 
 class Tally(NamedTuple):
@@ -169,11 +170,14 @@ class Store(Housing):
             return False
         self._before_rows_change(change, rows)
         if counters[SAVER] and self.table is not None:
-            timeline, streams = self.table.timeline, np.asarray(streams)
-            known = streams[streams < timeline.streams]  # a load may have changed their number
-            self.keep_for_save(timeline.replaced_by(known, steps))
+            self._keep_replaced(self.table.timeline, np.asarray(streams), steps)
         change.append((setitem, counters, WRITTEN, counters[WRITTEN] + rows))
         return True
+
+    def _keep_replaced(self, timeline: Timeline, streams: np.ndarray, steps: int) -> None:
+        streams = streams[streams < timeline.streams]  # a load may have changed their number
+        self.keep_for_save(timeline.replaced_by(streams, steps, FLOOR))
+        self.keep_priorities_for_save(timeline.replaced_by(streams, steps, TAIL))
 
     def append_record(self, table: Table, record: bytes, stream: int) -> int:
         """Add a row that ``table`` has packed, and return its slot."""
@@ -295,6 +299,8 @@ class Store(Housing):
             check_occupied(rows, ids)
         assert planner.tree is not None
         self._arena.announce(change)
+        if self._counters[SAVER]:
+            self.keep_priorities_for_save(ids[planner.table.timeline.holds(ids)])
         planner.tree.update(change, ids, priorities)
 
     def end_episodes(self, stream: Any = None) -> None:

@@ -17,7 +17,7 @@ import torch
 
 import rbpipe
 from rbpipe import LazyMemmapStorage, LazyTensorStorage, ListStorage, ReplayBuffer
-from rbpipe.checkpoint import chunks
+from rbpipe.checkpoint import chunks, shelf, unsaved
 from tests.interrupts.cases import KINDS, as_lists, behaviour, in_use
 from tests.interrupts.test_every_line import changed_rows, interrupt, moments, one_row, traced
 from tests.stores import Bucket
@@ -30,6 +30,8 @@ FORK = multiprocessing.get_context("fork")
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "_chunk_steps", lambda *_: 2)
+    for module in (shelf, unsaved):
+        monkeypatch.setattr(module, "SLOTS_PER_PIECE", 3)
 
 
 @contextlib.contextmanager
@@ -110,6 +112,21 @@ def test_no_change_reaches_a_save_that_has_read_nothing_yet(kind, tmp_path):
         assert restored(kind, tmp_path) == expected, seed
 
 
+def test_the_priorities_of_rows_that_go_stale_meanwhile_are_saved(tmp_path):
+    def make():
+        rows = numbered(6).set("policy_version", torch.arange(6)).set("td_error", torch.arange(6.0))
+        return filled(rows, sampler=rbpipe.PrioritizedSampler(), retention=rbpipe.MaxStaleness(1))
+
+    buffer, loaded = make(), make()
+    with held_up(tmp_path):
+        saving = buffer.dumps(tmp_path, wait=False)
+        buffer.version = 6
+        buffer.extend(buffer[[5, 5, 5]].exclude("index", "row_id"))
+    saving.result()
+    loaded.loads(tmp_path)
+    assert as_lists(loaded.sample(50)) == as_lists(make().sample(50))
+
+
 def change_in_child(buffer, kind, seed):
     for turn in range(6):
         change_at_random(buffer, kind, random.Random(seed + turn), turn)
@@ -120,8 +137,13 @@ def change_in_child(buffer, kind, seed):
 @pytest.mark.parametrize(
     ("kind", "method"), [("shared", "fork"), ("queue", "fork"), ("shared", "spawn")]
 )
-def test_changes_from_another_process_do_not_reach_the_checkpoint(kind, method, tmp_path):
+def test_changes_from_another_process_do_not_reach_the_checkpoint(
+    kind, method, tmp_path, monkeypatch
+):
     buffer = in_use(kind)
+    if method == "spawn":  # the child has the usual size of a piece
+        for module in (shelf, unsaved):
+            monkeypatch.setattr(module, "SLOTS_PER_PIECE", 1 << 18)
     for seed in range(2 if method == "fork" else 1):
         expected, written = as_now(buffer, kind), buffer.stats()["written"]
         with held_up(tmp_path):
@@ -218,7 +240,9 @@ def test_a_handler_can_save_during_a_write_while_a_save_runs_in_the_background(k
 
     buffer, bucket, go_on, saving = start()
     old = as_now(buffer, kind)
-    inside = [each for each in moments(write, False) if each[0][0].endswith("unsaved.py")]
+    inside = [
+        each for each in moments(write, False) if each[0][0].endswith(("unsaved.py", "shelf.py"))
+    ]
     new = as_now(buffer, kind)
     go_on.set()
     assert len(inside) > 10
@@ -245,7 +269,7 @@ def test_an_exception_at_any_line_of_starting_a_save_leaves_the_next_one_free(tm
     def start():
         buffer.dumps(tmp_path / "first", wait=False)
 
-    ours = ("saving.py", "unsaved.py", "threads.py")
+    ours = ("saving.py", "unsaved.py", "shelf.py", "threads.py")
     found = [each for each in moments(start, False) if each[0][0].endswith(ours)]
     for number, moment in enumerate(found):
         caught = interrupt(start, moment, number)

@@ -6,7 +6,8 @@ from typing import Any
 from rbpipe.atomic import Change, Lock, Result
 from rbpipe.checkpoint import CheckpointError
 from rbpipe.checkpoint.codec import pack, unpack
-from rbpipe.checkpoint.snapshot import Loan, Restored, SavedRows
+from rbpipe.checkpoint.snapshot import Restored, SavedRows
+from rbpipe.checkpoint.unsaved import Loan
 from rbpipe.integrations.ray.gate import ShardedGate
 from rbpipe.integrations.ray.link import Link
 from rbpipe.integrations.ray.tuning import Tuning
