@@ -78,7 +78,11 @@ class Environments:
         # The Atari emulator takes int32 seeds, to which it adds the environment's position.
         env_seed, action_seed = (int(seed) >> 2 for seed in seeds.generate_state(2))
         self._envs.action_space.seed(action_seed)
-        observation, info = self._envs.reset(seed=env_seed)
+        self._reset_all(env_seed)
+
+    def _reset_all(self, seed: Any, options: dict[str, Any] | None = None) -> None:
+        keywords = {} if options is None else {"options": options}
+        observation, info = self._envs.reset(seed=seed, **keywords)
         self.observation = to_fields(self._observation_space, observation)
         self._info = self.info_reader.read_first(info)
         self._resetting = _left_resetting.get(self._envs, np.zeros(self.num_envs, dtype=bool))
@@ -135,10 +139,11 @@ class Environments:
         self._resetting = nobody
         return ended
 
-    def _reset_some(self, envs: np.ndarray) -> None:
+    def _reset_some(self, envs: np.ndarray, seeds: list[int | None] | None = None) -> None:
         mask = envs.copy()
         options = _ResetOptions(mask) if self.info_reader.has_keys else {"reset_mask": mask}
-        observation, info = self._envs.reset(options=options)
+        keywords: dict[str, Any] = {} if seeds is None else {"seed": seeds}
+        observation, info = self._envs.reset(options=options, **keywords)
         self.observation = to_fields(self._observation_space, observation)
         reader = self.info_reader
         self._info = reader.choose(envs, reader.read(info, envs), self._info)

@@ -1,6 +1,7 @@
 """Fills a replay buffer from Gymnasium environments."""
 
 import math
+import warnings
 from collections import deque
 from collections.abc import Sequence
 from statistics import fmean
@@ -10,12 +11,14 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from rbpipe.arguments import amount, count, optional_count
+from rbpipe.arguments import amount, count, flag, optional_count
 from rbpipe.integrations.environments import Environments, EnvSource, EnvWrapper, Step
 from rbpipe.integrations.infos import InfoError, InfoKeys, info_defaults
 from rbpipe.integrations.player import Player
 from rbpipe.integrations.policies import Policy
+from rbpipe.integrations.replaying import Recorder
 from rbpipe.integrations.rollouts import RolloutGrid
+from rbpipe.integrations.seeded import Origin, SeededEnvironments
 from rbpipe.integrations.spaces import map_leaves
 from rbpipe.settings import FixedArguments
 
@@ -50,11 +53,14 @@ class GymCollector(FixedArguments):
             is all of them.
         seed: Seeds the environments and the random steps. The default is drawn from torch's
             global generator.
+        exact_resume: Seed each episode by itself and keep the actions of the unfinished ones, so
+            that they are replayed and go on after `load_state_dict` or `close`.
     """
 
     _fixed_arguments = (
         *("env", "num_envs", "env_kwargs", "wrappers", "policy", "warmup_steps"),
         *("steps_per_batch", "frame_stack", "state_shape", "info_keys", "stream", "seed"),
+        "exact_resume",
     )
 
     def __init__(
@@ -72,6 +78,7 @@ class GymCollector(FixedArguments):
         info_keys: InfoKeys = (),
         stream: int | Sequence[int] | None = None,
         seed: int | None = None,
+        exact_resume: bool = False,
     ) -> None:
         num_envs = optional_count("num_envs", num_envs)
         self._env_arguments = (env, num_envs, env_kwargs, tuple(wrappers), info_defaults(info_keys))
@@ -83,6 +90,7 @@ class GymCollector(FixedArguments):
         self._streams = None if stream is None else np.atleast_1d(stream).tolist()
         self._seed = int(torch.randint(2**62, ())) if seed is None else count("seed", seed, least=0)
         self._rank = 0
+        self._recorder = Recorder(self._streams) if flag("exact_resume", exact_resume) else None
 
         self._steps = 0
         self._steps_owed = 0.0
@@ -110,6 +118,14 @@ class GymCollector(FixedArguments):
                 "raise warmup_steps to act at random throughout."
             )
         player = self._attach(buffer)
+        try:
+            return self._collect(player, buffer, steps, policy)
+        except BaseException:
+            if self._recorder is not None:
+                self._close_envs()  # they may be ahead of the record, which the next call replays
+            raise
+
+    def _collect(self, player: Player, buffer: Any, steps: int, policy: Policy | None) -> int:
         written = 0
         while written < steps:
             try:
@@ -126,9 +142,10 @@ class GymCollector(FixedArguments):
             # Should the write fail, the next call must not bridge the gap that it leaves.
             self._buffer = None
             self._write(buffer, step)
+            rows = int(np.count_nonzero(step.valid))
+            self._note(player, rows)
             self._buffer = buffer
             self._count_episodes(player, step)
-            rows = int(np.count_nonzero(step.valid))
             self._steps += rows
             written += rows
         return written
@@ -159,6 +176,7 @@ class GymCollector(FixedArguments):
                 grid.add(step)
                 self._count_episodes(player, step)
             rollout = grid.finish()
+            self._note(player)
         except BaseException:
             self._close_envs()  # no episode may go on past the steps that are lost
             raise
@@ -192,6 +210,8 @@ class GymCollector(FixedArguments):
                 "each rollout in one go, and it fills the whole buffer. Leave that out."
             )
         self._rollout_policy = self._begin_training(policy, rank)
+        if self._recorder is not None:
+            self._playing()  # now, before a trainer restores the global generators
 
     def before_batch(self) -> None:
         """Takes one training batch's share of steps."""
@@ -213,8 +233,11 @@ class GymCollector(FixedArguments):
         return stats
 
     def state_dict(self) -> dict[str, Any]:
-        """The counters and the seed, from which every later random choice is derived."""
-        return {
+        """The counters and the seed, from which every later random choice is derived.
+
+        With `exact_resume`, it also has the actions of the unfinished episodes.
+        """
+        state = {
             "seed": self._seed,
             "steps": self._steps,
             "steps_owed": self._steps_owed,
@@ -222,10 +245,23 @@ class GymCollector(FixedArguments):
             "episodes": self._episodes,
             "recent": list(self._recent),
         }
+        if self._recorder is not None:
+            state["unfinished"] = self._recorder.state(self._buffer)
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restores the counters. Environments cannot be saved, so they start new episodes."""
+        """Restores the counters. Without `exact_resume`, the environments start new episodes."""
+        if self._recorder is not None and "unfinished" not in state and state["steps"]:
+            warnings.warn(
+                "The collector's state was saved without exact_resume, so it starts new episodes. "
+                "States saved from now on resume exactly.",
+                stacklevel=2,
+            )
         self._leave_episodes()
+        if self._recorder is not None:
+            self._recorder.load(state.get("unfinished"))
+            if self._recorder.record is not None:
+                self._rank = self._recorder.record.origin.rank
         self._seed = state["seed"]
         self._steps = state["steps"]
         self._steps_owed = state["steps_owed"]
@@ -237,6 +273,11 @@ class GymCollector(FixedArguments):
         """Closes the environments that the collector built. A later call builds them again."""
         self._close_envs()
         self._training = self._rollout_policy = None
+
+    @property
+    def internals(self) -> Recorder | None:
+        """For rbpipe's own use. There is one only with `exact_resume`."""
+        return self._recorder
 
     def __enter__(self) -> Self:
         return self
@@ -252,6 +293,8 @@ class GymCollector(FixedArguments):
                 "that returns actions, or pass GymCollector(policy=...)."
             )
         self._leave_episodes()
+        if self._recorder is not None and rank != self._rank:
+            self._recorder.load(None)  # those episodes are another rank's
         self._rank = rank
         return policy
 
@@ -268,23 +311,39 @@ class GymCollector(FixedArguments):
 
     def _built(self) -> Environments:
         if self._envs is None:
-            self._envs = Environments(*self._env_arguments)
+            kind = Environments if self._recorder is None else SeededEnvironments
+            self._envs = kind(*self._env_arguments)
         return self._envs
 
     def _playing(self) -> Player:
+        if self._player is None and self._recorder is not None and self._recorder.record:
+            try:
+                self._player = self._recorder.replay(self._new_player(self._recorder.record.origin))
+            finally:
+                if self._player is None:
+                    self._close_envs()  # a replay that failed may have broken them
         if self._player is None:
-            # The streams are part of the seed so that forked actors do not play the same episodes.
-            key = (self._rank, self._steps, *(self._streams or ()))
-            seeds = np.random.SeedSequence(self._seed, spawn_key=key)
-            self._player = Player(self._built(), seeds, self._frame_stack, self._state_shape)
+            player = self._new_player(Origin(self._rank, self._steps, tuple(self._streams or ())))
+            self._note(player)
+            self._player = player
         return self._player
+
+    def _new_player(self, origin: Origin) -> Player:
+        return Player(self._built(), origin.seeds(self._seed), self._frame_stack, self._state_shape)
+
+    def _note(self, player: Player, rows_written: int | None = None) -> None:
+        if self._recorder is not None:
+            self._recorder.note(player, rows_written)
 
     def _attach(self, buffer: Any) -> Player:
         player = self._playing()
         if buffer is not self._buffer:
             self._check_layout(buffer, player.envs.num_envs)
-            # What the buffer already holds is not continued by the rows to come.
-            buffer.end_episodes(stream=self._streams)
+            if self._recorder is None or not self._recorder.continues(buffer):
+                # What the buffer already holds is not continued by the rows to come.
+                buffer.end_episodes(stream=self._streams)
+            if self._recorder is not None:
+                self._recorder.write_to(buffer)
             self._buffer = buffer
         return player
 
@@ -318,6 +377,11 @@ class GymCollector(FixedArguments):
         for position in np.flatnonzero(step.rows["next"]["done"]):
             self._episodes += 1
             self._recent.append((float(player.returns[position]), int(player.lengths[position])))
+
+
+def recorder_of(collector: object) -> Recorder | None:
+    """None unless this is a collector with `exact_resume`."""
+    return collector.internals if isinstance(collector, GymCollector) else None
 
 
 def _select(leaf: Any, mask: np.ndarray) -> Any:

@@ -11,6 +11,7 @@ from rbpipe.integrations.spaces import Fields
 InfoKeys = str | Sequence[KeyLike] | Mapping[Any, Any]
 Info = Mapping[str, Any]
 InfoValues = dict[Key, np.ndarray]  # each has one entry per environment
+InfoLayout = dict[Key, tuple[tuple[int, ...], str]]  # shapes and types
 
 
 class InfoError(ValueError):
@@ -43,6 +44,7 @@ class InfoReader:
     def __init__(self, info_keys: InfoKeys, num_envs: int, is_wrapped: bool) -> None:
         self._is_wrapped = is_wrapped
         self._defaults = info_defaults(info_keys)
+        self._without_default = {key for key, value in self._defaults.items() if value is None}
         self._everyone = np.ones(num_envs, dtype=bool)
         self._keys_of_resets: set[Key] = set()
         self._offered: set[Key] = set()  # noted only while some key has yet to be found
@@ -50,6 +52,16 @@ class InfoReader:
     @property
     def has_keys(self) -> bool:
         return bool(self._defaults)
+
+    def layout(self) -> InfoLayout:
+        """Of the keys that have a default or have been found."""
+        known = ((key, default) for key, default in self._defaults.items() if default is not None)
+        return {key: (default.shape, default.dtype.str) for key, default in known}
+
+    def assume(self, layout: InfoLayout) -> None:
+        """Takes on what an earlier reader found, whose first values may not come again."""
+        for key in self._without_default & layout.keys():
+            self._defaults[key] = np.zeros(*layout[key])
 
     def read_first(self, info: Info) -> InfoValues:
         """The info of the reset that begins it all."""

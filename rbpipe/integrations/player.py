@@ -30,16 +30,28 @@ class Player:
         self._frames = None
         if frame_stack is not None:
             self._frames = map_leaves(lambda leaf: _repeat(leaf, frame_stack), envs.observation)
-        self._state = None
+        self.recurrent_state: np.ndarray | None = None  # replaced, and never changed in place
         if state_shape is not None:
-            self._state = np.zeros((envs.num_envs, *state_shape), dtype=np.float32)
+            self.recurrent_state = np.zeros((envs.num_envs, *state_shape), dtype=np.float32)
         self._inspected: Policy | None = None
         self._inspected_takes_info = False
 
     def step(self, policy: Policy | None) -> Step:
         """Acts at random without a policy. `returns` and `lengths` then include this step."""
-        state = self._state
+        state = self.recurrent_state
         decision = Decision(self.envs.random_actions(), {}) if policy is None else self._act(policy)
+        return self._advance(decision, state)
+
+    def repeat(self, actions: Any) -> None:
+        """Takes a step that was decided earlier."""
+        self._advance(Decision(actions, {}), None)
+
+    def restart(self, restarted: np.ndarray) -> None:
+        """These environments were reset in the middle of an episode."""
+        self._forget(restarted)
+        self._ended = self._ended | restarted
+
+    def _advance(self, decision: Decision, state: np.ndarray | None) -> Step:
         step = self.envs.step(decision.actions)
         if decision.extras:
             step = step._replace(rows=step.rows | decision.extras, extra_keys=(*decision.extras,))
@@ -71,9 +83,9 @@ class Player:
         """The current observations of these environments open an episode."""
         if not restarted.any():
             return
-        if self._state is not None:
-            self._state = self._state.copy()  # a row may hold the old one
-            self._state[restarted] = 0
+        if self.recurrent_state is not None:
+            self.recurrent_state = self.recurrent_state.copy()  # a row may hold the old one
+            self.recurrent_state[restarted] = 0
         if self._frames is not None:
             self._frames = map_leaves(
                 lambda stack, leaf: _refill(stack, leaf, restarted),
@@ -85,22 +97,23 @@ class Player:
     def _act(self, policy: Policy) -> Decision:
         fields = self.envs.observation if self._frames is None else self._frames
         observation = _to_torch(fields, self.envs.num_envs)
-        if self._state is None:
+        if self.recurrent_state is None:
             output = self._call(policy, observation)
         else:
-            pair = self._call(policy, observation, torch.from_numpy(self._state.copy()))
+            pair = self._call(policy, observation, torch.from_numpy(self.recurrent_state.copy()))
             if isinstance(pair, Mapping):
                 raise TypeError(
                     "With state_shape, the policy must return a pair, and it returned only a "
                     'dict. Return ({"action": ..., ...}, state).'
                 )
             output, state = pair
-            if tuple(state.shape) != self._state.shape:
+            if tuple(state.shape) != self.recurrent_state.shape:
                 raise ValueError(
                     f"The policy returned a state of shape {list(state.shape)}, but was given "
-                    f"{list(self._state.shape)}. Set state_shape to one environment's state."
+                    f"{list(self.recurrent_state.shape)}. Set state_shape to one environment's "
+                    "state."
                 )
-            self._state = to_numpy(state).astype(np.float32)
+            self.recurrent_state = to_numpy(state).astype(np.float32)
         return to_decision(self.envs.action_space, output, self.envs.num_envs)
 
     def _call(self, policy: Policy, *arguments: Any) -> Any:

@@ -12,6 +12,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from rbpipe.arguments import count, optional_count
 from rbpipe.integrations.environments import Environments, EnvSource, EnvWrapper
+from rbpipe.integrations.gymnasium import recorder_of
 from rbpipe.integrations.infos import InfoKeys, info_defaults
 from rbpipe.integrations.player import Player
 from rbpipe.integrations.policies import Policy
@@ -106,6 +107,7 @@ class Evaluation(FixedArguments, Callback):
         }
         self._batches = 0
         self._last_counted = -1  # by the trainer's count, since a resume may repeat some batches
+        self._reached: float | None = None  # the mean return that stopped this fit
         self._curve: list[tuple[int, list[float]]] = []
         self._final_returns: np.ndarray | None = None
         self.final_return: float | None = None
@@ -117,11 +119,17 @@ class Evaluation(FixedArguments, Callback):
                 f"Evaluation needs {type(pl_module).__name__} to have an act(observation) method "
                 "that returns a batch of actions."
             )
-        self._last_counted = -1
+        self._last_counted, self._reached = -1, None
         options = self._options
         Environments(
             self._env, options["num_envs"], options["env_kwargs"], options["wrappers"]
         ).close()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning does not save that it was told to stop, so an exact resume is told again."""
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        if self._reached is not None and recorder_of(getattr(data, "collector", None)):
+            self._stop_if_enough(trainer, self._reached)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if trainer.fit_loop.total_batch_idx <= self._last_counted:
@@ -137,8 +145,11 @@ class Evaluation(FixedArguments, Callback):
         pl_module.log("eval/return", mean, prog_bar=True, logger=False, batch_size=1)
         for logger in trainer.loggers:
             logger.log_metrics({"eval/return": mean}, step=self._batches - 1)
+        self._stop_if_enough(trainer, mean)
+
+    def _stop_if_enough(self, trainer: Trainer, mean: float) -> None:
         if self._stop_at_return is not None and mean >= self._stop_at_return:
-            trainer.should_stop = True
+            trainer.should_stop, self._reached = True, mean
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._final_returns = self._play(trainer, pl_module, self._final_episodes, series=0)
@@ -171,11 +182,13 @@ class Evaluation(FixedArguments, Callback):
             "batches": self._batches,
             "last_counted": self._last_counted,
             "curve": list(self._curve),
+            "reached": self._reached,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._batches, self._curve = state_dict["batches"], list(state_dict["curve"])
         self._last_counted = state_dict.get("last_counted", -1)
+        self._reached = state_dict.get("reached")
 
     def _play(self, trainer: Trainer, module: Any, episodes: int, series: int) -> np.ndarray:
         with _eval_mode(module), trainer.precision_plugin.forward_context():

@@ -52,3 +52,40 @@ def wrapped_games(**keywords):
 
 def legal_action(observation):
     return observation[:, 2] % 3
+
+
+class Walk(gymnasium.Env):
+    """Its course follows from the seed and every action. An action that its mask forbids raises.
+
+    Observes (a number for the episode, step, a sum of the actions). Only steps report a score.
+    """
+
+    observation_space = spaces.Box(0, np.inf, (3,), np.float32)
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, longest=9, is_strict=True):
+        self.longest, self.is_strict = longest, is_strict
+
+    def observe(self):
+        self.forbidden = int(self.np_random.integers(3))
+        observation = np.array([self.name, self.time, self.total], np.float32)
+        return observation, {"action_mask": np.arange(3) != self.forbidden}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.name, self.time, self.total = self.np_random.random(), 0, 0.0
+        self.length = self.np_random.integers(1, self.longest + 1)
+        return self.observe()
+
+    def step(self, action):
+        if self.is_strict and action == self.forbidden:
+            raise ValueError("an illegal move")
+        self.time, self.total = self.time + 1, self.total / 2 + action
+        (observation, info), ended = self.observe(), self.time == self.length
+        early = self.name < 0.5
+        reward = self.np_random.random()
+        return observation, reward, ended and early, ended and not early, info | {"score": reward}
+
+
+def walks(mode=AutoresetMode.NEXT_STEP, kind=SyncVectorEnv, **keywords):
+    return games(mode, kind, lengths=(2, 9, 30), env=Walk, **keywords)

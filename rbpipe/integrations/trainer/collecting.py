@@ -172,6 +172,17 @@ class RolloutPerEpoch(NamedTuple):
         pass
 
 
+def end_other_episodes(source: Any, streams: list[int] | None) -> None:
+    """Ends all but those of a collector that writes these streams, or every one if None."""
+    *others, target = source.buffers if isinstance(source, Mixture) else [source]
+    for other in others:
+        other.internals.feed.saver.end_episodes()  # unlike the buffer's, also if it is read-only
+    if streams is not None and len(target):
+        total = target.storage.streams or target.internals.feed.store.table.timeline.streams
+        if rest := sorted(set(range(total)) - set(streams)):
+            target.end_episodes(stream=rest)
+
+
 def _module_method(trainer: Trainer | None, name: str) -> Any:
     return None if trainer is None else getattr(trainer.lightning_module, name, None)
 

@@ -10,10 +10,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 
 from rbpipe.checkpoint import CheckpointError
-from rbpipe.integrations.gymnasium import GymCollector
+from rbpipe.integrations.gymnasium import GymCollector, recorder_of
 from rbpipe.integrations.trainer import loops, resume
 from rbpipe.integrations.trainer.batches import ENDLESS, Batches
-from rbpipe.integrations.trainer.collecting import Pace
+from rbpipe.integrations.trainer.collecting import Pace, end_other_episodes
 from rbpipe.integrations.trainer.interrupts import HeldInterrupt
 from rbpipe.integrations.trainer.journal import Journal
 from rbpipe.integrations.trainer.loops import Phase
@@ -92,6 +92,8 @@ class Fit:
         if loaded is not None:
             self.restore(loaded)
         elif collector_starts:
+            if epochs.share.has_peers and recorder_of(collector) is not None:
+                epochs.end_episodes()  # the first peer's episodes do not continue this one's rows
             self._start_collector()
         if before is None:
             self._warn_if_endless()
@@ -163,6 +165,8 @@ class Fit:
     def _is_busy(self) -> bool:
         """A fetch and a validation can take long, and a resume begins them again."""
         phase = None if self.journal is None else self.journal.phase
+        if phase is Phase.FETCH and recorder_of(self.collector) is not None:
+            return True  # begun again, it would collect its steps twice
         return phase not in (None, Phase.FETCH, Phase.VALIDATION)
 
     # Saving and resuming.
@@ -212,7 +216,11 @@ class Fit:
         else:
             self.loaded_rows = find_rows(loaded.checkpoint, token)
             epochs.load_dump(own_part(self.loaded_rows))
-            epochs.end_episodes()  # no checkpoint holds the environments
+            recorder = recorder_of(self.collector)
+            if recorder is None or loaded.own["collector"] is None:
+                epochs.end_episodes()  # no checkpoint holds the environments
+            else:  # the collector ends its own episodes if it cannot go on with them
+                end_other_episodes(epochs.buffer, recorder.streams)
         if self.collector is not None and loaded.own["collector"] is not None:
             self.collector.load_state_dict(loaded.own["collector"])
         self._start_collector()

@@ -1,0 +1,363 @@
+"""``GymCollector(exact_resume=True)`` in a loop of one's own."""
+
+import io
+import itertools
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorWrapper
+from gymnasium.wrappers import NormalizeObservation
+
+from rbpipe import FrameStack, GymCollector, LazyTensorStorage, NStep, ReplayBuffer
+from tests.integrations.games import Walk, walks
+from tests.support import plain
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:rbpipe", "error:The collector")
+
+lenient = partial(Walk, is_strict=False)
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def new_buffer(views=True, **storage):
+    views = [FrameStack("observation", 3), NStep(3, gamma=0.5)] if views else []
+    storage = LazyTensorStorage(6000, ndim=2, share_next=True, **storage)
+    return ReplayBuffer(storage=storage, views=views)
+
+
+def exact(env=lenient, **keywords):
+    return GymCollector(env, **{"exact_resume": True, "seed": 0} | keywords)
+
+
+def contents(buffer):
+    rows = buffer[:]
+    viewed = buffer.read(rows["row_id"]) if len(buffer) > 30 else rows
+    return plain(rows), plain(viewed), lengths(buffer)
+
+
+def lengths(buffer):
+    return [len(episode) for episode in buffer.episodes()]
+
+
+def by_the_step(observation):
+    return observation[:, 1].long() % 3
+
+
+def remembering(stacks, state, info):
+    """Uses all that a collector keeps for a policy."""
+    state = state / 2 + stacks.sum((1, 2))[:, None] + info.get("score", torch.ones(1))[:, None]
+    preferences = (state + torch.arange(3)).sin() + 2
+    return {"action": (preferences * info["action_mask"]).argmax(1), "stacks": stacks}, state
+
+
+def resumed(collector, buffer, new_collector, new_buffer=new_buffer):
+    states = through_a_file([collector.state_dict(), buffer.state_dict()])
+    collector.close()
+    collector, buffer = new_collector(seed=1), new_buffer()
+    collector.load_state_dict(states[0])
+    buffer.load_state_dict(states[1])
+    return collector, buffer
+
+
+def assert_resumes(new_collector, new_buffer=new_buffer, calls=40, steps=1):
+    with new_collector() as unbroken:
+        whole = new_buffer()
+        for _ in range(calls):
+            unbroken.collect(whole, steps)
+    collector, buffer = new_collector(), new_buffer()
+    for _ in range(calls):
+        collector, buffer = resumed(collector, buffer, new_collector, new_buffer)
+        collector.collect(buffer, steps)
+    collector.close()
+    assert contents(buffer) == contents(whole)
+    assert collector.stats() == unbroken.stats()
+    assert unbroken.stats()["episodes"] > 2
+
+
+with_memory = partial(
+    exact, policy=remembering, frame_stack=2, state_shape=[1], info_keys=["action_mask", "score"]
+)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_resume_after_every_step_gives_the_unbroken_rows(mode):
+    assert_resumes(partial(with_memory, partial(walks, mode)))
+
+
+@pytest.mark.parametrize(
+    ("mode", "shared_memory"),
+    [
+        (AutoresetMode.NEXT_STEP, True),
+        (AutoresetMode.SAME_STEP, False),
+        (AutoresetMode.DISABLED, False),
+    ],
+)
+def test_environments_in_other_processes_resume(mode, shared_memory):
+    env = partial(walks, mode, AsyncVectorEnv, shared_memory=shared_memory)
+    assert_resumes(partial(with_memory, env), calls=3, steps=21)
+
+
+def test_an_info_key_that_only_steps_report_is_known_at_an_episodes_start():
+    assert_resumes(partial(with_memory, partial(Walk, 3)), calls=15)
+
+
+def test_the_random_warm_up_resumes_and_does_not_repeat_its_actions():
+    new_collector = partial(exact, "CartPole-v1", num_envs=3, warmup_steps=1000)
+    assert_resumes(new_collector, calls=10, steps=20)
+    new_collector().collect(buffer := new_buffer(), 300)
+    assert len(buffer[:]["action"].reshape(3, -1).unique(dim=1).T) == 2**3
+
+
+class Chat(Walk):
+    observation_space = spaces.Dict(said=spaces.Text(60, charset="aé"), walk=Walk.observation_space)
+    action_space = spaces.Dict(
+        say=spaces.Text(4, charset="aé"),
+        move=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (2, 2), np.float64)]),
+        flags=spaces.MultiBinary(2),
+    )
+
+    def reset(self, **keywords):
+        walk, info = super().reset(**keywords)
+        self.said = "a"
+        return {"said": self.said, "walk": walk}, info
+
+    def step(self, action):
+        walk, *rest = super().step(action["move"][0] + action["move"][1][0, 1] + action["flags"][1])
+        self.said += action["say"]
+        return {"said": self.said, "walk": walk}, *rest
+
+
+def test_nested_spaces_and_text_resume():
+    new_collector = partial(exact, partial(Chat, is_strict=False), num_envs=2, warmup_steps=100)
+    assert_resumes(new_collector, partial(new_buffer, views=False), calls=15)
+
+
+def test_rollouts_resume_and_one_that_failed_is_made_again():
+    calls = itertools.count()
+
+    def failing(*arguments, info):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return remembering(*arguments, info)
+
+    unbroken, collector = with_memory(walks), with_memory(walks)
+    for _ in range(4):
+        assert plain(collector.rollout(5)) == plain(unbroken.rollout(5))
+        state, collector = through_a_file(collector.state_dict()), with_memory(walks, seed=1)
+        collector.load_state_dict(state)
+    with pytest.raises(KeyboardInterrupt):
+        collector.rollout(5, failing)
+    assert plain(collector.rollout(5)) == plain(unbroken.rollout(5))
+
+
+def test_episodes_go_on_after_close_and_start():
+    whole, buffer, collector = new_buffer(), new_buffer(), with_memory(walks, steps_per_batch=3)
+    with_memory(walks).collect(whole, 60)
+    for _ in range(10):
+        collector.close()
+        collector.start(buffer)
+        collector.before_batch()
+        collector.start(buffer)
+        collector.before_batch()
+    assert contents(buffer) == contents(whole)
+
+
+def test_every_episode_rank_and_stream_has_a_seed_of_its_own():
+    buffer = new_buffer(streams=4)
+    for rank, stream in itertools.product([0, 1], [[0, 1], [2, 3]]):
+        collector = exact(num_envs=2, stream=stream, warmup_steps=60)
+        collector.start(buffer, by_the_step, rank=rank)
+    observations = buffer[:]["observation"].reshape(-1, 3)
+    names = observations[observations[:, 1] == 0, 0]
+    assert len(names.unique()) == len(names) > 30
+
+
+def test_a_state_of_another_rank_gives_new_episodes():
+    first, buffer = exact(partial(lenient, 10**6), policy=by_the_step), new_buffer()
+    first.collect(buffer, 3)
+    second, buffer = resumed(first, buffer, partial(exact, partial(lenient, 10**6)))
+    second.start(buffer, by_the_step, rank=1)
+    second.collect(buffer, 2, by_the_step)
+    assert lengths(buffer) == [3, 2]
+
+
+def test_the_state_does_not_grow_with_finished_episodes():
+    collector, buffer = exact(num_envs=2, policy=by_the_step), new_buffer()
+    collector.collect(buffer, 1000)
+    unfinished = collector.state_dict()["unfinished"]
+    assert max(unfinished["actions"]["counts"] + unfinished["spare_actions"]["counts"]) <= 9
+
+
+# Where the rows cannot go on. These episodes never end, so every boundary is a cut.
+
+endless = partial(exact, partial(lenient, 10**6), policy=by_the_step)
+
+
+def after_three_steps(new_collector=endless, **storage):
+    collector, buffer = new_collector(), new_buffer(**storage)
+    collector.collect(buffer, 3)
+    return collector, buffer
+
+
+class Unseeded(Walk):
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+
+class NoisyReward(Walk):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, np.random.default_rng().random(), *rest
+
+
+@pytest.mark.parametrize("kind", [Unseeded, NoisyReward])
+def test_an_environment_that_does_not_repeat_gets_a_warning_and_new_episodes(kind):
+    new_collector = partial(exact, partial(kind, 10**9, False), policy=by_the_step)
+    collector, buffer = resumed(*after_three_steps(new_collector), new_collector)
+    with pytest.warns(UserWarning, match="new episodes.*environment 0 did not repeat") as caught:
+        collector.collect(buffer, 2)
+    assert caught[0].filename == __file__
+    assert lengths(buffer) == [3, 2]
+    assert buffer[:]["observation"].reshape(-1, 3)[:, 1].tolist() == [0, 1, 2, 0, 1]
+
+
+def test_a_wrapper_that_remembers_earlier_episodes_is_noticed():
+    new_collector = partial(exact, "CartPole-v1", wrappers=[NormalizeObservation], warmup_steps=99)
+    collector, buffer = new_collector(), new_buffer()
+    collector.collect(buffer, 90)
+    collector, buffer = resumed(collector, buffer, new_collector)
+    with pytest.warns(UserWarning, match="did not repeat"):
+        collector.collect(buffer, 1)
+
+
+def test_a_replay_that_raises_gets_a_warning_and_new_episodes():
+    collector, buffer = endless(), new_buffer()
+    collector.collect(buffer, 30)
+    strict = partial(exact, partial(Walk, 10**6), info_keys="action_mask")
+    collector, buffer = resumed(collector, buffer, strict)
+    with pytest.warns(UserWarning, match="new episodes.*an illegal move"):
+        collector.start(buffer, by_the_step)
+    assert collector.state_dict()["unfinished"]["actions"]["counts"] == [0]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "name"),
+    [
+        ({"stream": 0}, {"stream": 1}, "stream"),
+        ({"stream": 0}, {"stream": [0, 1], "num_envs": 2}, "number of environments"),
+        ({"stream": 0}, {"stream": 0, "state_shape": [1]}, "state_shape"),
+    ],
+)
+def test_other_arguments_get_a_warning_and_new_episodes(before, after, name):
+    collector, buffer = after_three_steps(partial(endless, **before), streams=2)
+    collector, buffer = resumed(collector, buffer, partial(endless, **after), lambda: buffer)
+    with pytest.warns(UserWarning, match=f"new episodes.*another {name}"):
+        collector.start(buffer)
+
+
+def test_a_buffer_saved_at_another_moment_is_cut():
+    collector, buffer = after_three_steps()
+    earlier = buffer.state_dict()
+    collector.collect(buffer, 1)
+    collector, buffer = resumed(collector, buffer, endless)
+    buffer.load_state_dict(earlier)
+    with pytest.warns(UserWarning, match="4 rows written, and this one has had 3") as caught:
+        collector.collect(buffer, 2)
+    assert caught[0].filename == __file__
+    assert lengths(buffer) == [3, 2]
+
+
+def test_another_buffer_with_as_many_rows_is_cut():
+    collector, first = after_three_steps()
+    collector.collect(new_buffer(), 3)
+    collector.collect(first, 2)
+    assert lengths(first) == [3, 2]
+
+
+def test_steps_that_went_to_a_rollout_cut_the_buffers_episode():
+    collector, buffer = after_three_steps()
+    collector.rollout(2)
+    collector, buffer = resumed(collector, buffer, endless)
+    collector.collect(buffer, 2)
+    assert lengths(buffer) == [3, 2]
+
+
+def test_a_state_saved_without_exact_resume_loads_with_a_warning():
+    usual = partial(endless, exact_resume=False)
+    with pytest.warns(UserWarning, match="saved without exact_resume"):
+        collector, buffer = resumed(*after_three_steps(usual), endless)
+    collector.collect(buffer, 2)
+    assert lengths(buffer) == [3, 2]
+
+
+def test_a_collector_without_exact_resume_leaves_the_saved_episodes():
+    collector, buffer = resumed(*after_three_steps(), partial(endless, exact_resume=False))
+    collector.collect(buffer, 2)
+    assert lengths(buffer) == [3, 2]
+
+
+@pytest.mark.parametrize(("was_written", "expected"), [(False, [5]), (True, [4, 2])])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_an_interrupted_write_is_repeated_and_never_joined_to_itself(
+    was_written, expected, is_saved, recwarn
+):
+    class Interrupted(ReplayBuffer):
+        writes = itertools.count()
+
+        def add(self, *arguments, **keywords):
+            is_due = next(self.writes) == 3
+            if was_written or not is_due:
+                super().add(*arguments, **keywords)
+            if is_due:
+                raise KeyboardInterrupt
+
+    buffer = Interrupted(storage=LazyTensorStorage(100, ndim=2))
+    collector = endless()
+    with pytest.raises(KeyboardInterrupt):
+        collector.collect(buffer, 5)
+    if is_saved:
+        collector, buffer = resumed(collector, buffer, endless, lambda: buffer)
+    collector.collect(buffer, 2)
+    assert lengths(buffer) == expected
+    assert buffer[:]["observation"].reshape(-1, 3)[-2:, 1].tolist() == [3, 4]
+
+
+def test_actors_that_share_a_buffer_resume_if_all_load_before_any_writes():
+    buffer = new_buffer(streams=2)
+    actors = [endless(stream=stream) for stream in (0, 1)]
+    for actor in actors:
+        actor.collect(buffer, 3)
+    for actor, state in [(actor, actor.state_dict()) for actor in actors]:
+        actor.load_state_dict(state)
+        actor.start(buffer)
+    for actor in actors:
+        actor.collect(buffer, 2)
+    assert lengths(buffer) == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("env", "cause"),
+    [
+        (lambda: VectorWrapper(walks()), "a VectorWrapper is not known"),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2), "a CartPoleVectorEnv is not known"),
+        (partial(walks, kind=AsyncVectorEnv, shared_memory=False), "AutoresetMode.DISABLED"),
+    ],
+)
+def test_environments_that_cannot_be_reset_one_by_one_are_refused(env, cause):
+    with pytest.raises(ValueError, match=f"exact_resume.*{cause}"):
+        exact(env).count_envs()
+
+
+def test_exact_resume_is_a_fixed_flag():
+    with pytest.raises(TypeError, match="True or False"):
+        exact(exact_resume="no")
+    with pytest.raises(AttributeError, match="exact_resume is fixed"):
+        exact().exact_resume = False
