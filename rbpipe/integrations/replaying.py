@@ -125,10 +125,11 @@ _MEND = (
 
 
 def _misfit(player: Player, record: Record, streams: list[int] | None) -> str | None:
+    shapes = {getattr(each.recurrent_state, "shape", None) for each in (record, player)}
     same = {
         "number of environments": len(record.episodes) == player.envs.num_envs,
         "stream": list(record.origin.streams) == (streams or []),
-        "state_shape": np.shape(record.recurrent_state) == np.shape(player.recurrent_state),
+        "state_shape": len(shapes) == 1,
     }
     if changed := [name for name, is_same in same.items() if not is_same]:
         return f"they had another {changed[0]}. For an exact resume, keep that as it was."

@@ -117,7 +117,8 @@ class SeededEnvironments(Environments):
         """From one logged action for each environment, what ``step`` takes."""
         space = self.action_space
         each = [_unpack(space, io.BytesIO(action)) for action in actions]
-        return concatenate(space, each, create_empty_array(space, self.num_envs))
+        batch: Any = create_empty_array(space, self.num_envs)
+        return concatenate(space, each, batch)
 
     def step(self, actions: Any) -> Step:
         step = super().step(actions)

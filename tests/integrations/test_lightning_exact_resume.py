@@ -174,6 +174,23 @@ def test_each_rank_resumes_its_own_episodes_or_its_first_peers(tmp_path, kind):
     assert (first[1] == second[1]) == (kind is TensorParallel)
 
 
+def train_after_collecting_apart(rank, folder):
+    def setup():
+        model, data = dqn(endless)
+        data.collector.collect(data.buffer, 12)
+        buffers.append(data.buffer)
+        return model, data
+
+    buffers = []
+    strategy = TensorParallel(cluster_environment=StartedElsewhere(), process_group_backend="gloo")
+    fit(folder, setup, seed=rank, devices=2, strategy=strategy, max_steps=1)
+    return [length == 4 for length in lengths(buffers[0])]
+
+
+def test_a_peers_own_rows_are_not_joined_to_the_first_peers_episodes(tmp_path):
+    assert on_two_ranks(train_after_collecting_apart, tmp_path)[1] == [True, False] * 3
+
+
 def test_a_short_demo_killed_three_times_ends_with_the_same_weights(tmp_path):
     arguments = [
         *("demo", "--trainer.max_epochs=3", "--data.batches_per_epoch=30"),

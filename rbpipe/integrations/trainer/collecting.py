@@ -174,7 +174,8 @@ class RolloutPerEpoch(NamedTuple):
 
 def end_other_episodes(source: Any, streams: list[int] | None) -> None:
     """Ends all but those of a collector that writes these streams, or every one if None."""
-    *others, target = source.buffers if isinstance(source, Mixture) else [source]
+    members: Any = source.buffers if isinstance(source, Mixture) else [source]
+    *others, target = members
     for other in others:
         other.internals.feed.saver.end_episodes()  # unlike the buffer's, also if it is read-only
     if streams is not None and len(target):
