@@ -49,10 +49,18 @@ def dqn(env=lenient):
     return model, ReplayDataModule(buffer, collector=collector, batches_per_epoch=4)
 
 
+class Drawing(Walk):
+    """A replay of it moves torch's global generator, which the resumed run must not notice."""
+
+    def step(self, action):
+        torch.rand(())
+        return super().step(action)
+
+
 def ppo():
     storage, sampler = LazyTensorStorage(12), SamplerWithoutReplacement()
     buffer = ReplayBuffer(storage=storage, sampler=sampler, batch_size=6, prefetch=2)
-    collector = GymCollector(Walk, num_envs=3, info_keys="action_mask", exact_resume=True)
+    collector = GymCollector(Drawing, num_envs=3, info_keys="action_mask", exact_resume=True)
     data = ReplayDataModule(buffer, collector=collector, rollout_steps=4, rollout_epochs=2)
     return PPO(MLP(3, 3, [8]), MLP(3, 1, [8])), data
 
