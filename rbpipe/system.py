@@ -20,7 +20,7 @@ _NOT_OFFERED = {
     *(errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP),
     *(errno.ENOLCK, errno.EACCES, errno.EPERM),
 }
-_PID_BITS = 32
+_PID_BITS, _START_FIELD = 32, 19
 
 
 @contextlib.contextmanager
@@ -109,9 +109,17 @@ def _token_of(pid: int) -> int:
     try:
         process = psutil.Process(pid)
         is_dead = process.status() == psutil.STATUS_ZOMBIE
-        return 0 if is_dead else (int(process.create_time()) % (1 << 30) << _PID_BITS) + pid
-    except psutil.NoSuchProcess:
+        return 0 if is_dead else (_start_of(process) % (1 << 30) << _PID_BITS) + pid
+    except (psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
         return 0
+
+
+def _start_of(process: psutil.Process) -> int:
+    """On Linux, psutil's start time moves when the clock is set. Its ticks since boot do not."""
+    if not psutil.LINUX:
+        return int(process.create_time())
+    after_name = Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2]
+    return int(after_name.split()[_START_FIELD])
 
 
 _own_token = functools.cache(_token_of)

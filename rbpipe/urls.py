@@ -58,6 +58,8 @@ class Url:
     def resolve(self) -> "Url":
         return self
 
+    absolute = resolve
+
     def info(self) -> dict[str, Any]:
         """Empty if nothing is there."""
         self.filesystem.invalidate_cache(self.path)

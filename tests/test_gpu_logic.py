@@ -265,6 +265,7 @@ def test_a_checkpoint_holds_the_updates_that_have_yet_to_take_effect(lag):
     buffer.update_priority(buffer[2:3], torch.tensor([500.0], dtype=torch.bfloat16))
     resumed.load_state_dict(buffer.state_dict())
     assert resumed.stats()["priority_max"] == 1
+    buffer = copy.deepcopy(buffer)
     for each, _ in itertools.product((buffer, resumed), range(2)):
         each.update_priority([0], [1.0])
     assert resumed.stats()["priority_max"] == 1000

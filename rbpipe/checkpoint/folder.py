@@ -25,10 +25,23 @@ def _progress(verb: str, folder: Place, total: int | None = None) -> Bar:
     return Bar(desc=f"{verb} {folder.name}", total=total, unit="B", unit_scale=True, delay=2)
 
 
+class Turn:
+    """One save among those of a buffer to a folder. It gives way if a later one ends first."""
+
+    def __init__(self, folder: Place, running: Iterable["Turn"] = ()) -> None:
+        self.folder, self.is_overtaken = folder, False
+        self.earlier = [turn for turn in running if turn.folder == folder]
+
+
 def save(
-    folder: Place, parts: Iterable[tuple[str, Any]], nbytes: int, earlier: Place | None = None
+    folder: Place,
+    parts: Iterable[tuple[str, Any]],
+    nbytes: int,
+    earlier: Place | None = None,
+    turn: Turn | None = None,
 ) -> None:
     """Write the parts that the folder lacks. Those that ``earlier`` has are taken from there."""
+    own_turn = turn or Turn(folder)
 
     def write(visit: Visit, interrupting: bool) -> None:
         manifest.refuse_newer(folder)
@@ -38,7 +51,11 @@ def save(
                 new = Manifest(_write_parts(target.put, parts, progress, running))
             if interrupting:
                 visit.spared.update(new.file_names())
+            if own_turn.is_overtaken:
+                return None if interrupting else target.undo()
             target.commit(new)
+            for overtaken in own_turn.earlier:
+                overtaken.is_overtaken = True
         except BaseException:
             for writer in running:
                 writer.wait()

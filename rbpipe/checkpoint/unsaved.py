@@ -35,7 +35,15 @@ class Borrowed:
     def piece(self, number: int) -> bytes:
         def take() -> bytes | None:
             planner = self._store.planner  # a store that was closed has set everything aside
-            return self._shelf.take(planner, number) if planner else None
+            if planner is None:
+                return None
+            counters = planner.table.directory.arena.counters
+            if (counters[SAVER], counters[SAVES]) != (this_process(), self._shelf.save):
+                raise RuntimeError(
+                    "Another process took this one for dead, and has not kept the rows for its "
+                    "save. A shared buffer's processes must see one another's process ids."
+                )
+            return self._shelf.take(planner, number)
 
         # Whoever holds the lock may be waiting for this save, having set everything aside for it.
         while (content := self._shelf.set_aside_content(number)) is None:
@@ -64,7 +72,8 @@ class Unsaved:
     def _running(self, planner: Planner) -> Shelf | None:
         arena = planner.table.directory.arena
         saver, save = arena.counters[SAVER], arena.counters[SAVES]
-        if saver and not arena.shared and saver != this_process():  # this is a copy
+        is_copy = not arena.shared and (saver != this_process() or self._shelf is None)
+        if saver and is_copy:
             saver = arena.counters[SAVER] = 0
         shelf = self._shelf if saver else None
         if saver and arena.shared and (shelf is None or shelf.save != save):

@@ -23,12 +23,12 @@ def local_copy(url: Any, cache_dir: Path, download: bool) -> Path:
     source = place("source", url)
     if isinstance(source, Path):
         return source
-    root, is_pattern = source, glob.has_magic(source.path) and not (download and source.exists())
+    root, is_pattern = source, glob.has_magic(source.path)
+    if is_pattern:  # unless something has that very name
+        is_pattern = not (source.exists() if download else _home(cache_dir, url, root).exists())
     while is_pattern and glob.has_magic(root.path):
         root = root.parent
-    # Named like the source, since a list of files is read in the order of their paths.
-    name = re.sub(r"[^\w/.-]", "_", root.path.lstrip("/"))
-    home = Folder(cache_dir / "downloads").file(f"{name}.{xxhash.xxh3_64_hexdigest(url.encode())}")
+    home = _home(cache_dir, url, root)
     copy = Folder(home / "files").file(root.name or "root")
     if download:
         home.mkdir(parents=True, exist_ok=True)
@@ -39,6 +39,12 @@ def local_copy(url: Any, cache_dir: Path, download: bool) -> Path:
     if not is_pattern:
         return copy
     return Path(glob.escape(str(copy)) + source.path.removeprefix(root.path))
+
+
+def _home(cache_dir: Path, url: str, root: Url) -> Path:
+    """Named like the source, since a list of files is read in the order of their paths."""
+    name = re.sub(r"[^\w/.-]", "_", root.path.lstrip("/"))
+    return Folder(cache_dir / "downloads").file(f"{name}.{xxhash.xxh3_64_hexdigest(url.encode())}")
 
 
 def _listed(source: Url, root: Url, is_pattern: bool) -> dict[Url, dict[str, Any]]:

@@ -24,6 +24,7 @@ from rbpipe.sampling.samplers import Sampler
 from rbpipe.sampling.view import View
 from rbpipe.settings import FixedArguments
 
+_BUFFERS = ("buffer", "val_buffer", "test_buffer", "predict_buffer")
 _OLD_PACKAGE = (
     "ReplayDataModule is built on lightning, which does not mix with pytorch_lightning. "
     "Write `import lightning.pytorch as pl` in place of `import pytorch_lightning as pl`."
@@ -157,6 +158,14 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         only_evaluates = test_buffer is not None or predict_buffer is not None
         if buffer is not None or dataset is not None or not (has_own_setup or only_evaluates):
             self._check_arguments()
+        elif not has_own_setup:
+            self._check_no_dataset_keywords()
+
+    def __str__(self) -> str:
+        """Lightning's own would build the loaders, and take a batch for a description of one."""
+        buffers = {name: getattr(self, name) for name in _BUFFERS}
+        rows = (f"{name}: {len(own):,} rows" for name, own in buffers.items() if own is not None)
+        return f"{type(self).__name__}({', '.join(rows)})"
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -181,13 +190,17 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         """The constructor replaces this."""
         raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__().")
 
+    def _check_no_dataset_keywords(self) -> None:
+        if self._dataset_keywords or self._val_fraction:
+            names = ", ".join(self._dataset_keywords or ["val_fraction"])
+            raise ValueError(f"{names} goes with dataset=. Set up a buffer when you create it.")
+
     def _check_arguments(self) -> None:
         buffer = self.buffer
         if (buffer is None) == (self._dataset is None):
             raise ValueError("Give ReplayDataModule either a buffer or a dataset.")
-        if buffer is not None and (self._dataset_keywords or self._val_fraction):
-            names = ", ".join(self._dataset_keywords or ["val_fraction"])
-            raise ValueError(f"{names} goes with dataset=. Set up a buffer when you create it.")
+        if buffer is not None:
+            self._check_no_dataset_keywords()
         if "split_seed" in self._dataset_keywords and not self._val_fraction:
             raise ValueError("split_seed goes with val_fraction. Set that too, or leave it out.")
         if self._val_fraction and self.val_buffer is not None:
@@ -241,6 +254,11 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
     def _evaluation_batches(self, name: str) -> Any:
         if (buffer := getattr(self, name)) is None:
             raise ValueError(f"ReplayDataModule has no rows for this. Give it a {name}.")
+        if name == "predict_buffer" and not buffer.internals.feed.schedule.exhausts:
+            raise ValueError(
+                "This predict_buffer draws at random, so it would repeat some rows and miss "
+                "others. Give it sampler=SamplerWithoutReplacement(shuffle=False)."
+            )
         return self._supply.evaluation_batches(buffer)
 
     def state_dict(self) -> dict[str, Any]:

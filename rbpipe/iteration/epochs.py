@@ -88,6 +88,7 @@ class Epochs:
         self._progress: Progress | None = None
         self._trainer_epoch: int | None = None  # in which `_progress` began
         self._resuming = False
+        self._saved_by: int | None = None  # the rank whose state was loaded
         self._dealt_again: Progress | None = None  # the pass that began with other ranks
 
     @property
@@ -195,29 +196,31 @@ class Epochs:
             return progress if epoch == saved_epoch else None
         return None if progress.finished(runner.feed) else progress
 
-    def deal_again(self, unused: int = 0) -> int | None:
-        """Share out the rest of a saved epoch, if the number of ranks has changed.
+    def deal_again(self, back_to: tuple[int, Any] | None = None) -> int | None:
+        """Share out the rest of a saved epoch, if the ranks have changed.
 
-        Its last ``unused`` batches belong to that rest. Returns how many batches each rank then
-        has left, if that is up to the rows.
+        That rest may begin earlier, at a count of batches and its cursor. Returns how many batches
+        each rank then has left, if that is up to the rows.
         """
         progress, feed, (rank, world) = self._runner.resume, self._runner.feed, self._place()
-        if progress is None or progress.world == world or not self._fits(progress):
+        saved_by, self._saved_by = self._saved_by, None
+        if progress is None or not self._fits(progress):
             return None
-        cursor, unused = progress.cursor, min(unused, progress.handed_out)
-        if cursor is not None:
-            cursor = feed.schedule.deal_again(
-                cursor, self.batch_size, progress.world, world, unused
-            )
-        self._runner.resume = self._dealt_again = dataclasses.replace(
-            progress,
-            rank=rank,
-            world=world,
-            cursor=cursor,
-            handed_out=progress.handed_out - unused,
-            pending=deque(),
+        is_anothers = not self.options.shard and saved_by not in (None, self.share.rank)
+        if progress.world == world and back_to is None and not is_anothers:
+            return None
+        (handed_out, cursor), seed = (
+            back_to or (progress.handed_out, progress.cursor),
+            progress.seed,
         )
-        if cursor is None or progress.limit is not None or self.endless:
+        if is_anothers:
+            seed, cursor = derive(derive(seed, _RANK_BRANCH), self.share.rank), None
+        elif cursor is not None:
+            cursor = feed.schedule.deal_again(cursor, self.batch_size, progress.world, world)
+        place = {"rank": rank, "world": world, "handed_out": handed_out, "cursor": cursor}
+        dealt = dataclasses.replace(progress, seed=seed, pending=deque(), **place)
+        self._runner.resume = self._dealt_again = dealt
+        if cursor is None or progress.limit is not None or self.endless or not self.options.shard:
             return None
         left = 0
         while step := feed.schedule.advance(cursor, self.batch_size, rank, world, False):
@@ -321,6 +324,7 @@ class Epochs:
     def _extra(self) -> dict[str, Any]:
         return {
             "trainer_epoch": self._trainer_epoch,
+            "rank": self.share.rank,
             "batches_per_epoch": self.options.batches_per_epoch,
         }
 
@@ -336,7 +340,7 @@ class Epochs:
     def _take_on(self, extra: dict[str, Any] | None) -> None:
         extra = extra or {}
         self._progress, self._resuming = None, True
-        self._trainer_epoch = extra.get("trainer_epoch")
+        self._trainer_epoch, self._saved_by = extra.get("trainer_epoch"), extra.get("rank")
         progress, length = self._runner.resume, self.options.batches_per_epoch
         if progress is not None and extra.get("batches_per_epoch") != length:
             self._abandon(progress, "batches_per_epoch")

@@ -72,10 +72,8 @@ class Schedule(Protocol):
         At the epoch's end, None; or with ``cycle``, the first batch of the next.
         """
 
-    def deal_again(
-        self, cursor: Any, batch_size: int, old_world: int, world: int, unused: int
-    ) -> Any:
-        """The cursor from which other ranks share the rest, with the last ``unused`` steps."""
+    def deal_again(self, cursor: Any, batch_size: int, old_world: int, world: int) -> Any:
+        """The cursor from which other ranks share the rest."""
 
 
 class Gate(Protocol):

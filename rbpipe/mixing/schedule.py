@@ -80,7 +80,7 @@ class MixedSchedule:
         return (stage_key, pieces), MixedCursor(key, batches + 1, cursors)
 
     def deal_again(
-        self, cursor: MixedCursor, batch_size: int, old_world: int, world: int, unused: int
+        self, cursor: MixedCursor, batch_size: int, old_world: int, world: int
     ) -> MixedCursor:
         """The buffers' own cursors are the same for any number of ranks."""
         return cursor._replace(batches=-(-cursor.batches * old_world // world))

@@ -157,10 +157,8 @@ class BudgetSchedule(SamplerSchedule):
         request = Request(cursor.key, cursor.batches, stop - start, 1, order, start)
         return request, cursor._replace(batches=cursor.batches + 1, anchors=after)
 
-    def deal_again(
-        self, cursor: Cursor, batch_size: int, old_world: int, world: int, unused: int
-    ) -> Cursor:
+    def deal_again(self, cursor: Cursor, batch_size: int, old_world: int, world: int) -> Cursor:
         order: Any = cursor.order
         cuts = _for_ranks(order.cuts, old_world)
-        rest = cuts[min(max(cursor.batches - unused, 0) * old_world, len(cuts) - 1) :]
+        rest = cuts[min(cursor.batches * old_world, len(cuts) - 1) :]
         return cursor._replace(batches=0, anchors=int(rest[0]), order=order._replace(cuts=rest))

@@ -84,14 +84,12 @@ class SamplerSchedule:
         request = Request(key, batches, count, window, order, dealt + start * world + rank, world)
         return request, Cursor(seed, epoch, key, batches + 1, taken + size, window, order, dealt)
 
-    def deal_again(
-        self, cursor: Cursor, batch_size: int, old_world: int, world: int, unused: int
-    ) -> Cursor:
+    def deal_again(self, cursor: Cursor, batch_size: int, old_world: int, world: int) -> Cursor:
         if cursor.order is None:  # go on after the last random draw
             return cursor._replace(batches=-(-cursor.batches * old_world // world))
         total, size = cursor.order.size - cursor.dealt, batch_size // cursor.window
         # Whatever the ranks have had so far lies at the front of the order, with no gap.
-        step, done = max(cursor.batches - unused, 0), total
+        step, done = cursor.batches, total
         if not self._sampler.drop_last or total >= size * old_world:
             shares = [self._share(total, size, step, rank, old_world) for rank in range(old_world)]
             done = sum(start for start, _ in shares) if shares[0][1] else total

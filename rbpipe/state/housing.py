@@ -241,15 +241,17 @@ class Housing:
             name: value for name, value in self.__dict__.items() if name not in _OF_ONE_PROCESS
         }
         if self.table is not None and not self.shared:
+            state["late"] = [update.arguments() for update in self.late_updates]
             state["directory"] = self.hold(self.table.directory.__getstate__)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saved = state.pop("directory", None)
+        saved, late = state.pop("directory", None), state.pop("late", ())
         self.__dict__.update(state)
         if self.setup.prioritized:
             self.setup.prioritized.exponents.attach(self._arena, fresh=False)
         self._start()
+        self.late_updates = tuple(LateUpdate.of(*update) for update in late)
         if saved is not None:
             directory = Directory(self._arena, {})
             directory.__dict__.update(saved)

@@ -1,6 +1,7 @@
 """A save is of the state at its call, whatever happens to the buffer while it is written."""
 
 import contextlib
+import copy
 import fcntl
 import multiprocessing
 import os
@@ -12,11 +13,12 @@ import sys
 import threading
 import time
 
+import psutil
 import pytest
 import torch
 
 import rbpipe
-from rbpipe import LazyMemmapStorage, LazyTensorStorage, ListStorage, ReplayBuffer
+from rbpipe import LazyMemmapStorage, LazyTensorStorage, ListStorage, ReplayBuffer, system
 from rbpipe.checkpoint import chunks, shelf, unsaved
 from tests.interrupts.cases import KINDS, as_lists, behaviour, in_use
 from tests.interrupts.test_every_line import changed_rows, interrupt, moments, one_row, traced
@@ -260,6 +262,54 @@ def test_a_handler_can_save_during_a_write_while_a_save_runs_in_the_background(k
         assert saving.result() is None
         assert restored(kind, bucket.url) == old
         assert behaviour(buffer, kind) == new
+
+
+def test_a_handler_can_wait_for_the_future_while_the_interrupted_call_holds_the_lock(tmp_path):
+    buffer = filled(numbered(9))
+
+    def handler(unblock):
+        unblock()
+        saving.result(60)
+
+    with contextlib.ExitStack() as held:
+        held.enter_context(held_up(tmp_path))
+        saving = buffer.dumps(tmp_path, wait=False)
+        buffer.internals.feed.saver.hold(handler, held.close)
+    buffer.loads(tmp_path)
+
+
+@pytest.mark.parametrize("where", ["targets.py", "locking.py"])
+def test_an_interrupted_save_does_not_undo_the_handlers_newer_one(where, tmp_path):
+    buffer = filled(numbered(9))
+
+    def handler(place):
+        if place[0].endswith(where) and buffer[0]["x"] == 0:
+            buffer.extend(numbered(9, 50))
+            buffer.dumps(tmp_path)
+
+    traced(lambda: buffer.dumps(tmp_path), handler)
+    buffer.loads(tmp_path)
+    assert buffer[0]["x"] == 50
+
+
+def test_a_save_goes_to_the_folder_that_its_path_meant_at_the_call(tmp_path, monkeypatch):
+    buffer = filled(numbered(9))
+    monkeypatch.chdir(tmp_path)
+    with held_up(tmp_path / "saved"):
+        saving = buffer.dumps("saved", wait=False)
+        monkeypatch.chdir(tmp_path / "saved")
+        twin = copy.deepcopy(buffer)
+    saving.result()
+    with held_up(tmp_path / "saved"):
+        twins_saving = twin.dumps(tmp_path / "saved", wait=False)
+    twins_saving.result()
+    assert [path.parent.name for path in tmp_path.rglob("rbpipe.json")] == ["saved"]
+
+
+def test_setting_the_clock_makes_no_process_seem_dead(monkeypatch):
+    token = system.this_process()
+    monkeypatch.setattr(psutil.Process, "create_time", lambda _: 12345.0)
+    assert system.is_alive(token)
 
 
 def test_an_exception_at_any_line_of_starting_a_save_leaves_the_next_one_free(tmp_path):

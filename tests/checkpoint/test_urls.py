@@ -193,8 +193,9 @@ def test_a_file_a_folder_a_glob_and_a_list_load_from_urls_in_natural_order(url):
 
 
 def test_a_saved_buffer_at_a_url_is_a_dataset(url):
-    filled(transitions(10)).dumps(f"{url}/saved")
-    assert load_dataset(f"{url}/saved")[:]["x"].tolist() == list(range(10))
+    filled(transitions(10)).dumps(f"{url}/run [1]")
+    for download in (True, False):
+        assert load_dataset(f"{url}/run [1]", download=download)[:]["x"].tolist() == list(range(10))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -1,5 +1,6 @@
 """Other numbers of ranks, tensor parallelism, Fabric, and the trainer's other runs."""
 
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from rbpipe import (
     GymCollector,
     LazyTensorStorage,
+    Mixture,
     ReplayBuffer,
     ReplayDataModule,
     ReplayLoader,
@@ -24,7 +26,7 @@ from rbpipe import (
 from tests.integrations.training import Learner, StartedElsewhere, fit, trainer_for
 from tests.ranks import on_ranks, on_two_ranks
 from tests.stores import Bucket
-from tests.support import epochs_of, filled, flat, leftovers, transitions
+from tests.support import epochs_of, filled, flat, leftovers, numbered, transitions
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 ROWS = 61
@@ -101,6 +103,54 @@ def tensor_parallel_fits(rank, folder):
         trainer_for(folder, max_epochs=2, **keywords).fit(model, datamodule=data)
         seen.append(model.seen)
     return seen
+
+
+class InPairs(DDPStrategy):
+    """Says what ModelParallelStrategy does, which cannot load a model that is not split."""
+
+    @property
+    def distributed_sampler_kwargs(self):
+        return {"num_replicas": 1, "rank": 0}
+
+
+def in_layout(rank, folder, layout, resume, kind):
+    """Without a checkpoint to resume, it saves in the middle of accumulating, and stops."""
+
+    def save_and_stop(trainer, *_):
+        if resume is None and trainer.fit_loop.total_batch_idx == 5:
+            trainer.save_checkpoint(folder / "saved.ckpt")
+            raise Stopped
+
+    buffer, options = epochs_of(48, 2), {}
+    if kind == "mixed":
+        buffer, options = Mixture([buffer], [1], 2, seed=0), {"batches_per_epoch": 24}
+    elif kind == "unsharded":
+        buffer, options = (
+            filled(numbered(9999), batch_size=2),
+            {"batches_per_epoch": 9, "shard": False},
+        )
+    keywords = {"callbacks": [LambdaCallback(on_train_batch_start=save_and_stop)]}
+    if layout != (1, 1):
+        keywords |= {"strategy": (InPairs if layout == (1, 2) else DDPStrategy)(), "devices": 2}
+    model, keywords["plugins"] = Parallel(), [StartedElsewhere()]
+    trainer = trainer_for(
+        folder, max_epochs=1, accumulate_grad_batches=4, enable_checkpointing=False, **keywords
+    )
+    with contextlib.suppress(Stopped):
+        trainer.fit(model, datamodule=ReplayDataModule(buffer, **options), ckpt_path=resume)
+    return [x for _, rows in model.seen[: None if resume else 4] for x in rows]
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind"), [((1, 2), "plain"), ((1, 2), "mixed"), ((2, 1), "unsharded")]
+)
+def test_batches_that_no_step_used_come_again_and_new_ranks_draw_their_own(layout, kind, tmp_path):
+    before = in_layout(0, tmp_path, (1, 1), None, kind)
+    first, second = on_two_ranks(in_layout, tmp_path, layout, tmp_path / "saved.ckpt", kind)
+    if kind == "unsharded":
+        assert len({*before, *first, *second}) == 8 + 10 + 10
+    else:
+        assert first == second and sorted(before + first) == list(range(48))
 
 
 def test_two_tensor_parallel_ranks_see_equal_batches_of_fixed_and_of_collected_rows(tmp_path):
@@ -182,6 +232,13 @@ def test_test_and_predict_go_once_over_their_own_buffers(tmp_path):
     assert not leftovers()
     with pytest.raises(ValueError, match="test_buffer"):
         trainer.test(model, datamodule=ReplayDataModule(epochs_of(4, 2)))
+    with pytest.raises(ValueError, match="miss others"):
+        trainer.predict(
+            model, ReplayDataModule(predict_buffer=filled(transitions(4), batch_size=2))
+        )
+    with pytest.raises(ValueError, match="batch_size goes with dataset"):
+        ReplayDataModule(predict_buffer=in_order, batch_size=8)
+    assert str(data) == "ReplayDataModule(test_buffer: 5 rows, predict_buffer: 7 rows)"
     with pytest.raises(ValueError, match="either a buffer or a dataset"):
         trainer.fit(model, datamodule=data)
 

@@ -190,6 +190,7 @@ class Fit:
             "collector": None if self.collector is None else self.collector.state_dict(),
             "loader": None if token else epochs.state(bookmark),
             "unfinished": unfinished,
+            "share": list(epochs.share),
         }
         state = {
             "version": resume.VERSION,
@@ -204,12 +205,13 @@ class Fit:
         """All but the trainer's loops, which ``train_starts`` moves."""
         assert self.batches is not None
         epochs, token = self.batches.epochs, loaded.state["token"]
+        loaded = loaded._replace(share=epochs.share)
         if token is None:
             epochs.load_state(loaded.own["loader"])
         elif not loaded.same_ranks:
             raise CheckpointError(
                 f"The checkpoint holds the live buffers of {len(loaded.state['ranks'])} rank(s), "
-                f"and this run has {rank_and_world()[1]}. Resume with as many."
+                f"and this run has {rank_and_world()[1]}. Resume with as many, split alike."
             )
         elif loaded.checkpoint is None:
             raise CheckpointError("A live buffer is restored by trainer.fit(ckpt_path=...).")
@@ -225,7 +227,7 @@ class Fit:
             self.collector.load_state_dict(loaded.own["collector"])
         self._start_collector()
         position = loaded.position
-        left = epochs.deal_again(0 if loaded.same_ranks else loaded.unused_batches)
+        left = epochs.deal_again(None if loaded.same_ranks else loaded.before_unused_batches)
         if position and position.inside_epoch and epochs.has_saved_epoch:
             if left is not None:
                 self.batches.resumed_length = position.batches + left

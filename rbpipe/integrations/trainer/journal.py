@@ -20,6 +20,7 @@ class KeptBatch(NamedTuple):
     number: int  # how many batches the fit had before it
     batch: Any
     random: RandomState  # as its step began
+    before: tuple[int, Any] | None = None  # the loader's count of batches and its cursor
 
 
 class _Step(NamedTuple):
@@ -80,7 +81,9 @@ class Journal:
         assert self._entry is not None
         step, to_repeat = self._entry.step, self._entry.to_repeat
         number = loops.position(self._trainer, Phase.FETCH).total_batches
-        kept = KeptBatch(number, map_tensors(batch, _copy), RandomState.now())
+        mark = self._entry.bookmark
+        before = to_repeat[0].before if to_repeat else mark and (mark.handed_out, mark.cursor)
+        kept = KeptBatch(number, map_tensors(batch, _copy), RandomState.now(), before)
         step = step._replace(batches=(*step.batches, kept))
         self._entry = _Entry(Phase.STEP, step, to_repeat=to_repeat[1:])
 

@@ -12,7 +12,7 @@ from rbpipe.integrations.trainer import loops
 from rbpipe.integrations.trainer.journal import Journal, KeptBatch
 from rbpipe.integrations.trainer.loops import Phase, Position
 from rbpipe.integrations.trainer.random_state import RandomState
-from rbpipe.iteration.ranks import from_all_ranks, rank_and_world
+from rbpipe.iteration.ranks import Share, from_all_ranks, rank_and_world
 
 VERSION = 2  # version 1 has no "position", and its ranks have no "unfinished"
 
@@ -22,22 +22,37 @@ class Loaded(NamedTuple):
 
     state: Mapping[str, Any]
     checkpoint: str | Path | None  # if the trainer resumes from it
+    share: Share | None = None  # this process's, once that is known
+
+    @property
+    def _shares(self) -> list[Share]:
+        """Of each process that saved."""
+        ranks = self.state["ranks"]
+        return [Share(*own.get("share", (at, len(ranks)))) for at, own in enumerate(ranks)]
 
     @property
     def same_ranks(self) -> bool:
-        return len(self.state["ranks"]) == rank_and_world()[1]
+        process, processes = rank_and_world()
+        if len(shares := self._shares) != processes:
+            return False
+        return self.share is None or shares[process].world_size == self.share.world_size
 
     @property
     def own(self) -> Mapping[str, Any]:
-        """This rank's part, or the last one's if there are more ranks now."""
-        ranks = self.state["ranks"]
-        return ranks[min(rank_and_world()[0], len(ranks) - 1)]
+        """This process's part; or after a change, its rank's, or the last one's if it is new."""
+        ranks, process = self.state["ranks"], rank_and_world()
+        if self.same_ranks:
+            return ranks[process.rank]
+        rank, saved = (self.share or process).rank, [share.rank for share in self._shares]
+        return ranks[saved.index(rank) if rank in saved else -1]
 
     @property
-    def unused_batches(self) -> int:
-        """How many the loader had handed out that no optimizer step had used."""
+    def before_unused_batches(self) -> tuple[int, Any] | None:
+        """Where the loader was before the batches that no optimizer step had used."""
         unfinished = self.own.get("unfinished") if self.position else None
-        return len(unfinished["numbers"]) if unfinished else 0
+        if not unfinished or unfinished["batches"] is None:
+            return None
+        return folder.from_state(unfinished["batches"])["before them"][0]
 
     @property
     def position(self) -> Position | None:
@@ -69,7 +84,12 @@ def save_unfinished(trainer: Trainer, journal: Journal) -> tuple[dict[str, Any] 
         return None, None
     kept, refusal = journal.batches_after(position), None
     try:
-        batches = folder.to_state([("the batches", [each.batch for each in kept])])
+        batches = folder.to_state(
+            [
+                ("the batches", [each.batch for each in kept]),
+                ("before them", [each.before for each in kept]),
+            ]
+        )
     except TypeError as error:
         refusal = str(error)
     if refusals := [each for each in from_all_ranks(refusal) if each is not None]:
@@ -111,9 +131,10 @@ def resume_unfinished(
     if goes_on and unfinished["batches"] is not None:
         trainer.lightning_module.load_state_dict(unfinished["module_buffers"], strict=False)
         if same_batches and loaded.same_ranks:
-            batches = folder.from_state(unfinished["batches"])["the batches"]
+            parts = folder.from_state(unfinished["batches"])
+            batches, befores = parts["the batches"], parts["before them"]
             randoms = [RandomState(**saved) for saved in unfinished["random"]]
-            to_repeat = list(map(KeptBatch, unfinished["numbers"], batches, randoms))
+            to_repeat = list(map(KeptBatch, unfinished["numbers"], batches, randoms, befores))
     trainer.callback_metrics.update(unfinished["metrics"])
     random = RandomState(**loaded.own["random"]) if loaded.same_ranks else None
     journal.resume(position, random, to_repeat)
