@@ -113,6 +113,14 @@ class KeepingPlanner(Planner):
             reserve(plan.ids)
         return _some(plan, slice(self._within_budget(plan.ids))) if terms.groups else plan
 
+    def has_batch(self, rows: int) -> bool:
+        """Whether a queue can give a batch without another write."""
+        book = self.keeper.book
+        if book.whole_rows >= rows or self._budget is None:
+            return book.whole_rows >= rows
+        is_planned = book.open_rows < book.whole_rows
+        return is_planned or self._within_budget(book.in_line(rows)) < book.open_rows
+
     def _within_budget(self, ids: np.ndarray) -> int:
         if self._budget is None:
             return len(ids)

@@ -1,5 +1,6 @@
 """Which rows must go, if any may, for a write to fit a table whose rows leave in any order."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,13 @@ class Room(NamedTuple):
 
 
 def room_for(
-    new: np.ndarray, book: Book, terms: Terms, capacity: int, held: int, batch_size: int
+    new: np.ndarray,
+    book: Book,
+    terms: Terms,
+    capacity: int,
+    held: int,
+    batch_size: int,
+    has_batch: Callable[[int], bool],
 ) -> Room | None:
     """``new`` has the new rows' terms. None if they must wait for a queue to be drawn from."""
     count = new.shape[1]
@@ -40,7 +47,7 @@ def room_for(
             f"A write of {count} rows can never fit, since max_size={capacity}. Nothing was "
             "written. Write fewer rows at a time, or raise max_size."
         )
-    if terms.is_queue and book.whole_rows >= batch_size:
+    if terms.is_queue and has_batch(batch_size):
         return None
     leaving = _oldest_groups(book, terms, lacking, new[NAME]) if terms.groups else NO_ROWS
     if len(leaving) < lacking:

@@ -131,7 +131,7 @@ class KeepingStore(Store):
         unused, stale = keeper.unfit(new, self.version)
         fit, keeper.tally[WRITE_SIZE] = np.flatnonzero(~(unused | stale)), write.steps
         sizes = timeline.streams, len(timeline), keeper.tally.item(BATCH_SIZE)
-        if (room := room_for(new[:, fit], keeper.book, terms, *sizes)) is None:
+        if (room := room_for(new[:, fit], keeper.book, terms, *sizes, planner.has_batch)) is None:
             return None
         rows, leaving = fit[room.staying], room.leaving
         keeper.count_dropped(change, terms.uses, np.count_nonzero(unused))

@@ -260,3 +260,20 @@ def test_a_group_that_could_fit_no_batch_is_refused():
     )
     with pytest.raises(ValueError, match="group would have 7 tokens"):
         buffer.add({"tokens": [1] * 3, "g": 0})
+
+
+@pytest.mark.parametrize("prefetch", [0, 4])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_writers_wait_for_a_batch_that_the_budget_closes(grouped, prefetch):
+    buffer = ReplayBuffer(
+        storage=ragged(),
+        sampler=rbpipe.GroupSampler("g", 2, queue=True) if grouped else rbpipe.QueueSampler(),
+        batch_size=8,
+        token_budget=10,
+        prefetch=prefetch,
+    )
+    buffer.extend({"tokens": [[1] * 5] * 7, "g": [0, 0, 1, 1, 2, 2, 3]})
+    for rows, first in ((2, 0), (4, 1)):
+        with pytest.raises(TimeoutError, match="room in the queue"):
+            buffer.extend({"tokens": [[1]] * rows, "g": torch.arange(rows) + 4}, timeout=0.01)
+        assert buffer.sample()["g"].flatten().tolist() == [first] * 2
