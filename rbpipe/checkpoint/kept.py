@@ -12,6 +12,7 @@ from rbpipe.keeping.keeper import SEED
 from rbpipe.keeping.planner import KeepingPlanner
 from rbpipe.keeping.store import KeepingStore
 from rbpipe.loose import LooseTimeline
+from rbpipe.sampling import budget
 from rbpipe.sampling.new_rows import NewRows
 from rbpipe.schema import Columns
 from rbpipe.state.writes import some_rows
@@ -76,6 +77,13 @@ def take_on(store: KeepingStore, planner: KeepingPlanner, header: Any) -> None:
             raise CheckpointError(
                 f"The checkpoint has a group of {largest} rows, and GroupSampler's size is "
                 f"{store.terms.size}."
+            )
+    if allowed := store.setup.token_budget:  # or a queue could never get past that row
+        names = book.lines[NAME, slots] if store.terms.groups else ids
+        if (most := budget.most_in_a_group(budget.tokens_of(table, ids), names)) > allowed:
+            raise CheckpointError(
+                f"The checkpoint has a {'group' if store.terms.groups else 'row'} of {most} "
+                f"tokens, which fits no batch under token_budget={allowed}. Raise the budget."
             )
     atomically(book.review, slots)
 

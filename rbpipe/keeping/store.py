@@ -18,6 +18,7 @@ from rbpipe.keeping.leases import EVERY_LEASE
 from rbpipe.keeping.planner import KeepingPlanner
 from rbpipe.keeping.room import NO_ROWS, room_for
 from rbpipe.loose import LooseTimeline
+from rbpipe.ragged import Ragged
 from rbpipe.sampling import budget
 from rbpipe.sampling.dice import Dice
 from rbpipe.sampling.new_rows import NewRows
@@ -127,7 +128,12 @@ class KeepingStore(Store):
         assert isinstance(timeline, LooseTimeline)
         siblings = keeper.check_groups(new[NAME], lambda row: shown[terms.groups.key][row])  # type: ignore[union-attr]
         if terms.groups and self.setup.token_budget:
-            self._check_group_tokens(planner, write.columns, new[NAME], siblings)
+            self._check_group_tokens(
+                np.append(
+                    budget.tokens_in(write.columns), budget.tokens_of(planner.table, siblings)
+                ),
+                np.append(new[NAME], keeper.book.of(NAME, siblings)),
+            )
         unused, stale = keeper.unfit(new, self.version)
         fit, keeper.tally[WRITE_SIZE] = np.flatnonzero(~(unused | stale)), write.steps
         sizes = timeline.streams, len(timeline), keeper.tally.item(BATCH_SIZE)
@@ -155,12 +161,24 @@ class KeepingStore(Store):
             planner.tree.update(change, ids, write.priorities[rows])
         return slots
 
-    def _check_group_tokens(
-        self, planner: KeepingPlanner, columns: Columns, names: np.ndarray, siblings: np.ndarray
-    ) -> None:
-        tokens = np.append(budget.tokens_in(columns), budget.tokens_of(planner.table, siblings))
-        names = np.append(names, planner.keeper.book.of(NAME, siblings))
-        most = int(np.bincount(np.unique(names, return_inverse=True)[1], tokens).max())
+    def update_rows(self, ids: np.ndarray, columns: Columns) -> int:
+        lengthens = any(isinstance(column, Ragged) for column in columns.values())
+        if lengthens and self.terms.groups and self.setup.token_budget:
+            self.hold(self._check_updated_groups, ids, columns)
+        return super().update_rows(ids, columns)
+
+    def _check_updated_groups(self, ids: np.ndarray, columns: Columns) -> None:
+        table, book = self.kept.table, self.keeper.book
+        held = table.timeline.holds(ids)
+        members = np.sort(book.with_their_groups(ids[held]))
+        tokens = budget.tokens_of(table, members)
+        tokens[np.searchsorted(members, ids[held])] = np.maximum(
+            budget.tokens_in(columns)[held], budget.tokens_of(table, ids[held], without=columns)
+        )
+        self._check_group_tokens(tokens, book.of(NAME, members))
+
+    def _check_group_tokens(self, tokens: np.ndarray, names: np.ndarray) -> None:
+        most = budget.most_in_a_group(tokens, names)
         if most > (self.setup.token_budget or 0):
             raise ValueError(
                 f"A group would have {most} tokens, so it fits no batch under token_budget="

@@ -1,6 +1,6 @@
 """``token_budget=``: batches that close before their rows have too many tokens."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,11 @@ from rbpipe.storage.tokens import RaggedRows
 _CLASSES_PER_DOUBLING = 16
 
 
-def tokens_of(table: Table, ids: np.ndarray) -> np.ndarray:
+def tokens_of(table: Table, ids: np.ndarray, without: Container[Key] = ()) -> np.ndarray:
     """For each row, the length of its longest ragged field."""
     tokens = np.zeros(len(ids), np.int64)
     for column in table.apart:
-        if isinstance(column, RaggedRows):
+        if isinstance(column, RaggedRows) and column.keys[0] not in without:
             lengths = column.lengths(table.read_field(column.keys[0], ids).numpy())
             tokens = np.maximum(tokens, lengths)
     return tokens
@@ -30,6 +30,10 @@ def tokens_of(table: Table, ids: np.ndarray) -> np.ndarray:
 
 def tokens_in(columns: Mapping[Key, Any]) -> np.ndarray:
     return np.max([own.lengths for own in columns.values() if isinstance(own, Ragged)], axis=0)
+
+
+def most_in_a_group(tokens: np.ndarray, names: np.ndarray) -> int:
+    return int(np.bincount(np.unique(names, return_inverse=True)[1], tokens).max(initial=0))
 
 
 def check_rows(columns: Mapping[Key, Any], budget: int | None) -> None:

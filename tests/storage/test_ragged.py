@@ -277,3 +277,34 @@ def test_writers_wait_for_a_batch_that_the_budget_closes(grouped, prefetch):
         with pytest.raises(TimeoutError, match="room in the queue"):
             buffer.extend({"tokens": [[1]] * rows, "g": torch.arange(rows) + 4}, timeout=0.01)
         assert buffer.sample()["g"].flatten().tolist() == [first] * 2
+
+
+def test_an_update_cannot_lengthen_a_group_beyond_the_budget():
+    buffer = filled(
+        {"tokens": [[1] * 4] * 2, "other": [[1] * 5, [1]], "g": [0, 0]},
+        storage=ragged(keys=("tokens", "other")),
+        sampler=rbpipe.GroupSampler("g", 2, queue=True),
+        token_budget=10,
+    )
+    ids = buffer[:]["row_id"]
+    with pytest.raises(ValueError, match="group would have 11 tokens"):
+        buffer.update_rows({"row_id": ids, "tokens": [[2], [2] * 6]}, "tokens")
+    assert unpadded(buffer[:]) == [[1] * 4] * 2
+    assert buffer.update_rows({"row_id": ids[1:], "tokens": [[2] * 5]}, "tokens") == 1
+    assert buffer.sample(2).shape == (1, 2)
+    assert buffer.update_rows({"row_id": ids, "tokens": [[2] * 9] * 2}, "tokens") == 0
+
+
+@pytest.mark.parametrize(
+    ("sampler", "budget", "message"),
+    [
+        (rbpipe.QueueSampler, 3, "row of 4 tokens"),
+        (lambda: rbpipe.GroupSampler("g", 2, queue=True), 6, "group of 7 tokens"),
+    ],
+)
+def test_a_queue_refuses_a_checkpoint_whose_rows_fit_no_batch(sampler, budget, message):
+    saved = filled({"tokens": [[1] * 4, [1] * 3], "g": [0, 0]}, storage=ragged(), sampler=sampler())
+    buffer = ReplayBuffer(storage=ragged(), sampler=sampler(), token_budget=budget)
+    with pytest.raises(rbpipe.CheckpointError, match=message):
+        buffer.load_state_dict(saved.state_dict())
+    assert len(buffer) == 0
