@@ -61,11 +61,16 @@ def _names(new: NewRows, key: Any) -> np.ndarray:
         raise ValueError(
             f"GroupSampler got NaN in {spell(key)}, which names no group. Nothing was written."
         )
-    return np.array(list(map(_hashed, values)), np.uint64).view(np.int64)
+    return np.array(list(map(_name, values)), np.uint64).view(np.int64)
 
 
-def _hashed(value: Any) -> int:
+def _name(value: Any) -> int:
+    """Whatever else a write holds, and whichever type a list's row has for the same numbers."""
     if not isinstance(value, bytes):
         own = np.asarray(value)
+        if own.dtype.kind in "biu" and own.size == 1:
+            return int(own.item()) % 2**64
+        if own.dtype.kind in "biuf":
+            own = own.astype(np.float64 if own.dtype.kind == "f" else np.int64)
         value = repr(own.tolist()).encode() if own.dtype.kind in "OU" else (own + 0).tobytes()
     return xxhash.xxh3_64_intdigest(value)

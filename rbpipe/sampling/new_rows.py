@@ -10,6 +10,7 @@ import numpy as np
 from rbpipe.arguments import Key, KeyLike, as_key, spell
 from rbpipe.sampling.rows import as_numpy
 from rbpipe.schema import Schema
+from rbpipe.storage.columns import as_objects
 from rbpipe.storage.objects import OBJECTS
 from rbpipe.values import on_host
 
@@ -39,7 +40,10 @@ class NewRows:
         except (LookupError, TypeError):
             message = f"{self.wanted_by} names the field {spell(as_key(key))}, which a row lacks."
             raise ValueError(message) from None
-        return np.stack(list(map(on_host, values)))
+        rows = list(map(on_host, values))
+        # Stacking would fail on other lengths, and turn numbers among text into text.
+        is_alike = len({(row.shape, row.dtype.kind in "biuf") for row in rows}) == 1
+        return np.stack(rows) if is_alike else as_objects(rows)
 
     def least(self, key: KeyLike) -> np.ndarray:
         """Each row's least value in that field, or NaN if it has none."""

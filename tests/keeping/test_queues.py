@@ -312,3 +312,16 @@ async def test_a_coroutine_waits_for_the_limiter_too():
         for x in range(9):
             await buffer.add_async({"x": x})
     assert len(buffer) == 2
+
+
+@pytest.mark.parametrize(
+    "names", [[1, "one"], [[1], [1, 2], [1, 2, 3]], [np.arange(2, dtype=np.int32), [2, 3]]]
+)
+def test_a_lists_rows_find_their_group_whatever_was_written_with_them(names):
+    sampler = GroupSampler("prompt", 2, queue=True)
+    buffer = ReplayBuffer(storage=ListStorage(8), sampler=sampler)
+    rows = [{"prompt": name, "x": x} for x, name in enumerate(names)]
+    buffer.extend(rows)
+    for row in rows:
+        buffer.add(row)
+        assert [each["x"] for each in buffer.sample(2, timeout=0)] == [row["x"]] * 2

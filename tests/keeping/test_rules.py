@@ -326,3 +326,10 @@ def epochs_on_a_rank(rank):
 
 def test_ranks_share_an_epoch_of_kept_rows_but_not_rows_that_are_used_up():
     assert sorted(itertools.chain(*on_two_ranks(epochs_on_a_rank))) == list(range(20, 30))
+
+
+def test_a_lists_rows_may_have_a_version_for_each_of_their_tokens():
+    buffer = ReplayBuffer(storage=ListStorage(4), retention=MaxStaleness(1))
+    buffer.extend([{"policy_version": [0, 1, 1]}, {"policy_version": [1, 1]}])
+    buffer.version = 2
+    assert [row["policy_version"] for row in buffer[:]] == [[1, 1]]
