@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from rbpipe.arguments import as_key, listed, spell
+from rbpipe.arguments import listed, spell
 from rbpipe.keeping.book import LAST_VERSION, NAME, TERMS, UNLIMITED, USES, WORTH
 from rbpipe.sampling.new_rows import NewRows
-from rbpipe.sampling.retention import Retention
+from rbpipe.sampling.retention import Retention, keys_of
 from rbpipe.sampling.terms import Terms
 from rbpipe.values import on_host
 
@@ -49,7 +49,7 @@ def _asked(rule: Retention, hook: str, new: NewRows, *more: Any) -> np.ndarray:
 
 
 def _fields(rule: Retention) -> str:
-    return f" from {listed([spell(as_key(key)) for key in rule.keys])}" if rule.keys else ""
+    return f" from {listed(list(map(spell, keys_of(rule))))}" if rule.keys else ""
 
 
 def _names(new: NewRows, key: Any) -> np.ndarray:

@@ -24,7 +24,7 @@ from rbpipe.sampling.dice import Dice
 from rbpipe.sampling.new_rows import NewRows
 from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.plans import Lapsed, NothingToSample, Plan, Request
-from rbpipe.sampling.retention import USUAL_VERSION_KEY, MaxStaleness
+from rbpipe.sampling.retention import USUAL_VERSION_KEY, MaxStaleness, keys_of
 from rbpipe.sampling.rows import held_ids
 from rbpipe.schema import Columns, Schema, lookup
 from rbpipe.state.setup import Setup
@@ -205,7 +205,7 @@ class KeepingStore(Store):
 
     def check_updatable(self, keys: list[Key]) -> None:
         super().check_updatable(keys)
-        judges: list[Any] = [(rule, key) for rule in self.terms.rules for key in rule.keys]
+        judges: list[Any] = [(rule, key) for rule in self.terms.rules for key in keys_of(rule)]
         for judge, key in judges + [(g, g.key) for g in filter(None, [self.terms.groups])]:
             if found := lookup(as_key(key), dict.fromkeys(keys)):
                 raise ValueError(

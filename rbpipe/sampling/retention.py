@@ -53,6 +53,10 @@ def has_hook(rule: Retention, hook: str) -> bool:
     return getattr(getattr(rule, hook), "__func__", None) is not getattr(Retention, hook)
 
 
+def keys_of(rule: Retention) -> list[Key]:
+    return [as_key(key) for key in ([rule.keys] if isinstance(rule.keys, str) else rule.keys)]
+
+
 class _ByKey(Retention):
     _SETTINGS: ClassVar = {"key": Setting(lambda _, key: as_key(key), Use.ROWS)}
     key: Any

@@ -333,3 +333,17 @@ def test_a_lists_rows_may_have_a_version_for_each_of_their_tokens():
     buffer.extend([{"policy_version": [0, 1, 1]}, {"policy_version": [1, 1]}])
     buffer.version = 2
     assert [row["policy_version"] for row in buffer[:]] == [[1, 1]]
+
+
+def test_a_rule_may_name_its_one_key_without_a_list():
+    class Best(rbpipe.Retention):
+        keys = "score"
+
+        def worth(self, new, rng):
+            return new["score"]
+
+    buffer = filled({"score": [1.0]}, retention=Best())
+    with pytest.raises(ValueError, match="placed the rows by 'score'"):
+        buffer.update_rows(buffer[:], "score")
+    with pytest.raises(ValueError, match="NaN from 'score'"):
+        buffer.add({"score": np.nan})
