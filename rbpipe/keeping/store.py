@@ -1,5 +1,6 @@
 """The store of a buffer that has a queue, groups or retention rules."""
 
+import contextlib
 import functools
 import random
 import threading
@@ -339,16 +340,15 @@ class KeepingStore(Store):
 
     def _note_lag(self, change: Change, ids: np.ndarray) -> None:
         """By ``MaxStaleness``, or else by the field that it would read."""
-        rule, table = self.terms.last_version, self.kept.table
-        if len(ids) and isinstance(rule, MaxStaleness):
+        rule, table, versions = self.terms.last_version, self.kept.table, np.zeros(0)
+        if isinstance(rule, MaxStaleness):
             versions = self.keeper.book.of(LAST_VERSION, ids) - rule.n
-        elif (
-            len(ids) and (field := table.schema.fields.get((USUAL_VERSION_KEY,))) and not field.text
-        ):
-            versions = NewRows(
-                table.schema, lambda key: table.read_values(key, ids), len(ids)
-            ).least(field.key)
-        else:
+        elif len(ids) and (not table.schema.fields or (USUAL_VERSION_KEY,) in table.schema.fields):
+            rows = NewRows(table.schema, lambda key: table.read_values(key, ids), len(ids))
+            with contextlib.suppress(ValueError):  # no rule asked for it, so it may hold anything
+                versions = rows.least(USUAL_VERSION_KEY)
+            versions = versions[~np.isnan(versions)]
+        if not len(versions):
             return
         lags = self.version - versions
         change.assign(self, _lags={"lag_mean": float(lags.mean()), "lag_max": float(lags.max())})

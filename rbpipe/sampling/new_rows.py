@@ -48,6 +48,9 @@ class NewRows:
     def least(self, key: KeyLike) -> np.ndarray:
         """Each row's least value in that field, or NaN if it has none."""
         values = self[key]
-        if values.dtype.hasobject:
+        rows = values if values.dtype.hasobject else [values]
+        if any(np.asarray(row).dtype.kind not in "biuf" for row in rows):
+            raise ValueError(f"{self.wanted_by} needs numbers in {spell(as_key(key))}.")
+        if values.dtype.hasobject or not values.size:
             return np.array([np.min(row) if np.size(row) else np.nan for row in values], np.float64)
         return values.reshape(len(values), -1).min(axis=1).astype(np.float64)

@@ -325,3 +325,28 @@ def test_a_lists_rows_find_their_group_whatever_was_written_with_them(names):
     for row in rows:
         buffer.add(row)
         assert [each["x"] for each in buffer.sample(2, timeout=0)] == [row["x"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("storage", "versions", "lag"),
+    [
+        (lambda: ListStorage(4), [1, 2], 2),
+        (lambda: LazyTensorStorage(4, ragged=["policy_version"]), [[1, 2], []], 2),
+        (lambda: LazyTensorStorage(4), torch.zeros(2, 0), None),
+        (lambda: LazyTensorStorage(4), ["v1", "v2"], None),
+        (lambda: ListStorage(4), [None, "v2"], None),
+    ],
+)
+def test_a_queue_gives_the_lag_of_the_rows_that_have_a_version(storage, versions, lag):
+    buffer = ReplayBuffer(storage=storage(), sampler=QueueSampler())
+    buffer.extend([{"policy_version": version} for version in versions])
+    buffer.version = 3
+    assert len(buffer.sample(2)) == 2
+    assert buffer.stats().get("lag_max") == lag
+
+
+@pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage])
+def test_a_version_that_is_text_is_refused_by_name(storage):
+    buffer = ReplayBuffer(storage=storage(4), retention=MaxStaleness(1))
+    with pytest.raises(ValueError, match="MaxStaleness needs numbers in 'policy_version'"):
+        buffer.add({"policy_version": "v1"})
