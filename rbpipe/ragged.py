@@ -148,7 +148,8 @@ def _from_lists(key: Key, value: Sequence[Any], dims: int) -> tuple[Ragged, torc
     if len({piece.dtype for piece in pieces}) > 1:
         wide = torch.float64 if any(dtype.is_floating_point for dtype in dtypes) else torch.int64
         pieces = tuple(cast(key, piece, wide, False) for piece in pieces)
-    return Ragged.of(torch.cat(pieces), [len(row) for row, _ in rows], shape), dtypes[0]
+    dtype = next((each for each in dtypes if each.is_floating_point), dtypes[0])
+    return Ragged.of(torch.cat(pieces), [len(row) for row, _ in rows], shape), dtype
 
 
 def padded_alike(batches: Sequence[Any], keys: Iterable[Key] | None = None) -> None:

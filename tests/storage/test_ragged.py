@@ -308,3 +308,8 @@ def test_a_queue_refuses_a_checkpoint_whose_rows_fit_no_batch(sampler, budget, m
     with pytest.raises(rbpipe.CheckpointError, match=message):
         buffer.load_state_dict(saved.state_dict())
     assert len(buffer) == 0
+
+
+def test_a_first_row_of_whole_numbers_does_not_refuse_the_fractions_beside_it():
+    buffer = filled({"tokens": [[0, 0], [0.5]]}, storage=ragged())
+    assert (unpadded(buffer[:]), buffer[:]["tokens"].dtype) == ([[0, 0], [0.5]], torch.float32)
