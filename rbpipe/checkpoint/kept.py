@@ -12,7 +12,7 @@ from rbpipe.keeping.keeper import SEED
 from rbpipe.keeping.planner import KeepingPlanner
 from rbpipe.keeping.store import KeepingStore
 from rbpipe.loose import LooseTimeline
-from rbpipe.sampling import budget
+from rbpipe.sampling import budget, view
 from rbpipe.sampling.new_rows import NewRows
 from rbpipe.schema import Columns
 from rbpipe.state.writes import some_rows
@@ -57,20 +57,21 @@ def fill_loose(planner: KeepingPlanner, header: Any, chunks: Iterable[tuple[Any,
 
 
 def take_on(store: KeepingStore, planner: KeepingPlanner, header: Any) -> None:
-    """Judge a draft's rows. Under the same rules they keep their worth and their uses."""
+    """Judge a draft's rows. They keep their worth and their uses, each if its rule is the same."""
     table, keeper, saved = planner.table, planner.keeper, header.get("kept")
     ids = table.timeline.ids_of(table.timeline.held())
     slots, book = table.timeline.slots_of(ids), keeper.book
-    is_alike = saved is not None and saved["terms"] == store.terms.signature()
-    if is_alike:
+    if saved is not None and saved["terms"] == store.terms.signature():
         keeper.tally[SEED:] = saved["tally"]
     for start, own in _pieces(ids):
         shown = NewRows(table.schema, lambda key, own=own: table.read_values(key, own), len(own))  # type: ignore[misc]
         atomically(
             keeper.note, slots[start : start + len(own)], store.judged(shown, keeper, -1 - start)
         )
-    for line, values in saved["lines"].items() if is_alike else ():
-        book.lines[line, slots] = values
+    for line, values in saved["lines"].items() if saved is not None else ():
+        rule: Any = store.terms.worth if line == WORTH else store.terms.uses
+        if rule is not None and view.signature(rule) in saved["terms"]:
+            book.lines[line, slots] = values
     if store.terms.groups:
         largest = np.unique(book.lines[NAME, slots], return_counts=True)[1].max(initial=0)
         if largest > store.terms.size:

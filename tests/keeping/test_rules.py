@@ -347,3 +347,21 @@ def test_a_rule_may_name_its_one_key_without_a_list():
         buffer.update_rows(buffer[:], "score")
     with pytest.raises(ValueError, match="NaN from 'score'"):
         buffer.add({"score": np.nan})
+
+
+def test_a_rule_keeps_what_it_knew_of_its_rows_when_a_resume_changes_another():
+    def make(lag):
+        rules = [Reservoir(), MaxUses(2), MaxStaleness(lag)]
+        return ReplayBuffer(storage=LazyTensorStorage(100), retention=rules, seed=0)
+
+    saved, resumed = make(1), make(2)
+    saved.extend({"x": torch.arange(10_000), "policy_version": torch.zeros(10_000)})
+    saved.sample(50)
+    with pytest.warns(UserWarning, match="begins afresh"):
+        resumed.load_state_dict(state := saved.state_dict())
+    resumed.sample(150)
+    assert len(resumed) == 0
+    with pytest.warns(UserWarning, match="begins afresh"):
+        resumed.load_state_dict(state)
+    resumed.extend({"x": torch.arange(10_000, 11_000), "policy_version": torch.zeros(1000)})
+    assert (resumed[:]["x"] >= 10_000).sum() < 40
