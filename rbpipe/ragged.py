@@ -15,6 +15,8 @@ from rbpipe.values import as_array, cast
 
 PADDED, JAGGED = "padded", "jagged"
 
+UNTYPED = torch.bits8  # stands for the type of empty lists
+
 
 def pad_key(key: Key) -> Key:
     return (*key[:-1], f"{key[-1]}_is_pad")
@@ -127,7 +129,7 @@ def _numbers(key: Key, value: Any, least_axes: int) -> tuple[torch.Tensor, torch
             f"{spell(key)} is ragged, so each row needs numbers with an axis whose length may "
             "vary. Give add() one tensor, and extend() a list with a tensor for each row."
         )
-    return values, dtype
+    return values, UNTYPED if isinstance(value, list | tuple) and not values.numel() else dtype
 
 
 def _from_lists(key: Key, value: Sequence[Any], dims: int) -> tuple[Ragged, torch.dtype]:
@@ -139,9 +141,7 @@ def _from_lists(key: Key, value: Sequence[Any], dims: int) -> tuple[Ragged, torc
         value = [row for rows in value for row in rows]
     rows = [_numbers(key, row, 1) for row in value]
     # An empty list has no type or shape to speak of.
-    filled = (
-        [each for each in rows if len(each[0])] or rows[:1] or [(torch.zeros(0), torch.float32)]
-    )
+    filled = [each for each in rows if len(each[0])] or rows[:1] or [(torch.zeros(0), UNTYPED)]
     if len(shapes := {tuple(row.shape[1:]) for row, _ in filled}) > 1:
         raise ValueError(f"Only the first axis of {spell(key)} may vary, and it has {shapes}.")
     pieces, dtypes = zip(*filled, strict=True)

@@ -14,7 +14,7 @@ from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensorclass
 
 from rbpipe.arguments import Key, KeyLike, as_key, listed, spell
 from rbpipe.batch import BOOKKEEPING, Batch
-from rbpipe.ragged import PADDED, Ragged, as_ragged, pad_key
+from rbpipe.ragged import PADDED, UNTYPED, Ragged, as_ragged, pad_key
 from rbpipe.values import as_array, as_dtype, cast, dtype_name
 
 MAX_DEPTH = 32
@@ -76,6 +76,10 @@ def _named(value: Any) -> dict[str, Any]:
     return dict(zip(getattr(value, "_fields", map(str, range(len(value)))), value, strict=True))
 
 
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_nested
+
+
 def _kind(leaf: Any) -> str:
     if isinstance(leaf, torch.Tensor | Ragged):
         return "numbers"
@@ -115,6 +119,11 @@ class Leaves:
                 target[key[-1]] = source[key[-1]]
                 if key in ragged and (mask := source.get(pad_key(key)[-1], None)) is not None:
                     target[pad_key(key)[-1]] = mask
+                elif key in ragged and isinstance(batch, Batch) and _is_dense(source[key[-1]]):
+                    raise ValueError(
+                        f"The batch has lost {spell(pad_key(key))}, so the padding of {spell(key)} "
+                        "would be stored as values. Keep that mask."
+                    )
             except KeyError:
                 raise ValueError(f"The batch has no {spell(key)} to write back.") from None
         return cls(picked, ragged, dims)
@@ -210,6 +219,11 @@ class Schema:
             if dtype is None and key in declared:
                 raise ValueError(f"{spell(key)} holds strings. Leave it out of dtypes.")
             column = declared.get(key, dtype or torch.int64)
+            if column is UNTYPED:
+                raise ValueError(
+                    f"The first write has only empty lists for {spell(key)}, which do not show its "
+                    f"type. Give the buffer dtypes={{{spell(key)}: ...}}, or write empty tensors."
+                )
             shape, binary = tuple(leaf.shape[dims:]), _kind(leaf) == "bytes"
             field = Field(key, column, shape, not dtype, key in declared, binary)
             if isinstance(leaf, Ragged):

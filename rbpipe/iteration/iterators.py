@@ -1,17 +1,20 @@
 """The ``for`` and ``async for`` faces of a pass. Dropping one ends its threads and workers."""
 
 import asyncio
+import contextlib
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, Self
 
 import torch
 
 from rbpipe.cuda import Seat
 from rbpipe.iteration.passes import END, Pass
+from rbpipe.threads import Promise
 
 
 def close_with(owner: object, running: Pass, wait: bool = True) -> Callable[[], Any]:
@@ -46,6 +49,7 @@ class BatchIterator:
         self._close: Callable[[], Any] | None = None
         self._starting = threading.Lock()
         self.is_over = False
+        self.on_consumers_thread: Callable[..., bool] | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -69,6 +73,8 @@ class BatchIterator:
         with self._starting:
             if self._pass is None and not self.is_over:
                 running = self._begin()
+                if self.on_consumers_thread is not None and running.feed.uses_rows_up:
+                    running.on_consumers_thread = self.on_consumers_thread
                 self._close, self._pass = close_with(self, running, self._joins), running
             return self._pass
 
@@ -78,23 +84,69 @@ class BatchIterator:
             self._close()
 
 
+class _Errands:
+    """Calls that a thread has its coroutine make, so that none is made once that is cancelled.
+
+    A queue's rows are gone when they are handed over, and must then reach their consumer.
+    """
+
+    def __init__(self) -> None:
+        self._send: Callable[[Any], None] = lambda _: None
+        self._reply, self._is_over = Promise(), False
+
+    def run(self, *call: Any) -> bool:
+        reply = self._reply = Promise()
+        if self._is_over:
+            raise CancelledError
+        self._send((reply, call))
+        return bool(reply.result())
+
+    async def serve(self, start: Callable[[], Future[Any]]) -> Any:
+        """The result of the job that ``start`` gives to the thread."""
+        loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Any]()
+
+        def send(errand: Any) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                loop.call_soon_threadsafe(inbox.put_nowait, errand)
+
+        self._send = send
+        job = start()
+        job.add_done_callback(lambda _: send(None))
+        while errand := await inbox.get():
+            reply, call = errand
+            reply.keep(*call)
+            if reply.outcome.value:  # the thread has only to return
+                break
+        return END if job.cancelled() else job.result()
+
+    def cancel(self) -> None:
+        self._is_over = True
+        self._reply.cancel()
+
+
 class AsyncBatchIterator:
     """Waits on a thread of its own, since even planning can wait for a writer or the limiter."""
 
     def __init__(self, batches: BatchIterator, device: torch.device | None) -> None:
         self._batches, self._device = batches, device
         self._thread = ThreadPoolExecutor(1, "rbpipe-async")
-        self._close = weakref.finalize(self, _close_async, batches, self._thread)
+        self._errands, self._one_at_a_time = _Errands(), asyncio.Lock()
+        batches.on_consumers_thread = self._errands.run
+        self._close = weakref.finalize(self, _close_async, batches, self._thread, self._errands)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
-        if self._batches.is_over:
-            raise StopAsyncIteration
         try:
-            job = self._thread.submit(Seat(self._device).call, next, self._batches, END)
-            batch = await asyncio.wrap_future(job)
+            job: Any = Seat(self._device).call, next, self._batches, END
+            async with self._one_at_a_time:
+                is_over = self._batches.is_over
+                batch = (
+                    END
+                    if is_over
+                    else await self._errands.serve(partial(self._thread.submit, *job))
+                )
         except BaseException:
             self._close()
             raise
@@ -107,7 +159,8 @@ class AsyncBatchIterator:
         self._close()
 
 
-def _close_async(batches: BatchIterator, thread: ThreadPoolExecutor) -> None:
+def _close_async(batches: BatchIterator, thread: ThreadPoolExecutor, errands: _Errands) -> None:
     """Nothing is joined, which would block the caller's loop. Each thread ends by itself."""
     batches.close()
+    errands.cancel()
     thread.shutdown(wait=False, cancel_futures=True)

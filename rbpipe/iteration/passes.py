@@ -1,9 +1,10 @@
 """One pass over a feed: planning ahead, running the pipeline, and counting what was handed out."""
 
 import functools
+import operator
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
@@ -75,6 +76,7 @@ class Pass:
         self.feed, self.progress, self._settings = feed, progress, settings
         self._turns = Lock()
         self._closed = False
+        self.on_consumers_thread: Callable[..., bool] = operator.call  # if that is another
         self._left_at = 0.0
         self._workers: Workers | None = None
         self._copy_version = 0
@@ -260,7 +262,8 @@ class Pass:
                 batch = self._fetch(entry, out)
                 if self._closed and feed.uses_rows_up:  # nobody would get them
                     return END
-                while not feed.gate.hand_over(entry.ticket, self._past(entry)):
+                hand_over = functools.partial(self.on_consumers_thread, feed.gate.hand_over)
+                while not hand_over(entry.ticket, self._past(entry)):
                     # Another consumer was quicker.
                     if not feed.gate.await_turn(entry.ticket, patience):
                         return END

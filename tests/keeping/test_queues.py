@@ -21,7 +21,16 @@ from rbpipe import (
     ReplayBuffer,
     ReplayLoader,
 )
-from tests.support import TorchStorage, eventually, flat, numbered, values
+from tests.support import (
+    TorchStorage,
+    eventually,
+    eventually_async,
+    filled,
+    flat,
+    leftovers,
+    numbered,
+    values,
+)
 
 FORK = multiprocessing.get_context("fork")
 
@@ -350,3 +359,19 @@ def test_a_version_that_is_text_is_refused_by_name(storage):
     buffer = ReplayBuffer(storage=storage(4), retention=MaxStaleness(1))
     with pytest.raises(ValueError, match="MaxStaleness needs numbers in 'policy_version'"):
         buffer.add({"policy_version": "v1"})
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+async def test_a_cancelled_anext_loses_no_batch_though_the_thread_had_it_ready(prefetch):
+    ready = []
+    options = {"sampler": QueueSampler(), "batch_size": 2, "prefetch": prefetch}
+    buffer = filled(numbered(6), transform=lambda batch: ready.append(1) or batch, **options)
+    waiting = asyncio.ensure_future(anext(aiter(buffer)))
+    await asyncio.sleep(0)
+    eventually(lambda: ready)
+    time.sleep(0.05)  # the loop is busy, so the coroutine cannot have had it
+    waiting.cancel()
+    await asyncio.wait([waiting])
+    await eventually_async(lambda: not leftovers())
+    buffer.finish()
+    assert values([batch async for batch in buffer]) == [[0, 1], [2, 3], [4, 5]]

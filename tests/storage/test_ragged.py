@@ -313,3 +313,15 @@ def test_a_queue_refuses_a_checkpoint_whose_rows_fit_no_batch(sampler, budget, m
 def test_a_first_row_of_whole_numbers_does_not_refuse_the_fractions_beside_it():
     buffer = filled({"tokens": [[0, 0], [0.5]]}, storage=ragged())
     assert (unpadded(buffer[:]), buffer[:]["tokens"].dtype) == ([[0, 0], [0.5]], torch.float32)
+
+
+def test_empty_lists_fix_no_type_and_padding_is_never_stored_as_values():
+    buffer = ReplayBuffer(storage=LazyTensorStorage(9, ragged=["t"]))
+    for write, rows in ((buffer.add, []), (buffer.extend, [[], []])):
+        with pytest.raises(ValueError, match=r"only empty lists.*dtypes="):
+            write({"t": rows})
+    buffer.extend({"t": [[1, 2], []]})
+    buffer.add({"t": []})
+    assert buffer[:]["t"].dtype is torch.int64
+    with pytest.raises(ValueError, match="lost 't_is_pad'"):
+        buffer.update_rows(buffer[:].select("t", "row_id"), "t")
