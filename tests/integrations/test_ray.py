@@ -393,6 +393,30 @@ def test_a_checkpoint_restores_rows_and_position(epochs, tmp_path):
     assert sorted(flat(other)) == list(range(61))
 
 
+def test_a_checkpoint_at_a_url_restores_rows_and_position(epochs, tmp_path):
+    url, batches = f"memory://{tmp_path.name}/saved", iter(epochs)
+    next(batches)
+    epochs.dumps(url)
+    rest = [plain(batch) for batch in batches]
+    epochs.extend(mixed(100, 100))
+    epochs.loads(url)
+    assert [plain(batch) for batch in epochs] == rest
+    assert sorted(flat(epochs)) == list(range(61))
+
+
+def test_a_save_in_the_background_is_refused_and_writes_nothing(epochs, tmp_path):
+    with pytest.raises(ValueError, match="Leave out wait=False"):
+        epochs.dumps(tmp_path / "saved", wait=False)
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_trainers_save_that_need_not_wait_is_finished_when_it_returns(epochs, tmp_path):
+    assert epochs.internals.dump(tmp_path, "all", wait=False).done()
+    epochs.empty()
+    epochs.loads(tmp_path)
+    assert len(epochs) == 61
+
+
 def test_a_checkpoint_that_one_shard_refuses_changes_none(epochs):
     state = epochs.state_dict()
     del state["parts"][next(name for name in state["parts"] if name.startswith("0/1/rows-"))]
@@ -425,6 +449,50 @@ def test_a_run_with_a_collector_resumes_with_its_rows(tmp_path):
         stats = buffer.stats()
         assert (stats["rows"], stats["shard_rows/0"]) == (160, 98)
         assert_distributed(draw(buffer, 40)["index"].unique(return_inverse=True)[1], np.ones(160))
+
+
+@pytest.fixture(scope="module")
+def _limited():
+    limiter = RateLimiter(samples_per_insert=1, min_size=1, tolerance=20)
+    settings = {"storage": LazyTensorStorage(100), "text": "ids", "limiter": limiter, "seed": 0}
+    with RayReplayBuffer(2, **settings) as buffer:
+        yield buffer, buffer.state_dict()
+
+
+@pytest.fixture
+def limited(_limited):
+    buffer, unused = _limited
+    buffer.load_state_dict(unused)
+    return buffer
+
+
+def test_text_ids_are_those_of_a_single_buffer_and_decode_from_any_shard(limited):
+    single = ReplayBuffer(storage=LazyTensorStorage(100), text="ids")
+    single.extend(mixed(18))
+    limited.extend(mixed(18))
+    batch = limited.sample(20)
+    assert set((batch["index"] // 50).tolist()) == {0, 1}
+    assert torch.equal(batch["text"], single[:]["text"][batch["x"]])
+    for ids in (batch["text"].view(4, 5), batch["text"][0], batch["text"][:0]):
+        assert limited.decode(ids) == single.decode(ids)
+    with pytest.raises(ValueError, match="7 is not the id of a string"):
+        limited.decode([int(batch["text"][0]), 7])
+
+
+def test_a_permit_that_is_sent_again_counts_once(limited, monkeypatch):
+    send = limited._link.send
+
+    def send_twice(method, arguments):  # as Ray does when an answer is lost
+        if method == "permit":
+            send(method, arguments)
+        return send(method, arguments)
+
+    monkeypatch.setattr(limited._link, "send", send_twice)
+    limited.extend(mixed(5))
+    for _ in range((5 - 1 + 20) // 4):
+        limited.sample(4, timeout=0)
+    with pytest.raises(TimeoutError):
+        limited.sample(4, timeout=0)
 
 
 def test_a_limiter_holds_all_clients_to_one_ratio_until_the_end():
@@ -477,7 +545,6 @@ def test_a_limiter_holds_all_clients_to_one_ratio_until_the_end():
         ({"views": rbpipe.Timestep()}, "only NStep, FrameStack and Select"),
         ({"sampler": rbpipe.SliceSampler(slice_len=2, cross_episodes=True)}, "neither cross"),
         ({"sampler": PrioritizedSliceSampler(slice_len=2, max_fraction=1)}, "nor max_fraction"),
-        ({"text": "ids"}, "Use text='str'"),
         ({"recovery_seconds": 5}, "needs a recovery_dir"),
         ({"address": "ray://127.0.0.1:1"}, "not the 'host:port'"),
     ],
@@ -485,6 +552,19 @@ def test_a_limiter_holds_all_clients_to_one_ratio_until_the_end():
 def test_what_cannot_work_is_refused(settings, message):
     with pytest.raises((TypeError, ValueError), match=message):
         RayReplayBuffer(2, **{"storage": LazyTensorStorage(10), **settings})
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "reason"),
+    [
+        ("max_concurrency", 2, "one at a time"),
+        ("allow_out_of_order_execution", True, "in the order"),
+        ("name", "mine", "buffer's name="),
+    ],
+)
+def test_actor_options_that_would_break_a_shard_are_refused(option, value, reason):
+    with pytest.raises(ValueError, match=f"{reason}.* Leave {option} out of actor_options"):
+        RayReplayBuffer(1, storage=LazyTensorStorage(10), actor_options={option: value})
 
 
 @pytest.mark.soak

@@ -6,14 +6,17 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+import numpy as np
 import torch
 
-from rbpipe.arguments import KeyLike, amount, count, optional_count
+from rbpipe.arguments import KeyLike, amount, count, flag, optional_count
 from rbpipe.batch import cuts_of
 from rbpipe.buffer import priority_field
 from rbpipe.integrations.ray.feed import ShardedFeed
 from rbpipe.integrations.ray.layout import Layout
 from rbpipe.integrations.ray.link import Link
+from rbpipe.integrations.ray.placement import shard_options
+from rbpipe.integrations.ray.runtime import connect
 from rbpipe.integrations.ray.shard import ShardSetup
 from rbpipe.integrations.ray.writer import ShardedWriter
 from rbpipe.iteration.runner import Runner
@@ -27,6 +30,7 @@ from rbpipe.settings import Settable, Use, own
 from rbpipe.state.limiter import RateLimiter, check_capacity
 from rbpipe.state.setup import Setup
 from rbpipe.storage.kinds import LazyMemmapStorage, LazyTensorStorage, Storage
+from rbpipe.values import integers
 
 _RECOVERY_SECONDS = 60.0
 _MOST_SHARDS = 4096
@@ -136,8 +140,7 @@ class RayReplayBuffer(ReplaySource):
         actor_options: dict[str, Any] | None = None,
     ) -> None:
         _check_storage(storage)
-        if text != "str":
-            raise ValueError("Each shard numbers its strings in its own way. Use text='str'.")
+        options = shard_options(actor_options or {})
         if recovery_seconds is not None and recovery_dir is None:
             raise ValueError("recovery_seconds needs a recovery_dir to save to.")
         if count("num_shards", num_shards) > _MOST_SHARDS:
@@ -157,17 +160,20 @@ class RayReplayBuffer(ReplaySource):
         size = optional_count("batch_size", batch_size)
         setup.window(size)
         description = f"{layout}, ndim={storage.ndim}, sampling {setup.signature()}, {limiter}"
+        description += f", text={text!r}"
         buffer = {
             "storage": storage,
             "sampler": sampler,
             "batch_size": size,
             "views": views,
             "dtypes": dtypes,
+            "text": text,
             "priority_key": priority_key,
             "seed": 0,
         }
         each = ShardSetup(uuid.uuid4().hex, layout, buffer, limiter, folder, seconds, description)
-        self._link = Link.open(address, name or each.creator, each, actor_options or {})
+        self._link = Link(connect(address), name or each.creator, layout.shards)
+        self._link.open(each, options)
         feed = ShardedFeed(setup, layout, self._link)
         self._writer = ShardedWriter(setup, feed)
         try:
@@ -233,8 +239,32 @@ class RayReplayBuffer(ReplaySource):
     def finish(self) -> None:
         self._link.ask_all("finish")
 
+    def decode(self, ids: Any) -> Any:
+        """The strings behind the ids of ``text="ids"``, in nested lists of the same shape."""
+        ids = integers(ids, "Text ids")
+        distinct, places = np.unique(ids, return_inverse=True)
+        answers = self._link.ask_all("decode", distinct.tolist())
+        known = {text_id: string for some in answers for text_id, string in some.items()}
+        if unknown := set(distinct.tolist()) - known.keys():
+            raise ValueError(
+                f"{min(unknown)} is not the id of a string in this buffer. An id can be decoded "
+                "while a row holds it, so decode a batch before its rows are overwritten."
+            )
+        strings = np.array([known[text_id] for text_id in distinct.tolist()], object)
+        return strings[places.ravel()].reshape(ids.shape).tolist()
+
+    def dumps(self, path: str | Path, *, wait: bool = True) -> Any:
+        """Save every shard to a folder or one of fsspec's URLs. ``wait=False`` is refused."""
+        if not flag("wait", wait):
+            raise ValueError(
+                "Ray's shards keep no snapshot for a save in the background, so it would block "
+                "all the same. Leave out wait=False."
+            )
+        return super().dumps(path)
+
     def close(self) -> None:
         """End every pass. In the process that created the shards, stop them too."""
+        self._link.placement.stop_waiting()  # a pass may be waiting for a shard without a node
         super().close()
         self._link.close()
         self.internals.forget_passes()

@@ -164,7 +164,7 @@ class ShardedFeed(Feed):
             )
 
     def lane(self) -> int:
-        return 0 if 0 in self.link.created else int(self.link.identity[:15], 16)
+        return self.link.lane
 
     def stats(self) -> dict[str, float]:
         each = self.link.ask_all("stats")

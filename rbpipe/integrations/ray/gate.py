@@ -1,6 +1,8 @@
 """A rate limiter for all shards together. The first shard keeps the count, and clients poll."""
 
+import threading
 import time
+import uuid
 from collections.abc import Callable
 
 from rbpipe.atomic import Change
@@ -53,7 +55,9 @@ class ShardedGate:
             self._link.survey()
         held = self._held()
         if limiter.samples_per_insert and (writing or sampling):
-            return bool(self._link.ask_one(0, "permit", held, writing, sampling))
+            # A thread has one request at a time under way, so only its last can be sent again.
+            caller, request = f"{self._link.identity}/{threading.get_ident()}", uuid.uuid4().hex
+            return bool(self._link.ask_one(0, "permit", caller, request, held, writing, sampling))
         return held >= limiter.min_size
 
     def _poll(self, attempt: Callable[[], bool | None], deadline: float | None, what: str) -> bool:

@@ -2,23 +2,27 @@
 
 import contextlib
 import os
+import shutil
 import threading
 import time
 import uuid
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeAlias
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 
-from rbpipe.integrations.ray.runtime import connect
+from rbpipe.integrations.ray.placement import Placement
+from rbpipe.integrations.ray.runtime import claim_name, connect, has_own_ray
 from rbpipe.integrations.ray.shard import GONE, Shard, ShardSetup, Status
 
 Calls: TypeAlias = dict[int, Any]  # Ray's references to the answers, by shard
 
 _NAMESPACE = "rbpipe"
 _FRESH_SECONDS = 0.05
+_SLOW_SECONDS = 5.0  # after which a call asks whether its shard has a node
 # Enough to outlast the loss of a machine, and still an end to a call that kills its shard.
 _RETRIES = 100
 
@@ -29,6 +33,12 @@ class Link:
     def __init__(self, address: str, name: str, shards: int) -> None:
         self._address, self._name, self.shards = address, name, shards
         self.identity, self.closed = uuid.uuid4().hex, False
+        self._names = [f"{name}/{shard}" for shard in range(shards)]
+        self.placement = Placement(self._names)
+        # Keeps apart the batches of clients that have one seed. The creator's is 0.
+        self.lane, self.is_copy = int(self.identity[:15], 16), True
+        self._must_claim_name = False
+        self._recovery_folders: list[Path] = []  # of the shards that this client created
         self.lock = threading.RLock()  # guards the members below, and is never held for an answer
         self._process = os.getpid()
         self.actors: list[Any] = []
@@ -42,32 +52,33 @@ class Link:
         """A copy is a client of its own, and finds the shards by name when it first needs them."""
         return Link, (self._address, self._name, self.shards), {"era": self.era}
 
-    @classmethod
-    def open(
-        cls, address: str | None, name: str, setup: ShardSetup, options: Mapping[str, Any]
-    ) -> Self:
+    def open(self, setup: ShardSetup, options: Mapping[str, Any]) -> None:
         """Create the shards, or join those that have this name."""
-        link = cls(connect(address), name, setup.layout.shards)
-        defaults = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "enable_task_events": False}
+        is_named = self._name != setup.creator
+        self._must_claim_name = is_named and has_own_ray() and not claim_name(self._name)
         actor = ray.remote(max_restarts=-1, max_task_retries=_RETRIES)(Shard)
-        link.actors = [
-            actor.options(
-                name=f"{name}/{shard}",
-                namespace=_NAMESPACE,
-                get_if_exists=True,
-                **{**defaults, **options},
-            ).remote(shard, setup)
-            for shard in range(link.shards)
-        ]
-        creators, descriptions = zip(*link.ask_all("introduce"), strict=True)
-        link.created = [shard for shard, by in enumerate(creators) if by == setup.creator]
-        if other := set(descriptions) - {setup.description}:
-            link.close()
-            raise ValueError(
-                f"The cluster already has a buffer named {name!r}, with {other.pop()}, and this "
-                f"one has {setup.description}. Give the same settings, or another name."
+        self.actors = [
+            actor.options(name=name, namespace=_NAMESPACE, get_if_exists=True, **options).remote(
+                shard, setup
             )
-        return link
+            for shard, name in enumerate(self._names)
+        ]
+        try:
+            creators, descriptions = zip(*self.ask_all("introduce"), strict=True)
+        except RuntimeError:
+            if self.placement.without_node("PENDING_CREATION"):  # so no client has used them
+                for each in self.actors:
+                    ray.kill(each)
+            raise
+        self.created = [shard for shard, by in enumerate(creators) if by == setup.creator]
+        self.lane, self.is_copy = 0 if 0 in self.created else self.lane, False
+        self._recovery_folders = list(filter(None, map(setup.recovery_folder, self.created)))
+        if other := set(descriptions) - {setup.description}:
+            self.close()
+            raise ValueError(
+                f"The cluster already has a buffer named {self._name!r}, with {other.pop()}, and "
+                f"this one has {setup.description}. Give the same settings, or another name."
+            )
 
     def check_usable(self) -> None:
         if self.closed:
@@ -83,13 +94,14 @@ class Link:
         with self.lock:
             if not self.actors:
                 connect(self._address)
-                names = [f"{self._name}/{shard}" for shard in range(self.shards)]
                 try:
-                    self.actors = [ray.get_actor(name, _NAMESPACE) for name in names]
+                    self.actors = [ray.get_actor(name, _NAMESPACE) for name in self._names]
                 except ValueError:
                     raise RuntimeError(GONE) from None
             if not ray.is_initialized():  # a call would start a new Ray, with Ray's own defaults
                 raise RuntimeError(GONE)
+            if self._must_claim_name:  # Lightning joins the ranks after a buffer is created
+                self._must_claim_name = not claim_name(self._name)
             earlier, self.held_back = self.held_back, None
             if earlier is not None:
                 earlier()
@@ -102,7 +114,7 @@ class Link:
         if not ray.is_initialized():
             raise RuntimeError(GONE)
         try:
-            answers = ray.get(list(calls.values()))
+            answers = self._await(calls)
         except RayTaskError as error:
             raise error.cause from error
         except RayActorError as error:
@@ -112,6 +124,12 @@ class Link:
         for shard, (_, status) in found.items():
             self._hear(shard, status)
         return found
+
+    def _await(self, calls: Calls) -> list[Any]:
+        while True:
+            with contextlib.suppress(GetTimeoutError):
+                return ray.get(list(calls.values()), timeout=_SLOW_SECONDS)
+            self.placement.check(calls)
 
     def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         return {
@@ -125,6 +143,7 @@ class Link:
         return list(self.ask(method, dict.fromkeys(range(self.shards), args)).values())
 
     def _hear(self, shard: int, status: Status) -> None:
+        self.placement.heard_from(shard)
         with self.lock:
             before = self.heard.get(shard, status)
             if status[:2] < before[:2]:
@@ -160,9 +179,12 @@ class Link:
     def close(self) -> None:
         """Stop the shards that this client created."""
         if not self.closed and self._process == os.getpid() and ray.is_initialized():
-            self.held_back = None
+            self.held_back, self._must_claim_name = None, False
+            self.placement.stop_waiting()
             with contextlib.suppress(RuntimeError):
                 self.ask("close", dict.fromkeys(self.created, ()))
             for shard in self.created:
                 ray.kill(self.actors[shard])
+            for folder in self._recovery_folders:  # a shard without a node has left its own
+                shutil.rmtree(folder, ignore_errors=True)
         self.closed = True

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from unittest.mock import patch
 
 import ray
+import torch.distributed as distributed
 from ray._common.network_utils import is_localhost, parse_address
-from ray._private import node, ray_constants, services
+from ray._private import node, ray_constants, services, worker
 
 _PROBE_SECONDS = 5
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -34,6 +35,27 @@ def connect(address: str | None = None) -> str:
     else:
         _join(address)
     return connect()
+
+
+def has_own_ray() -> bool:
+    """Whether this process started the Ray that it is connected to."""
+    return bool(worker.global_worker.node.is_head())
+
+
+def claim_name(name: str) -> bool:
+    """Raise if another rank has this name on a Ray of its own. False before there are ranks."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return False
+    # The store, and no collective call: it may be that only some ranks have such a buffer.
+    store, rank = distributed.group.WORLD.get_group_store(), str(distributed.get_rank())  # type: ignore[union-attr]
+    first = store.compare_set(f"rbpipe/ray/{name}", "", rank).decode()
+    if first != rank:
+        raise RuntimeError(
+            f"Ranks {first} and {rank} have each started a Ray of their own, so their buffers "
+            f"named {name!r} would share nothing. Run `ray start --head` first, or give every rank "
+            "one cluster's address=. For a buffer on each rank, leave name out."
+        )
+    return True
 
 
 def _endpoint(address: str) -> tuple[str, int]:

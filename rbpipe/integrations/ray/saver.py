@@ -11,6 +11,7 @@ from rbpipe.checkpoint.unsaved import Loan
 from rbpipe.integrations.ray.gate import ShardedGate
 from rbpipe.integrations.ray.link import Link
 from rbpipe.integrations.ray.tuning import Tuning
+from rbpipe.iteration.ranks import rank_and_world
 from rbpipe.state.setup import Setup
 
 
@@ -68,7 +69,7 @@ class ShardedSaver:
                 yield f"{prefix}{shard}/{name}", unpack(blob)
         exponents = sampler and [sampler.alpha, sampler.beta]
         header = {"count": self._link.shards, "rows": with_rows, "exponents": exponents}
-        yield f"{prefix}shards", header
+        yield f"{prefix}shards", header | {"rank": rank_and_world().rank, "lane": self._link.lane}
 
     def restore(self, change: Change, saved: Any, prefix: str) -> Restored:
         """Every shard checks its part, and then each takes it on at a moment of its own."""
@@ -85,11 +86,20 @@ class ShardedSaver:
             return bool(link.ask_one(shard, "restore", packed, saved.version, era))
 
         same_places = all([restore(shard, None) for shard in range(link.shards)])  # noqa: C419
-        era = link.era[0] + 1, link.era[1] + 1
+        era = self._era_after_load()
         for shard in range(link.shards):
             restore(shard, era)
         if self._setup.prioritized is not None and header["exponents"]:
             self._setup.prioritized.alpha, self._setup.prioritized.beta = header["exponents"]
+        # Which rank creates the shards differs from run to run, and must not change its batches.
+        if header.get("rank") == rank_and_world().rank and not link.is_copy:
+            change.assign(link, lane=header["lane"])
         if self.after_restore is not None:
             self.after_restore(self._gate.totals()[0])
         return Restored(same_places, link.era, *self._gate.totals())
+
+    def _era_after_load(self) -> tuple[int, int]:
+        """Ranks that share the shards each load them, which must not end each other's passes."""
+        link = self._link
+        loaded = link.ask_all("era_if_just_loaded") if rank_and_world().world_size > 1 else []
+        return link.era if link.era in loaded else (link.era[0] + 1, link.era[1] + 1)

@@ -34,7 +34,7 @@ GONE = (
     "The buffer's shards are gone: the process that created it has closed it or ended, or the "
     "cluster is down. Keep the creator open for as long as others use the buffer."
 )
-_WRITERS_REMEMBERED = 4096
+_CALLERS_REMEMBERED = 4096
 _log = logging.getLogger(__name__)  # Ray shows a worker's log in the driver
 
 
@@ -48,6 +48,9 @@ class ShardSetup(NamedTuple):
     recovery_dir: Path | None
     recovery_seconds: float
     description: str  # equal for set-ups that may share shards
+
+    def recovery_folder(self, shard: int) -> Path | None:
+        return self.recovery_dir and self.recovery_dir / f"{self.creator}-{shard}"
 
 
 class Status(NamedTuple):
@@ -85,6 +88,13 @@ class Drawn(NamedTuple):
     masses: np.ndarray | None = None
 
 
+def _remember(latest: dict[str, Any], caller: str, value: Any) -> None:
+    latest.pop(caller, None)
+    latest[caller] = value
+    if len(latest) > _CALLERS_REMEMBERED:
+        del latest[next(iter(latest))]
+
+
 class Shard:
     def __init__(self, number: int, setup: ShardSetup) -> None:
         self._number, self._setup, self._layout = number, setup, setup.layout
@@ -97,8 +107,10 @@ class Shard:
         self._window = self._store.window
         self._receipts: dict[str, tuple[int, list[np.ndarray]]] = {}  # each writer's last write
         self._last_writers: dict[int, str] = {}  # by stream
+        self._permits: dict[str, str] = {}  # each caller's last request that was allowed
+        self._just_loaded = False  # and neither sampled nor emptied since
         self._ledger = Ledger(setup.limiter or RateLimiter())  # for all, if this is the first
-        self._folder = setup.recovery_dir and setup.recovery_dir / f"{setup.creator}-{number}"
+        self._folder = setup.recovery_folder(number)
         self._saved_at = time.monotonic()
         if self._life:
             self._recover()
@@ -143,10 +155,7 @@ class Shard:
         if self._store.table is None:
             self.schema(schema)
         slots = [self._append(writer, piece) for piece in pieces]
-        self._receipts.pop(writer, None)
-        self._receipts[writer] = number, slots
-        if len(self._receipts) > _WRITERS_REMEMBERED:
-            del self._receipts[next(iter(self._receipts))]
+        _remember(self._receipts, writer, (number, slots))
         if time.monotonic() - self._saved_at >= self._setup.recovery_seconds:
             self.save_for_recovery()
         return slots
@@ -183,7 +192,7 @@ class Shard:
 
     def empty(self, era: tuple[int, int]) -> None:
         self._buffer.empty()
-        self._era = era
+        self._era, self._just_loaded = era, False
         self.save_for_recovery()
 
     def finish(self) -> None:
@@ -193,6 +202,7 @@ class Shard:
         self._store.expect_writes(live)
 
     def order(self, window: int) -> Order | NothingToSample:
+        self._just_loaded = False
         try:
             return self._feed.order_now(window)
         except NothingToSample as error:
@@ -205,7 +215,7 @@ class Shard:
 
     def draw(self, window: int, asks: list[Any]) -> Drawn:
         """Each ask is a key and a count of anchors to draw, or an epoch's anchors by local id."""
-        self._window, planner = window, self._store.planner
+        self._window, planner, self._just_loaded = window, self._store.planner, False
         plans = [planner and self._plan(planner, window, ask) for ask in asks]
         anchors = [len(plan.ids) // window if plan else 0 for plan in plans]
         found = [plan for plan in plans if plan]
@@ -250,16 +260,27 @@ class Shard:
                 arrays[place] = self._layout.global_ids(self._number, self._life, arrays[place])
         return form, arrays
 
-    def permit(self, held: int, writing: int, sampling: int) -> bool:
+    def permit(self, caller: str, request: str, held: int, writing: int, sampling: int) -> bool:
         """Count a write or a batch against the limiter's ratio, if that allows it now."""
+        if self._permits.get(caller) == request:  # Ray has sent it again
+            return True
         may = self._ledger.may_write if writing else self._ledger.may_sample
         if allowed := may(held, writing or sampling):
             self._ledger.count(writing, sampling)
+            _remember(self._permits, caller, request)
         return allowed
 
     def is_stuck(self, held: int) -> bool:
         """Whether the limiter holds every writer back."""
         return self._ledger.holds_back_writers(held)
+
+    def decode(self, ids: list[int]) -> dict[int, str]:
+        """The strings behind those of the ids that this shard knows."""
+        known = {}
+        for text_id in ids:
+            with contextlib.suppress(ValueError):
+                (known[text_id],) = self._buffer.decode([text_id])
+        return known
 
     def stats(self) -> dict[str, float]:
         return self._feed.stats()
@@ -284,11 +305,14 @@ class Shard:
         if era is not None:
             change.commit()
         if era is not None and saved["buffer"]["rows"] is not None:
-            self._era, self._last_writers = era, {}
+            self._era, self._last_writers, self._just_loaded = era, {}, True
             self._ledger = Ledger(self._ledger.limiter)
             self._ledger.count(**(v1.ledger(saved["ledger"]) if version == 1 else saved["ledger"]))
             self.save_for_recovery()
         return same_places
+
+    def era_if_just_loaded(self) -> tuple[int, int] | None:
+        return self._era if self._just_loaded else None
 
     def save_for_recovery(self) -> None:
         if self._folder is not None:
