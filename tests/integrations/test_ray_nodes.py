@@ -212,14 +212,12 @@ def test_three_nodes_get_a_shard_each_and_one_without_recovery_comes_back_empty(
 
 
 @pytest.mark.soak
-def test_a_shard_that_only_its_dead_node_fits_is_explained_until_another_joins(
-    nodes, request, tmp_path
-):
+def test_a_shard_that_only_its_dead_node_fits_is_explained_until_another_joins(nodes, tmp_path):
     first, recovery = nodes.add(disk=1), {"recovery_dir": tmp_path, "recovery_seconds": 0}
     options = {"resources": {"disk": 1}}
     buffer = RayReplayBuffer(1, storage=LazyTensorStorage(9), actor_options=options, **recovery)
     buffer.extend(numbered(5))
-    request.getfixturevalue("impatient")
+    buffer._link.placement._patience = 0.1
     nodes.kill(first)
     with (
         pytest.warns(UserWarning, match="Shard 0 cannot start"),
