@@ -9,6 +9,7 @@ from benchmarks.results import Result
 GROUPS = (
     "sampling",
     "kinds",
+    "layer",
     "views",
     "writing",
     "pixels",

@@ -30,7 +30,7 @@ from rbpipe.sampling.retention import Retention
 from rbpipe.sampling.rows import held_ids
 from rbpipe.sampling.samplers import PrioritizedSampler, Sampler
 from rbpipe.sampling.view import View
-from rbpipe.schema import Leaves, Shape, lookup
+from rbpipe.schema import Leaves, Schema, Shape, lookup
 from rbpipe.state import awaiting, writes
 from rbpipe.state.addressing import addressed_priorities, ids_in_slots, own_row_ids
 from rbpipe.state.lagging import LateUpdate
@@ -278,6 +278,19 @@ class ReplayBuffer(ReplaySource):
         )
         check_rows(columns, self._setup.token_budget)
         return self._store.update_rows(ids.ravel(), columns)
+
+    def add_fields(self, row: Any) -> None:
+        """Give the buffer those fields of this one row that it lacks. The rows held get zeros.
+
+        It copies all rows, and ends any epoch as a load does.
+        """
+        self._store.check_writable()
+        self._store.check_not_interrupting()
+        if self.storage.holds_objects:
+            raise TypeError("add_fields adds columns, and ListStorage has none.")
+        leaves = Leaves(row, self._written().table.schema.ragged)
+        feed: Any = self.internals.feed
+        self._store.hold(feed.saver.add_fields, Schema.infer(leaves, 0, {}))
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of a batch's rows that are still held, or of the rows in some slots.

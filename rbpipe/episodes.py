@@ -1,14 +1,14 @@
 """The one rule that says, from a row's own fields, where an episode ends."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from rbpipe.arguments import Key
+from rbpipe.arguments import Key, KeyLike
 from rbpipe.native import byte_at, inlined, kernel, memcmp
 from rbpipe.schema import Columns, Schema
 from rbpipe.timeline import FIRST
@@ -105,6 +105,11 @@ class EpisodeRule:
             if key in fields and not fields[key].dtype.is_floating_point
         ]
         return cls(tuple(ends), usual[0] if usual else None)
+
+    @classmethod
+    def of(cls, schema: Schema, traj_key: KeyLike | None, end_keys: Iterable[KeyLike]) -> Self:
+        ends = tuple(schema.field(key, "end_key").key for key in end_keys)
+        return cls(ends, None if traj_key is None else schema.field(traj_key, "traj_key").key)
 
     @property
     def keys(self) -> tuple[Key, ...]:

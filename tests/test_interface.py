@@ -60,6 +60,9 @@ def interface():
             yield f"{name}{signature(value.__init__ if isinstance(value, type) else value)}"
         if isinstance(value, type):
             yield from sorted(members(value, name))
+    layer = importlib.import_module("rbpipe.torchrl")
+    for name in layer.__all__:
+        yield f"torchrl.{name}"  # their signatures are TorchRL's, which tests/interop compares
     for path in RECIPES:
         module, name = path.split(".")
         value = getattr(importlib.import_module(f"rbpipe.recipes.{module}"), name)

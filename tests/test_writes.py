@@ -3,7 +3,13 @@ import pytest
 import torch
 from tensordict import TensorDict, tensorclass
 
-from rbpipe import LazyMemmapStorage, LazyTensorStorage, NothingToSample, ReplayBuffer
+from rbpipe import (
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    NothingToSample,
+    PrioritizedSliceSampler,
+    ReplayBuffer,
+)
 from tests.support import filled, numbered, plain, transitions
 
 
@@ -355,3 +361,25 @@ def test_repr_and_stats_show_fields_fill_and_use():
     assert stats["sample_age"] == pytest.approx((9 - batch["x"].double()).mean())
     assert stats["samples_per_second"] == pytest.approx(2 * stats["writes_per_second"])
     assert stats["wait_seconds"] > stats["stage_seconds/clone"] > 0
+
+
+@pytest.mark.parametrize("options", [{}, {"shared": True, "share_next": True, "compress": ["x"]}])
+def test_added_fields_are_zeros_in_the_rows_held_whose_places_and_priorities_stay(options):
+    def make():
+        sampler, storage = PrioritizedSliceSampler(slice_len=2), LazyTensorStorage(8, **options)
+        buffer = filled(transitions(6), storage=storage, sampler=sampler)
+        buffer.extend(transitions(5, 6))
+        buffer.update_priority([5], [100.0])
+        return buffer
+
+    buffer, twin = make(), make()
+    row = transitions(1, 11).update({"note": ["new"], "next": {"value": torch.ones(1, 2)}})[0]
+    with pytest.raises(ValueError, match="both a field and a node"):
+        buffer.add_fields({"x": {"inner": 1}})
+    buffer.add_fields(row)
+    assert plain(buffer[:].exclude("note", ("next", "value"))) == plain(twin[:])
+    assert buffer.stats()["priority_max"] == 100
+    assert [each.tolist() for each in buffer.episodes()] == [[3, 4], [5, 6, 7, 0, 1], [2]]
+    slot = buffer.add(row)
+    assert buffer[:]["note"] == ["new" * (n == slot) for n in range(8)]
+    assert buffer[:]["next", "value"].sum() == 2

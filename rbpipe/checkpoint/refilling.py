@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from rbpipe.arguments import spell
 from rbpipe.atomic import Change, atomically
@@ -13,7 +14,7 @@ from rbpipe.checkpoint.manifest import CheckpointError
 from rbpipe.keeping.planner import KeepingPlanner
 from rbpipe.loose import LooseTimeline
 from rbpipe.sampling.planner import Planner
-from rbpipe.schema import Leaves, Schema, lookup
+from rbpipe.schema import Field, Leaves, Schema, lookup
 from rbpipe.state.store import Store
 from rbpipe.storage.apart import Kept
 from rbpipe.storage.kinds import LazyMemmapStorage, Storage
@@ -24,7 +25,12 @@ from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, ORIGIN, TAIL, Runs,
 
 
 def draft_for(
-    store: Store, change: Change, saved: Mapping[str, Any], prefix: str, header: Any
+    store: Store,
+    change: Change,
+    saved: Mapping[str, Any],
+    prefix: str,
+    header: Any,
+    wider: Schema | None = None,
 ) -> Planner | None:
     storage, current, dtypes = store.setup.storage, store.table, store.setup.dtypes
     if header["table"] is None:
@@ -34,6 +40,8 @@ def draft_for(
             else store.draft(change, current.schema, current.timeline.streams)
         )
     schema, streams = Schema.from_json(header["table"]["schema"]), len(header["clock"])
+    if wider is not None:
+        return store.draft(change, wider, streams)
     own_streams = len(current.timeline.saved_clock()) if current else storage.streams
     if header["ndim"] != storage.ndim or own_streams not in (None, streams):
         raise CheckpointError(
@@ -116,7 +124,17 @@ def _encoded(chunk: Any, meta: Any, table: Table) -> Any:
     if holds_objects:
         schema = Schema.from_json(meta["schema"])
         columns = chunks.columns_to_objects(columns, schema, len(chunk["edges"]))
+    for key in table.schema.fields.keys() - columns.keys() - adopted.keys():
+        columns[key] = _blank(table.schema.fields[key], len(chunk["edges"]))
     return table.encode(columns) | adopted
+
+
+def _blank(field: Field, rows: int) -> Any:
+    """A column of a field that was added after these rows."""
+    shape = rows, *field.shape
+    if field.text:
+        return np.full(shape, b"" if field.binary else "", object)
+    return torch.zeros(shape, dtype=field.dtype, device="cpu")
 
 
 def _append_chunk(

@@ -5,15 +5,18 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from rbpipe.atomic import Change, Result
+from rbpipe.arguments import spell
+from rbpipe.atomic import Change, Result, atomically
 from rbpipe.checkpoint import chunks, fingerprints, kept, refilling, weights
-from rbpipe.checkpoint.codec import Later
-from rbpipe.checkpoint.manifest import CheckpointError
+from rbpipe.checkpoint.codec import Later, pack
+from rbpipe.checkpoint.folder import SavedParts
+from rbpipe.checkpoint.manifest import VERSION, CheckpointError
 from rbpipe.checkpoint.shelf import Contents
 from rbpipe.checkpoint.unsaved import Loan, Unsaved
 from rbpipe.keeping.planner import KeepingPlanner
 from rbpipe.keeping.store import KeepingStore
 from rbpipe.sampling.planner import Planner
+from rbpipe.schema import Schema
 from rbpipe.settings import owners_of
 from rbpipe.state.lagging import LateUpdate
 from rbpipe.state.store import Store, Tally
@@ -147,14 +150,31 @@ class Snapshots:
             chunk = Later(partial(lent.piece, number)) if lent else held.export(table, number)
             yield "rows", name, chunk
 
-    def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
+    def add_fields(self, given: Schema) -> None:
+        """By loading its own rows into a wider table. The caller holds the lock."""
+        own = self._store.laid_out().table.schema
+        if given.fields.keys() <= own.fields.keys():
+            return
+        if clash := (given.fields.keys() & own.nodes.keys()) | (
+            given.nodes.keys() & own.fields.keys()
+        ):
+            raise ValueError(f"{spell(min(clash))} would be both a field and a node of fields.")
+        fields = (given.fields | own.fields).values()
+        wider = Schema(fields, given.nodes | own.nodes, given.names | own.names)
+        self.set_aside()
+        saved = SavedParts(dict(self.parts("", "all", True)), pack, VERSION)
+        atomically(self.restore, saved, "", wider)
+
+    def restore(
+        self, change: Change, saved: Mapping[str, Any], prefix: str, wider: Schema | None = None
+    ) -> Restored:
         """Read and check everything, and prepare to take it on. The caller holds the lock."""
         store, header = self._store, saved[f"{prefix}buffer"]
         store.check_open()
         rebuild, draft, shift = header["rows"] is not None and not store.read_only, None, None
         if not rebuild:
             self._check_same_rows(header)
-        elif draft := refilling.draft_for(store, change, saved, prefix, header):
+        elif draft := refilling.draft_for(store, change, saved, prefix, header, wider):
             shift = refilling.fill(self._setup.storage, draft, saved, prefix, header)
         store.begin_restore(change, to_rows=rebuild)
         planner, tally = draft or store.planner, store.tally()

@@ -1,18 +1,14 @@
 """What a retention rule may know of the rows that are being written."""
 
-import functools
 from collections.abc import Callable
-from operator import getitem
 from typing import Any, Self
 
 import numpy as np
 
 from rbpipe.arguments import Key, KeyLike, as_key, spell
-from rbpipe.sampling.rows import as_numpy
+from rbpipe.sampling.rows import as_numpy, field_of_objects
 from rbpipe.schema import Schema
-from rbpipe.storage.columns import as_objects
 from rbpipe.storage.objects import OBJECTS
-from rbpipe.values import on_host
 
 
 class NewRows:
@@ -35,15 +31,7 @@ class NewRows:
         if self._schema.fields:
             field = self._schema.field(key, self.wanted_by)
             return as_numpy(self._column(field.key))[self._chosen].copy()
-        try:
-            values = [functools.reduce(getitem, as_key(key), row) for row in self._column(OBJECTS)]
-        except (LookupError, TypeError):
-            message = f"{self.wanted_by} names the field {spell(as_key(key))}, which a row lacks."
-            raise ValueError(message) from None
-        rows = list(map(on_host, values))
-        # Stacking would fail on other lengths, and turn numbers among text into text.
-        is_alike = len({(row.shape, row.dtype.kind in "biuf") for row in rows}) == 1
-        return np.stack(rows) if is_alike else as_objects(rows)
+        return field_of_objects(self._column(OBJECTS), key, self.wanted_by)
 
     def least(self, key: KeyLike) -> np.ndarray:
         """Each row's least value in that field, or NaN if it has none."""

@@ -1,20 +1,23 @@
 """What a sampler or a view may know of a buffer."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
+from operator import getitem
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from rbpipe.arguments import KeyLike
+from rbpipe.arguments import KeyLike, as_key, spell
 from rbpipe.ragged import Ragged
 from rbpipe.sampling import picking
 from rbpipe.sampling.dice import Dice
 from rbpipe.sampling.tree import Tree
 from rbpipe.storage.columns import as_objects
+from rbpipe.storage.objects import OBJECTS
 from rbpipe.storage.table import Table
 from rbpipe.timeline import FLOOR, ORIGIN, TAIL, Timeline
-from rbpipe.values import NUMPY_DTYPES, integers
+from rbpipe.values import NUMPY_DTYPES, integers, on_host
 
 STATE = "state/"  # begins the names of a sampler's own arrays
 
@@ -40,6 +43,18 @@ def as_numpy(column: Any) -> np.ndarray:
     if isinstance(column, torch.Tensor):
         return (column if column.dtype in NUMPY_DTYPES else column.float()).numpy(force=True)
     return column
+
+
+def field_of_objects(objects: Iterable[Any], key: KeyLike, wanted_by: str) -> np.ndarray:
+    try:
+        values = [functools.reduce(getitem, as_key(key), row) for row in objects]
+    except (LookupError, TypeError):
+        message = f"{wanted_by} names the field {spell(as_key(key))}, which a row lacks."
+        raise ValueError(message) from None
+    rows = list(map(on_host, values))
+    # Stacking would fail on other lengths, and turn numbers among text into text.
+    is_alike = len({(row.shape, row.dtype.kind in "biuf") for row in rows}) == 1
+    return np.stack(rows) if is_alike else as_objects(rows)
 
 
 class Rows:
@@ -100,13 +115,29 @@ class Rows:
         A ragged field comes as an array of objects, with an array for each row.
         """
         table, flat = self._table, held_ids(self._timeline, ids, "The caller of rows.read", FLOOR)
-        values = as_numpy(table.read_values(table.schema.field(key, "rows.read").key, flat))
+        if table.schema.fields:
+            values = as_numpy(table.read_values(table.schema.field(key, "rows.read").key, flat))
+        else:
+            values = field_of_objects(table.read_values(OBJECTS, flat), key, "rows.read")
         return values.reshape((*np.shape(ids), *values.shape[1:]))
 
     def episode(self, ids: Any) -> tuple[np.ndarray, np.ndarray]:
         """The first and the last held row of each row's episode."""
         bounds = self._bounds(integers(ids, "Row ids"), TAIL, "The caller of rows.episode")
         return bounds[0], bounds[1]
+
+    def episode_count(self) -> int:
+        """How many episodes have rows held."""
+        return self._table.episodes.counts().item(-1)
+
+    def episodes(self, numbers: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The first and the last held row of these episodes: stream by stream, oldest first."""
+        numbers = integers(numbers, "Episodes' numbers")
+        if (bounds := self._table.episodes.by_number(numbers.flatten())) is None:
+            raise IndexError(
+                f"The episodes held have numbers from 0 to {self.episode_count() - 1}."
+            )
+        return bounds[0].reshape(numbers.shape), bounds[1].reshape(numbers.shape)
 
     def timesteps(self, ids: Any) -> np.ndarray:
         """Each row's number in its episode, from 0, counting the rows that are overwritten."""

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -207,6 +208,13 @@ class Slicing(Sampler):
 
     def draw(self, rows: Rows, count: int, rng: np.random.Generator) -> Any:
         return rows.weighted_ids(count)[0]
+
+    def episode_keys(self, fields: Collection[Key]) -> tuple[Any, Sequence[Any]] | None:
+        """To end episodes by exactly these of the first write's fields, override this.
+
+        Returns a trajectory key or None, and a list of end flags.
+        """
+        return None
 
 
 class SliceSampler(Slicing):

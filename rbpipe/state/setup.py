@@ -171,7 +171,8 @@ class Setup:
         if self.storage.device is not None and not self.needs_episodes:
             return EpisodeRule()  # reading the flags back would make every write wait for the GPU
         keys = (self.slices.traj_key, self.slices.end_key) if self.slices else (None, None)
-        rule = EpisodeRule.resolve(schema, *keys)
+        own = self.slices.episode_keys(schema.fields.keys()) if self.slices else None
+        rule = EpisodeRule.resolve(schema, *keys) if own is None else EpisodeRule.of(schema, *own)
         named = [schema.field(k, type(v).__name__).key for v in self.views for k in v.end_keys]
         rule = EpisodeRule(tuple(dict.fromkeys((*rule.ends, *named))), rule.trajectory)
         if self.needs_episodes and not rule.keys:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rbpipe.native import inlined, kernel
-from rbpipe.timeline import FLOOR, HEAD, ORIGIN, Timeline
+from rbpipe.timeline import FLOOR, HEAD, ORIGIN, TAIL, Timeline
 
 # For each stream: where its ring of starts begins, how many it has, and the next row to look at.
 _OLDEST, _COUNT, _SEEN = range(3)
@@ -85,6 +85,44 @@ def _bounds(
     return True
 
 
+@kernel
+def _count_held(
+    clock: np.ndarray, edges: np.ndarray, starts: np.ndarray, known: np.ndarray, ends: np.ndarray
+) -> None:
+    """How many episodes have rows held, up to and with each stream."""
+    total = 0
+    for stream in range(len(clock)):
+        if known[stream, _SEEN] != clock[stream, HEAD]:
+            _catch_up(clock, edges, starts, known, stream)
+        if clock[stream, HEAD] > clock[stream, TAIL]:
+            gone = _starts_up_to(starts, known, stream, clock[stream, TAIL], 0.0)
+            total += known[stream, _COUNT] - gone + 1
+        ends[stream] = total
+
+
+@kernel
+def _by_number(
+    clock: np.ndarray,
+    starts: np.ndarray,
+    known: np.ndarray,
+    ends: np.ndarray,
+    numbers: np.ndarray,
+    bounds: np.ndarray,
+) -> bool:
+    for i, number in enumerate(numbers):
+        if not 0 <= number < ends[-1]:
+            return False
+        stream = np.searchsorted(ends, number, "right")
+        count, tail = known[stream, _COUNT], clock[stream, TAIL]
+        following = count - (ends[stream] - 1 - number)
+        first = max(_start(starts, known, stream, following - 1), tail) if following else tail
+        after = (
+            _start(starts, known, stream, following) if following < count else clock[stream, HEAD]
+        )
+        bounds[0, i], bounds[1, i] = first * len(clock) + stream, (after - 1) * len(clock) + stream
+    return True
+
+
 class EpisodeIndex:
     """Each process makes its own when it is first asked, and then looks only at new rows."""
 
@@ -98,11 +136,25 @@ class EpisodeIndex:
 
         None if one of the rows is not kept.
         """
+        bounds = np.empty((2, len(ids)), np.int64)
+        return bounds if _bounds(*self._state(), ids, oldest, bounds) else None
+
+    def counts(self) -> np.ndarray:
+        """How many episodes have rows held, up to and with each stream."""
+        ends = np.empty(self._timeline.streams, np.int64)
+        _count_held(*self._state(), ends)
+        return ends
+
+    def by_number(self, numbers: np.ndarray) -> Any:
+        """The first and last held id of each of these episodes. None if one is not there."""
+        ends, bounds = self.counts(), np.empty((2, len(numbers)), np.int64)
+        listed = self._timeline.clock, self._starts, self._known
+        return bounds if _by_number(*listed, ends, numbers, bounds) else None
+
+    def _state(self) -> tuple[np.ndarray, ...]:
         timeline, edits = self._timeline, sum(map(self._edits.item, self._fields))
         if edits != self._listed_at:
             self._starts = np.empty((timeline.streams, timeline.cells), np.int64)
             self._known = np.zeros((timeline.streams, 3), np.int64)
             self._listed_at = edits
-        bounds = np.empty((2, len(ids)), np.int64)
-        state = timeline.clock, timeline.edges, self._starts, self._known
-        return bounds if _bounds(*state, ids, oldest, bounds) else None
+        return timeline.clock, timeline.edges, self._starts, self._known

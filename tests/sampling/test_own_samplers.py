@@ -376,3 +376,32 @@ def test_episode_bounds_are_found_among_very_unequal_episodes():
     bounds = seen_by(lambda s: filled(episodes_of(*lengths), sampler=s), lambda r: r.episode(ids))
     assert bounds[0].tolist() == np.repeat(lasts - lengths + 1, lengths)[ids].tolist()
     assert bounds[1].tolist() == np.repeat(lasts, lengths)[ids].tolist()
+
+
+def test_rows_numbers_the_episodes_of_every_stream_with_history_left_out():
+    def buffer_with(sampler):
+        storage, views = LazyTensorStorage(16, ndim=2), rbpipe.FrameStack("observation", 4)
+        rows = torch.stack([transitions(14), transitions(14, 2)])
+        return filled(rows[:, :7], storage=storage, sampler=sampler, views=views), rows[:, 7:]
+
+    def look(rows):
+        with pytest.raises(IndexError, match="numbers from 0 to 4"):
+            rows.episodes([5])
+        bounds = rows.episodes(np.arange(rows.episode_count()))
+        return [rows.read("x", ids).tolist() for ids in bounds]
+
+    def wrapped(sampler):
+        buffer, more = buffer_with(sampler)
+        buffer.extend(more)
+        return buffer
+
+    assert seen_by(wrapped, look) == [[6, 10, 8, 10, 15], [9, 13, 9, 14, 15]]
+
+
+def test_rows_reads_the_fields_of_a_list_storages_rows():
+    def buffer_with(sampler):
+        return filled(
+            [{"a": {"b": 3}}, {"a": {"b": 4}}], storage=rbpipe.ListStorage(2), sampler=sampler
+        )
+
+    assert seen_by(buffer_with, lambda rows: rows.read(("a", "b"), [1, 0]).tolist()) == [4, 3]

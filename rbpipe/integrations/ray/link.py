@@ -176,6 +176,16 @@ class Link:
         heard = dict(self.heard)  # no lock: a forked loader worker may ask
         return [heard[shard] for shard in sorted(heard)]
 
+    def _await_names(self) -> None:
+        """Until Ray has freed them, a new buffer of this name would join the dying shards."""
+        deadline = time.monotonic() + _SLOW_SECONDS
+        for shard in self.created:
+            with contextlib.suppress(ValueError):
+                while time.monotonic() < deadline:
+                    if ray.get_actor(self._names[shard], _NAMESPACE) != self.actors[shard]:
+                        break
+                    time.sleep(_FRESH_SECONDS)
+
     def close(self) -> None:
         """Stop the shards that this client created."""
         if not self.closed and self._process == os.getpid() and ray.is_initialized():
@@ -185,6 +195,7 @@ class Link:
                 self.ask("close", dict.fromkeys(self.created, ()))
             for shard in self.created:
                 ray.kill(self.actors[shard])
+            self._await_names()
             for folder in self._recovery_folders:  # a shard without a node has left its own
                 shutil.rmtree(folder, ignore_errors=True)
         self.closed = True

@@ -1,0 +1,73 @@
+"""TorchRL's replay buffers by their names, signatures and behaviour. See docs/migrating.md."""
+
+import importlib
+from typing import Any
+
+from rbpipe.torchrl.buffers import ReplayBuffer
+from rbpipe.torchrl.hindsight import HERReplayBuffer, HindsightStrategy
+from rbpipe.torchrl.samplers import (
+    ConsumingSampler,
+    PrioritizedSampler,
+    PromptGroupSampler,
+    RandomSampler,
+    SamplerWithoutReplacement,
+    StalenessAwareSampler,
+)
+from rbpipe.torchrl.slices import (
+    PrioritizedSliceSampler,
+    SliceSampler,
+    SliceSamplerWithoutReplacement,
+)
+from rbpipe.torchrl.storages import (
+    CompressedListStorage,
+    LazyMemmapStorage,
+    LazyStackStorage,
+    LazyTensorStorage,
+    ListStorage,
+    TensorStorage,
+)
+from rbpipe.torchrl.variants import (
+    PrioritizedReplayBuffer,
+    TensorDictPrioritizedReplayBuffer,
+    TensorDictReplayBuffer,
+)
+from rbpipe.torchrl.writers import (
+    RoundRobinWriter,
+    TensorDictMaxValueWriter,
+    TensorDictRoundRobinWriter,
+)
+
+__all__ = [
+    "CompressedListStorage",
+    "ConsumingSampler",
+    "HERReplayBuffer",
+    "HindsightStrategy",
+    "LazyMemmapStorage",
+    "LazyStackStorage",
+    "LazyTensorStorage",
+    "ListStorage",
+    "PrioritizedReplayBuffer",
+    "PrioritizedSampler",
+    "PrioritizedSliceSampler",
+    "PromptGroupSampler",
+    "RandomSampler",
+    "ReplayBuffer",
+    "RoundRobinWriter",
+    "SamplerWithoutReplacement",
+    "SliceSampler",
+    "SliceSamplerWithoutReplacement",
+    "StalenessAwareSampler",
+    "TensorDictMaxValueWriter",
+    "TensorDictPrioritizedReplayBuffer",
+    "TensorDictReplayBuffer",
+    "TensorDictRoundRobinWriter",
+    "TensorStorage",
+]
+_SCHEDULERS = ("LambdaScheduler", "LinearScheduler", "SchedulerList", "StepScheduler")
+
+
+def __getattr__(name: str) -> Any:
+    """TorchRL's own schedulers work on these buffers, so they are handed on."""
+    if name not in _SCHEDULERS:
+        raise AttributeError(f"rbpipe.torchrl has no {name}. See docs/migrating.md.")
+    return getattr(importlib.import_module("torchrl.data.replay_buffers.scheduler"), name)

@@ -1,0 +1,186 @@
+"""TorchRL's slice samplers. They choose an episode first, and then a place in it."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+import rbpipe
+from rbpipe import Rows
+from rbpipe.arguments import as_key
+from rbpipe.torchrl.likeness import namesake, nested_key, refuse
+from rbpipe.torchrl.samplers import InEpochs, PrioritizedSampler, Rng
+
+TRUNCATED, MASK, SLICE_END = (
+    ("next", "truncated"),
+    ("collector", "mask"),
+    ("collector", "slice_end"),
+)
+_USUAL_TRAJ_KEYS = (("collector", "traj_ids"), ("episode",))
+_TRIES = 2  # for each slice, to find an episode that is long enough, before all are listed
+
+
+def _within(rows: Rows, firsts: np.ndarray, spare: np.ndarray, rng: Rng) -> np.ndarray:
+    return firsts + (rng.random(len(firsts)) * (spare + 1)).astype(np.int64) * rows.streams
+
+
+def _without(batch: Any, *keys: tuple[str, str]) -> Any:
+    for key in keys:
+        if batch.pop(key, None) is not None and batch.get(key[0]).is_empty():
+            del batch[key[0]]
+    return batch
+
+
+@namesake
+class SliceSampler(rbpipe.SliceSampler):
+    def __new__(cls, *_: Any, replacement: bool = True, **options: Any) -> Any:
+        return super().__new__(cls if replacement else SliceSamplerWithoutReplacement)
+
+    def __init__(
+        self,
+        *,
+        num_slices: int | None = None,
+        slice_len: int | None = None,
+        end_key: Any = None,
+        end_keys: Any = None,
+        traj_key: Any = None,
+        step_key: Any = "step_count",
+        fragmented: bool = False,
+        ends: Any = None,
+        trajectories: Any = None,
+        cache_values: bool = False,
+        truncated_key: Any = TRUNCATED,
+        init_key: Any = "is_init",
+        strict_length: bool = True,
+        pad_output: bool = False,
+        output_layout: Any = "flat",
+        slice_end_key: Any = SLICE_END,
+        time_dim_name: str | None = "time",
+        compile: Any = False,
+        span: Any = False,
+        use_gpu: Any = False,
+        replacement: bool = True,
+    ) -> None:
+        refuse(self, fragmented=(fragmented, False), ends=(ends, None))
+        refuse(self, trajectories=(trajectories, None), time_dim_name=(time_dim_name, "time"))
+        refuse(self, slice_end_key=(nested_key(slice_end_key), SLICE_END))
+        refuse(self, span=(nested_key(span), False, 0, (False, False), (0, 0)))
+        if pad_output and strict_length:
+            raise ValueError("pad_output=True needs strict_length=False.")
+        if end_key is not None and end_keys is not None:
+            raise ValueError("Give end_key or end_keys, not both.")
+        self.end_keys, self.pad_output = end_keys and list(map(as_key, end_keys)), pad_output
+        # Only a TensorDictReplayBuffer sets these marks in the batch.
+        self.marks = (
+            nested_key(truncated_key) if output_layout == "flat" else None,
+            nested_key(init_key),
+        )
+        rbpipe.SliceSampler.__init__(
+            self,
+            num_slices=num_slices,
+            slice_len=slice_len,
+            traj_key=nested_key(traj_key),
+            end_key=nested_key(end_key),
+            strict_length=strict_length,
+            truncated_key=self.marks[0],
+            init_key=self.marks[1],
+            output_layout=output_layout,
+        )
+
+    def episode_keys(self, fields: Collection[tuple[str, ...]]) -> tuple[Any, list[Any]]:
+        """A trajectory's id or else its flags, and never both."""
+        usual = (
+            [] if self.end_key or self.end_keys else [k for k in _USUAL_TRAJ_KEYS if k in fields]
+        )
+        if self.traj_key or usual:
+            return self.traj_key or usual[0], []
+        if self.end_keys:
+            return None, [key for key in self.end_keys if key in fields]
+        return None, [self.end_key or ("next", "done")]
+
+    def long_enough(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Of all episodes that can give a slice, the first rows and how many steps are spare."""
+        firsts, lasts = rows.episodes(np.arange(rows.episode_count()))
+        spare = self._spare(rows, firsts, lasts)
+        if not (is_long := spare >= 0).any():
+            rows.weighted_ids(1)  # which says why there is none
+        return firsts[is_long], spare[is_long]
+
+    def _spare(self, rows: Rows, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
+        spare = (lasts - firsts) // rows.streams - (rows.slice_len - 1)
+        return spare if self.strict_length else np.maximum(spare, 0)
+
+    def draw(self, rows: Rows, count: int, rng: Rng) -> Any:
+        numbers = (rng.random(_TRIES * count) * rows.episode_count()).astype(np.int64)
+        firsts, lasts = rows.episodes(numbers)
+        chosen = ((spare := self._spare(rows, firsts, lasts)) >= 0).nonzero()[0][:count]
+        if len(chosen) < count:
+            firsts, spare = self.long_enough(rows)
+            chosen = rng.integers(len(firsts), size=count)
+        return _within(rows, firsts[chosen], spare[chosen], rng)
+
+    def finish(self, batch: Any, info: dict[Any, Any], steps: int, is_marked: bool) -> Any:
+        """Add the marks to ``info``. The batch keeps them only if it ``is_marked``."""
+        index = info["index"]
+        is_real = (index >= 0).view(-1, steps)
+        last = is_real.sum(1, keepdim=True) - 1
+        info |= {key: batch.get(key) for key in (SLICE_END, MASK) if key in batch.keys(True)}
+        info |= self._marks_of(batch, last, steps, is_marked)
+        if not (self.strict_length or self.pad_output or self.output_layout == "batch_time"):
+            del info[MASK]
+            info.update({key: value[index >= 0] for key, value in info.items()})
+            return _without(batch, MASK, SLICE_END)[index >= 0]
+        by_slice = index.view(-1, steps)
+        info["index"] = torch.where(is_real, by_slice, by_slice.gather(1, last)).view_as(index)
+        return batch if is_marked else _without(batch, MASK, SLICE_END)
+
+    def _marks_of(self, batch: Any, last: Any, steps: int, is_marked: bool) -> dict[Any, Any]:
+        (truncated, init), time = self.marks, torch.arange(steps, device=last.device)
+        marks = {init: time == 0 * last} if init and init in batch.keys(True) else {}
+        if truncated:
+            *node, _ = as_key(truncated)
+            marks |= {truncated: time == last, (*node, "done"): time == last}
+            marks[*node, "terminated"] = time < 0 * last
+        found = {}
+        for key, mark in marks.items():
+            mark, stored = mark.view(*batch.shape, 1), batch.get(key, None)
+            found[key] = (
+                mark if stored is None else stored if is_marked else stored | mark.view_as(stored)
+            )
+        return found
+
+
+@namesake
+class SliceSamplerWithoutReplacement(SliceSampler, InEpochs):
+    """An epoch has one slice of each episode."""
+
+    def __init__(self, *, drop_last: bool = False, shuffle: bool = True, **slices: Any) -> None:
+        SliceSampler.__init__(self, **slices)
+        InEpochs.__init__(self, drop_last, shuffle)
+
+    def draw(self, rows: Rows, count: int, rng: Rng) -> Any:
+        firsts, spare = self.long_enough(rows)
+        numbers = self.next_numbers(len(firsts), count, rng)
+        return _within(rows, firsts[numbers], spare[numbers], rng)
+
+
+@namesake
+class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
+    draw = rbpipe.PrioritizedSampler.draw
+
+    def __init__(
+        self,
+        max_capacity: int,
+        alpha: float,
+        beta: float,
+        eps: float | None = 1e-8,
+        dtype: Any = torch.float32,
+        reduction: str | None = "max",
+        *,
+        max_priority_within_buffer: bool = False,
+        **slices: Any,
+    ) -> None:
+        exponents = max_capacity, alpha, beta, eps, dtype, reduction, max_priority_within_buffer
+        PrioritizedSampler.__init__(self, *exponents)
+        SliceSampler.__init__(self, **slices)
