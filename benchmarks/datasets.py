@@ -1,4 +1,4 @@
-"""Importing a Minari dataset, against only reading it with Minari, and opening the cache."""
+"""Importing a Minari dataset, against only reading or writing it, and opening the cache."""
 
 import os
 import shutil
@@ -53,20 +53,24 @@ def _measure(data_format: str) -> list[tuple[str, str, str, bool]]:
 
         importing(few)  # loads the back end and the compiled kernels
         heap = extra_heap(lambda: importing(large))
-        turns = [(seconds(lambda: _read(large)), importing(large)) for _ in range(ROUNDS)]
-        read, imported = map(statistics.median, zip(*turns, strict=True))
+        size = sum(file.stat().st_size for file in cache.rglob("*"))
+        turns = [
+            (seconds(lambda: _read(large)), _synced_write(Path(scratch), size), importing(large))
+            for _ in range(ROUNDS)
+        ]
+        read, written, imported = map(statistics.median, zip(*turns, strict=True))
         open_large = statistics.median(opening(large) for _ in range(9))
         growth = statistics.median(importing(many) / importing(few) for _ in range(ROUNDS))
         open_many = statistics.median(opening(many) for _ in range(9))
 
-    ratio = imported / read
+    ratio = imported / max(read, written)
     rows = [
         ("importing 2 GB, extra heap", f"{heap / 1e6:.0f} MB", "< 300 MB", heap < 300e6),
         (
-            "importing 2 GB, against iterate_episodes",
-            f"{ratio:.2f}x ({imported:.1f} s, {read:.1f} s)",
-            "<= 1.5x",
-            ratio <= 1.5,
+            "importing 2 GB, against the slower of a read and a synced write",
+            f"{ratio:.2f}x (import {imported:.1f} s, read {read:.1f} s, write {written:.1f} s)",
+            "<= 1.2x",
+            ratio <= 1.2,
         ),
         ("importing 1,000 episodes, against 100", f"{growth:.1f}x", "<= 12x", growth <= 12),
         ("opening the cache of 2 GB", f"{open_large * 1e3:.1f} ms", "< 100 ms", open_large < 0.1),
@@ -96,6 +100,20 @@ def _record(folder: Path, data_format: str, episodes: int, steps: int) -> Path:
         for number in range(episodes)
     )
     return folder
+
+
+def _synced_write(folder: Path, size: int) -> float:
+    block = np.random.default_rng(0).bytes(size // 1000)
+
+    def write() -> None:
+        with open(folder / "plain", "wb", buffering=0) as file:
+            for _ in range(1000):
+                file.write(block)
+            os.fsync(file.fileno())
+
+    elapsed = seconds(write)
+    (folder / "plain").unlink()
+    return elapsed
 
 
 def _read(folder: Path) -> None:

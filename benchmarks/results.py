@@ -25,13 +25,16 @@ def listed(times: Times) -> str:
     return ", ".join(f"{name} {duration(seconds)}" for name, seconds in times.items())
 
 
-def speedups(what: str, times: Times, targets: Times, ours: str = "rbpipe") -> list[Result]:
-    """For each peer in ``targets``: ours must be at least that many times as fast."""
+def speedups(
+    what: str, times: Times, targets: Mapping[str, float | None], ours: str = "rbpipe"
+) -> list[Result]:
+    """For each peer in ``targets``: ours must be at least that many times as fast, if any."""
     results = []
     for peer, least in targets.items():
         ratio, both = times[peer] / times[ours], {name: times[name] for name in (ours, peer)}
         measured = f"{ratio:.2f}x as fast ({listed(both)})"
-        results.append((f"{what}, against {peer}", measured, f">= {least:g}x", ratio >= least))
+        verdict = ("", True) if least is None else (f">= {least:g}x", ratio >= least)
+        results.append((f"{what}, against {peer}", measured, *verdict))
     return results
 
 

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 
 import rbpipe
 from benchmarks.measure import Job, in_turns
+from benchmarks.peers import flashbax_sample, sb3_sample
 from benchmarks.results import Result, speedups
 from benchmarks.workloads import (
     BATCH,
@@ -39,8 +40,11 @@ def _uniform(rows: TensorDict) -> list[Result]:
         "rbpipe": full_rbpipe(rows).sample,
         "TorchRL": [buffer.sample for buffer in torchrl_layouts(rows)],
         "cpprb": lambda: as_tensors(peer.sample(BATCH)),
+        "Stable-Baselines3": sb3_sample(rows),
+        "flashbax": flashbax_sample(rows),
     }
-    return speedups("Uniform sample", in_turns(contenders), {"TorchRL": 5, "cpprb": 2.5})
+    targets = {"TorchRL": 10, "cpprb": 5, "Stable-Baselines3": None, "flashbax": None}
+    return speedups("Uniform sample", in_turns(contenders), targets)
 
 
 def _epoch(rows: TensorDict) -> list[Result]:
@@ -50,7 +54,7 @@ def _epoch(rows: TensorDict) -> list[Result]:
         "rbpipe": partial(drain, full_rbpipe(rows, sampler=rbpipe.SamplerWithoutReplacement())),
         "TorchRL": [partial(drain, buffer) for buffer in peers],
     }
-    return speedups("Epoch without replacement", in_turns(contenders, rounds=5), {"TorchRL": 5})
+    return speedups("Epoch without replacement", in_turns(contenders, rounds=5), {"TorchRL": 10})
 
 
 def _prioritized(rows: TensorDict) -> list[Result]:
@@ -73,19 +77,29 @@ def _prioritized(rows: TensorDict) -> list[Result]:
         "rbpipe": lambda: ours.update_priority(ours.sample(), priorities),
         "TorchRL": [partial(with_torchrl, buffer) for buffer in peers],
         "cpprb": with_cpprb,
+        "flashbax": flashbax_sample(rows, priorities),
     }
     what = "Prioritized sample plus update"
-    return speedups(what, in_turns(contenders), {"TorchRL": 6, "cpprb": 4})
+    return speedups(what, in_turns(contenders), {"TorchRL": 10, "cpprb": 6, "flashbax": None})
 
 
 def _slices(rows: TensorDict) -> list[Result]:
-    sampler = partial(torchrl.SliceSampler, slice_len=SLICE, end_key=("next", "done"))
-    peers = [full_torchrl(rows, sampler=sampler(cache_values=cache)) for cache in (False, True)]
-    contenders = {
+    settings = {"slice_len": SLICE, "end_key": ("next", "done")}
+    peers = [
+        full_torchrl(rows, sampler=kind(**settings, cache_values=cache))
+        for kind in (torchrl.SliceSampler, torchrl.StreamingSliceSampler)
+        for cache in (False, True)
+    ]
+    fixed = {
+        "rbpipe": full_rbpipe(rows, sampler=rbpipe.SliceSampler(slice_len=SLICE)).sample,
+        "TorchRL": peers[1].sample,
+    }
+    results = speedups("32 slices of 8 from fixed rows", in_turns(fixed), {"TorchRL": 15})
+    growing = {
         "rbpipe": rbpipe_slices(rows, ROWS),
         "TorchRL": [partial(_add_and_sample, buffer, single_rows()) for buffer in peers],
     }
-    return speedups("Add plus 32 slices of 8", in_turns(contenders), {"TorchRL": 30})
+    return results + speedups("Add plus 32 slices of 8", in_turns(growing), {"TorchRL": 25})
 
 
 def rbpipe_slices(rows: TensorDict, size: int) -> Job:

@@ -1,7 +1,9 @@
-"""What a new process pays to load rbpipe's compiled kernels from their cache."""
+"""What a new process pays to compile rbpipe's kernels, or to load them from their cache."""
 
 import importlib
+import os
 import statistics
+import tempfile
 from functools import partial
 
 import torch
@@ -11,10 +13,16 @@ from benchmarks.results import Result, duration, figure
 
 
 def run() -> list[Result]:
-    in_new_process(_start)  # fills the cache
-    starts = [in_new_process(_start) for _ in range(3)]
+    compiling = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for number in range(3):
+            os.environ["NUMBA_CACHE_DIR"] = f"{scratch}/{number}"
+            compiling.append(in_new_process(_start)[1])
+        starts = [in_new_process(_start) for _ in range(3)]
+    first = statistics.median(compiling)
     importing, loading = map(statistics.median, zip(*starts, strict=True))
     return [
+        ("First use with an empty kernel cache", duration(first), "<= 3 s", first <= 3),
         ("Cached kernels in a warm start", duration(loading), "< 500 ms", loading < 0.5),
         figure("Importing rbpipe and numba, after torch and tensordict", duration(importing)),
     ]

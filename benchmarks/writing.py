@@ -34,15 +34,26 @@ def _add(rows: TensorDict) -> list[Result]:
     of_tensordicts, of_dicts = torchrl_layouts(rows)
     nested, flat, tensordicts = single_rows(as_numpy), single_rows(as_cpprb), single_rows()
     dicts = single_rows(lambda row: row.flatten_keys("_").to_dict())
+    of_tensors = single_rows(lambda row: row.clone().to_dict())
     contenders = {
         "rbpipe": lambda: ours.add(next(nested)),
+        "a TensorDict": lambda: ours.add(next(tensordicts)),
+        "a dict of tensors": lambda: ours.add(next(of_tensors)),
         "TorchRL": [
             lambda: of_tensordicts.add(next(tensordicts)),
             lambda: of_dicts.add(next(dicts)),
         ],
         "cpprb": lambda: peer.add(**next(flat)),
     }
-    return speedups("Add one row", in_turns(contenders), {"TorchRL": 2, "cpprb": 1})
+    times = in_turns(contenders)
+    times["a dict of arrays"] = times["rbpipe"]
+    return [
+        *speedups("Add one row", times, {"TorchRL": 2, "cpprb": 1}),
+        *(
+            overhead("Add one TensorDict row", times, base, 1.3, "a TensorDict")
+            for base in ("a dict of arrays", "a dict of tensors")
+        ),
+    ]
 
 
 def _extend(what: str, rows: TensorDict, size: int) -> Result:

@@ -7,18 +7,19 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 _BYTES, _WORD = ir.IntType(8).as_pointer(), ir.IntType(64)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
 
 
 def _compiler(**options: bool) -> Callable[[Callable[..., Any]], Any]:
     def compile_lazily(function: Callable[..., Any]) -> Any:
         try:
-            return numba.njit(cache=True, error_model="numpy", **options)(function)
+            return numba.njit(cache=True, **_OPTIONS, **options)(function)
         except RuntimeError:  # numba found no writable folder for its cache
-            return numba.njit(error_model="numpy", **options)(function)
+            return numba.njit(**_OPTIONS, **options)(function)
 
     return compile_lazily
 
@@ -29,7 +30,7 @@ def _compiler(**options: bool) -> Callable[[Callable[..., Any]], Any]:
 kernel = _compiler()
 long_kernel = _compiler(nogil=True)
 # For helpers in inner loops, where a call would count references to each array that it is given.
-inlined = _compiler(forceinline=True)
+inlined = register_jitable(forceinline=True, _nrt=False, **_OPTIONS)
 
 
 def compiled(function: Any, arguments: tuple[Any, ...]) -> Any:

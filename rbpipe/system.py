@@ -1,6 +1,7 @@
 """What only some systems and file systems offer. Everything works without it."""
 
 import contextlib
+import ctypes
 import errno
 import functools
 import importlib.util
@@ -8,7 +9,7 @@ import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import psutil
 from filelock import FileLock
@@ -55,6 +56,15 @@ def advise(memory: mmap.mmap, advice: str) -> None:
     if hasattr(mmap, advice):
         with if_offered():
             memory.madvise(getattr(mmap, advice))
+
+
+def paging_calls() -> tuple[int, int, int] | None:
+    """For a kernel: the addresses of ``mincore`` and ``madvise``, and the advice to read ahead."""
+    if not hasattr(mmap, "MADV_WILLNEED"):
+        return None
+    library = ctypes.CDLL(None)
+    found: Any = [ctypes.cast(library[name], ctypes.c_void_p) for name in ("mincore", "madvise")]
+    return found[0].value, found[1].value, mmap.MADV_WILLNEED
 
 
 def claim_blocks(file: IO[bytes], offset: int, size: int) -> None:

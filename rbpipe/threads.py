@@ -46,26 +46,26 @@ class Promise:
     """A result that another thread delivers. The first outcome counts."""
 
     def __init__(self) -> None:
-        self._outcomes: list[_Outcome] = []
+        self.outcomes: list[_Outcome] = []
         self._news: SimpleQueue[None] = SimpleQueue()
         self._then: Callable[[], None] | None = None
 
     @property
     def outcome(self) -> _Outcome:
-        return self._outcomes[0]
+        return self.outcomes[0]
 
     @property
     def is_settled(self) -> bool:
-        return bool(self._outcomes)
+        return bool(self.outcomes)
 
     def then(self, callback: Callable[[], None]) -> None:
         """Call this once or twice, on any thread, when there is an outcome."""
         self._then = callback
-        if self._outcomes:
+        if self.outcomes:
             callback()
 
     def settle(self, value: Any, error: BaseException | None = None) -> None:
-        self._outcomes.append(_Outcome(value, error))
+        self.outcomes.append(_Outcome(value, error))
         self._news.put(None)
         if self._then is not None:
             self._then()
@@ -75,15 +75,16 @@ class Promise:
 
     def keep(self, job: Callable[..., Any], *args: Any) -> None:
         """Run the job on this thread, unless it was cancelled, and deliver its outcome."""
-        if not self._outcomes:
+        if not self.outcomes:
             try:
                 self.settle(job(*args))
             except BaseException as error:
                 self.settle(None, error)
 
-    def wait(self) -> None:
-        if not self._outcomes:
-            self._news.put(self._news.get())  # passed on, in case another thread waits too
+    def wait(self, timeout: float | None = None) -> None:
+        if not self.outcomes:
+            with contextlib.suppress(Empty):
+                self._news.put(self._news.get(timeout=timeout))  # another thread may wait too
 
     def result(self) -> Any:
         self.wait()

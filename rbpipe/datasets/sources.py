@@ -98,7 +98,8 @@ def with_local_copies(name: SourceName, cache_dir: Path, download: bool) -> Any:
     """Paths in place of URLs."""
     if isinstance(name, list | tuple):
         return [with_local_copies(each, cache_dir, download) for each in name]
-    return mirrors.local_copy(name, cache_dir, download) if is_url(name) else name
+    is_mirrored = is_url(name) and not hub.is_id(str(name), None)
+    return mirrors.local_copy(name, cache_dir, download) if is_mirrored else name
 
 
 def find_source(

@@ -164,7 +164,7 @@ class Saver(Protocol):
 class Feed(ABC):
     """Turns a schedule's requests into tickets.
 
-    Planning runs on the consumer's thread, in order; only ``Ticket.fetch`` runs elsewhere.
+    Planning runs on the consumer's thread, in order, but for ``draw_early``.
     """
 
     schedule: Schedule
@@ -189,6 +189,21 @@ class Feed(ABC):
     def draw_later(self, request: Any) -> Ticket:
         """Plan a batch that comes after others of its pass."""
         return self.draw(request, True)
+
+    def plans_version(self) -> int | None:
+        """While this stays the same, so does each request's plan. None if there is no telling.
+
+        Only a feed that has one needs the next two methods; see ``Foresight``.
+        """
+        return None
+
+    def draw_early(self, request: Any) -> Ticket:
+        """A ticket that no write looks after, until its ``is_early`` is cleared."""
+        raise NotImplementedError
+
+    def hand_over_at(self, version: int, rows: int, steps: list[Any]) -> bool:
+        """Count so many rows and take the steps, as one. False if the version has changed."""
+        raise NotImplementedError
 
     def renew(self, tickets: list[Any]) -> bool:
         """Whether these planned batches can still be handed out. They have their rows again."""

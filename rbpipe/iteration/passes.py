@@ -13,10 +13,11 @@ import torch
 from rbpipe.atomic import Change, Lock, atomically
 from rbpipe.batch import loadable
 from rbpipe.iteration.feed import Feed, Patience, Ticket
+from rbpipe.iteration.foresight import Foresight
 from rbpipe.iteration.outputs import copy_into
 from rbpipe.iteration.progress import Pending, Progress
 from rbpipe.native import derive
-from rbpipe.pipeline.engine import Pipeline
+from rbpipe.pipeline.engine import BURST_SECONDS, Pipeline
 from rbpipe.pipeline.stage import Stage, revision
 from rbpipe.pipeline.transfer import Transfer
 from rbpipe.pipeline.workers import IdleWorkers, Workers
@@ -26,7 +27,6 @@ from rbpipe.state.limiter import WaitTimeout
 # A consumer who returns sooner than this leaves no time for a gather to overlap with, and waking
 # a thread would cost more than doing it on the spot.
 _WORTH_A_HANDOVER = 2e-4
-_STAGE_BRANCH = -1
 END = object()
 
 
@@ -94,6 +94,11 @@ class Pass:
         self._bare = not stages and not settings.workers
         waits = settings.prefetch or settings.workers or feed.gate.limits
         self._direct = not (waits or self._pinned or feed.can_lapse)
+        self._foresight: Foresight | None = None
+        self._seen_version: int | None = None
+        self._can_foresee = (
+            self._pipeline.has_one_thread and not settings.workers and progress.workers == 1
+        )
         if progress.era is None:
             progress.era = feed.era()
         for entry in progress.pending:
@@ -109,10 +114,16 @@ class Pass:
                 "A stage or a signal handler asked for a batch while this thread was waiting for "
                 "one from the same pass. Sample in the loop itself."
             )
-        if not endless and (progress.cycle or not feed.schedule.exhausts) and feed.gate.ended:
+        is_plain, taken = timeout is None and out is None, None
+        if (foresight := self._foresight) and is_plain and batch_size == progress.batch_size:
+            receive = None if self._bare else self._receive
+            with self._turns.mutex: taken = foresight.take(receive)  # fmt: skip  # noqa: E701
+        if taken is not None:
+            pass
+        elif not endless and (progress.cycle or not feed.schedule.exhausts) and feed.gate.ended:
             progress.dry = True
             return END
-        if self._direct and timeout is None and out is None and not progress.pending:
+        elif self._direct and is_plain and not progress.pending:
             with self._turns.mutex: taken = self._take_now(batch_size)  # fmt: skip  # noqa: E701
         else:
             patience = Patience(timeout, started, self._is_closed)
@@ -127,11 +138,6 @@ class Pass:
 
     def _is_closed(self) -> bool:
         return self._closed
-
-    def _stage_key(self, number: int) -> int:
-        progress = self.progress
-        epoch_key = derive(derive(progress.seed, progress.epoch), _STAGE_BRANCH)
-        return int(derive(epoch_key, number * progress.world + progress.rank))
 
     def _plan(
         self, number: int, cursor: Any, batch_size: int, ahead: bool, hand_over: bool = False
@@ -221,8 +227,21 @@ class Pass:
         feed.gate.hand_over(entry.ticket, self._past(entry))
         return batch, entry.ticket
 
+    def _foresee(self, version: int | None) -> None:
+        """Begin to, if nothing has changed since the batch before this one."""
+        is_unchanged, self._seen_version = version == self._seen_version, version
+        pending = self.progress.pending
+        if is_unchanged and version is not None and len(pending) == self._settings.prefetch > 0:
+            self._submit_all(pending)
+            self._foresight = Foresight(
+                self.feed, self.progress, self._pipeline, version, self._pinned
+            )
+
     def _take_in_turn(self, batch_size: int, patience: Patience, out: Any) -> Any:
         try:
+            if (foresight := self._foresight) is not None:
+                self._foresight = None
+                foresight.end()
             return self._take_queued(batch_size, patience, out)
         except WaitTimeout:
             raise
@@ -243,7 +262,7 @@ class Pass:
                 return END
             if progress.era != feed.era():
                 self._follow_era()
-            written = feed.gate.totals()[0]
+            written, version = feed.gate.totals()[0], feed.plans_version()
             try:
                 planned = self._plan_ahead(batch_size)
             except NothingToSample as error:
@@ -255,7 +274,9 @@ class Pass:
             if not planned:
                 return END
             entry = planned[0]
-            self._submit(planned, patience.started - self._left_at > _WORTH_A_HANDOVER)
+            was_busy = patience.started - self._left_at > _WORTH_A_HANDOVER
+            was_ready = entry.future is not None and entry.future.is_settled
+            self._submit(planned, was_busy)
             if feed.gate.limits and not feed.gate.await_turn(entry.ticket, patience):
                 return END
             try:
@@ -267,6 +288,8 @@ class Pass:
                     # Another consumer was quicker.
                     if not feed.gate.await_turn(entry.ticket, patience):
                         return END
+                if self._can_foresee and was_busy and was_ready:
+                    self._foresee(version)
                 return batch, entry.ticket
             except Overwritten:
                 continue
@@ -315,9 +338,19 @@ class Pass:
             or (self._bare and not feed.slow and not consumer_was_busy)
         ):
             return
+        elif (at_once := self._pipeline.jobs_at_once(len(planned))) > 1:
+            if planned[0].future is None and not consumer_was_busy:
+                # The two threads take long turns, or they would trade the GIL at every tensor.
+                self._submit_all(planned)
+                planned[-1].future.wait(BURST_SECONDS)  # type: ignore[union-attr]
+            if not consumer_was_busy or planned[-at_once].future is not None:
+                return
+        self._submit_all(planned)
+
+    def _submit_all(self, planned: Sequence[Pending]) -> None:
         for entry in planned:
             if entry.future is None:
-                key = 0 if self._bare else self._stage_key(entry.number)
+                key = 0 if self._bare else self.progress.stage_key(entry.number)
                 entry.future = self._pipeline.submit(self._job(entry.ticket, key), key)
 
     def _job(self, ticket: Ticket, key: int) -> Any:
@@ -340,7 +373,7 @@ class Pass:
             )
         if self._workers is None:
             answer = functools.partial(_in_worker, feed, settings.stages, {})
-            key = self._stage_key(self.progress.handed_out)
+            key = self.progress.stage_key(self.progress.handed_out)
             seeds = [int(derive(key, -1 - worker)) for worker in range(settings.workers)]
             self._workers = Workers(answer, seeds, settings.start_method)
         elif feed.copy_version() != self._copy_version:
@@ -357,7 +390,7 @@ class Pass:
             elif self._bare:
                 batch = entry.ticket.fetch()
             else:
-                key = self._stage_key(entry.number)
+                key = self.progress.stage_key(entry.number)
                 batch = self._pipeline.run(self._job(entry.ticket, key), key)
         except (CancelledError, Lapsed):
             raise
@@ -372,6 +405,7 @@ class Pass:
 
     def stop(self, wait: bool = True) -> None:
         """End the threads and workers. The planned batches stay, to be fetched again."""
+        self._foresight = None
         for entry in list(self.progress.pending):
             self.feed.release(entry.ticket)
             future, entry.future = entry.future, None

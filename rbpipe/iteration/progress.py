@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rbpipe.iteration.feed import Feed
+from rbpipe.native import derive
 from rbpipe.threads import Promise
 
+_STAGE_BRANCH = -1
 _SAVED = ("seed", "epoch", "batch_size", "rank", "world", "cycle", "limit", "worker", "workers")
 _SAVED += ("handed_out", "cursor", "ended")  # type: ignore[assignment]
 
@@ -45,6 +47,11 @@ class Progress:
         if self.cursor is None or self.cycle:
             return False
         return not feed.schedule.advance(self.cursor, self.batch_size, self.rank, self.world, False)
+
+    def stage_key(self, number: int) -> int:
+        """For the random numbers of that batch's stages."""
+        epoch_key = derive(derive(self.seed, self.epoch), _STAGE_BRANCH)
+        return int(derive(epoch_key, number * self.world + self.rank))
 
     def outdated(self, feed: Feed) -> bool:
         """Whether all rows were dropped or replaced since its last batch."""

@@ -32,6 +32,7 @@ from rbpipe.storage.counters import (
     ROW_VERSION,
     SAMPLED,
     SAVER,
+    VERSION,
     WRITTEN,
 )
 from rbpipe.storage.table import Table
@@ -129,6 +130,23 @@ class Store(Housing):
             self.count(change, len(plan.ids))
             exhaust(starmap(call, change))  # as `commit` does
         return gathered
+
+    def plans_version(self) -> int | None:
+        """Users' code may go by anything, and a copy's settings change unannounced."""
+        is_ours_alone = self._mutex is not None and not self._arena.is_copy
+        return self._counters[VERSION] if is_ours_alone and self.setup.plans_repeat else None
+
+    def hand_over_at(self, version: int, rows: int, steps: list[Any]) -> bool:
+        assert self._mutex is not None
+        with self._mutex: return self._hand_over_at(version, rows, steps)  # fmt: skip  # noqa: E701
+
+    def _hand_over_at(self, version: int, rows: int, steps: list[Any]) -> bool:
+        counters = self._counters
+        if counters[VERSION] != version or counters[FINISHED]:
+            return False
+        steps.append((setitem, counters, SAMPLED, counters[SAMPLED] + rows))
+        exhaust(starmap(call, steps))  # as `commit` does
+        return True
 
     # Changing
 

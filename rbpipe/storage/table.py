@@ -25,6 +25,7 @@ from rbpipe.storage.layout import BYTES, COMPRESSED, RAGGED, as_stored, record_l
 from rbpipe.storage.objects import Objects
 from rbpipe.storage.origins import steps_before
 from rbpipe.storage.packer import compile_packer
+from rbpipe.storage.paging import Pager
 from rbpipe.storage.text import Text
 from rbpipe.storage.tokens import RaggedRows
 from rbpipe.storage.twins import Twins
@@ -102,6 +103,8 @@ class Table:
         rule = self.rule.for_kernels(schema, self._host_offsets)
         self._state = self._host, self.timeline.edges, clock, rule
         self._ring, self.is_frozen = (geometry.streams, geometry.length), "digest" in meta
+        is_in_a_file = self.is_frozen or directory.arena.on_disk
+        self._pager = Pager(self._host, geometry.streams) if is_in_a_file else None
         self._append_record: Any = None
         self._scratch = np.empty(len(rule), np.int64)
 
@@ -314,10 +317,14 @@ class Table:
     def kernel_for(self, moves: np.ndarray) -> Any:
         """``gathering.gather`` with its arguments up to the moves. None if it cannot be used."""
         records, twins, rest = self.records, self.twins, (*self._ring, moves)
-        if twins is None:
-            return functools.partial(gathering.gather, records, *gathering.NO_SPILL, *rest)
-        # The pool is replaced as it grows.
-        return lambda *job: gathering.gather(records, twins.pool, twins.links, *rest, *job)
+
+        def with_twins(*job: Any) -> bool:
+            assert twins is not None  # whose pool is replaced as it grows
+            return gathering.gather(records, twins.pool, twins.links, *rest, *job)
+
+        plain = functools.partial(gathering.gather, records, *gathering.NO_SPILL, *rest)
+        kernel: Any = plain if twins is None else with_twins
+        return kernel if self._pager is None else self._pager.ahead_of(kernel, moves)
 
     def gather(
         self,

@@ -176,7 +176,6 @@ def test_an_empty_buffer_has_no_statistics():
 @pytest.mark.parametrize(
     ("name", "source"),
     [
-        ("source", None),
         ("cache_dir", "episodes.npz"),
         ("XDG_CACHE_HOME", "episodes.npz"),
         ("root", "some/data-v0"),

@@ -276,7 +276,7 @@ def test_a_buffer_among_the_hyperparameters_brings_a_warning(tmp_path):
 
 def test_every_argument_is_an_attribute_or_cannot_be_assigned():
     data = ReplayDataModule(epochs_of(4, 2))
-    for name in inspect.signature(ReplayDataModule).parameters.keys() - vars(data).keys():
+    for name in inspect.signature(ReplayDataModule).parameters.keys() - set(dir(data)):
         with pytest.raises(AttributeError, match=f"{name} is fixed"):
             setattr(data, name, 1)
 
