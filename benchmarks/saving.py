@@ -74,6 +74,10 @@ def _measure(label: str, prioritized: bool, shared: bool) -> list[Result]:
     for other in others:
         other.start()
     time.sleep(1)
+    for own in longest:
+        own.value = 0
+    time.sleep(5)
+    usual = max(own.value for own in longest)
     seen: dict[str, Any] = {}
 
     def save() -> None:
@@ -97,6 +101,7 @@ def _measure(label: str, prioritized: bool, shared: bool) -> list[Result]:
     meanwhile = f"{duration(seen['whole'])}, with {written.value - seen['least']:,} rows written"
     return [
         (f"{label}: the longest call", listed, "<= 50 ms", max(waits.values()) <= 0.05),
+        figure(f"{label}: the longest call in 5 s with no save", duration(usual)),
         (f"{label}: extra memory", f"{heap / 1e6:.0f} MB", "< 256 MB", heap < 256e6),
         (f"{label}: the state at the call", "exact" if is_exact else "wrong", "exact", is_exact),
         figure(f"{label}: the whole save", meanwhile),

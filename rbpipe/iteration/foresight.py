@@ -17,7 +17,7 @@ from rbpipe.iteration.progress import Pending, Progress
 from rbpipe.pipeline.engine import Pipeline
 from rbpipe.threads import Promise
 
-# The consumer's next lines free its last batch, where torch gives up the GIL at each tensor.
+# The consumer next frees its last batch. Torch gives up the GIL there, and would have to wait.
 _HEAD_START = 1e-4
 
 
@@ -90,9 +90,7 @@ class Foresight:
         at, (number, cursor) = self._progress, self._after
         if at.limit is not None and number >= at.limit:
             return False
-        step = self._feed.schedule.advance(
-            cursor, at.batch_size, at.rank, at.world, at.cycle
-        )
+        step = self._feed.schedule.advance(cursor, at.batch_size, at.rank, at.world, at.cycle)
         if step is None:
             return False
         ticket, future = self._feed.draw_early(step[0]), Promise()

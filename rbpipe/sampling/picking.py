@@ -2,12 +2,24 @@
 
 import numpy as np
 
-from rbpipe.native import derive, kernel, random_fraction, scramble
+from rbpipe.native import derive, inlined, kernel, random_fraction, scramble
 from rbpipe.sampling.plans import Request
 from rbpipe.timeline import HEAD, TAIL, Timeline, count_held
 
 _ROUNDS = 6
 _LEAST_BITS = 8  # on fewer, a Feistel network reaches some orders far more often than others
+
+
+@inlined
+def _run_of(starts: np.ndarray, pick: int, guess: int) -> int:
+    """The last run that starts at or before the pick. For runs of one length, it is the guess."""
+    low, high = 0, len(starts) - 1
+    if guess < high and starts[guess] <= pick < starts[guess + 1]:
+        return guess
+    while high - low > 1:
+        middle = (low + high) >> 1
+        low, high = (middle, high) if starts[middle] <= pick else (low, middle)
+    return low
 
 
 @kernel
@@ -20,10 +32,13 @@ def draw_uniform(clock: np.ndarray, key: int, position: int, ids: np.ndarray) ->
     for i in range(len(ids)):
         ids[i] = tail + int(random_fraction(key, i) * total)
     if len(clock) > 1:
-        ends = np.cumsum(clock[:, HEAD] - clock[:, TAIL])
-        for i, pick in enumerate(ids):
-            stream = np.searchsorted(ends, pick, side="right")
-            ids[i] = (clock[stream, HEAD] - ends[stream] + pick) * len(clock) + stream
+        starts = np.empty(len(clock) + 1, np.int64)
+        starts[0] = 0
+        for stream in range(len(clock)):
+            starts[stream + 1] = starts[stream] + clock[stream, HEAD] - clock[stream, TAIL]
+        for i in range(len(ids)):
+            stream = _run_of(starts, ids[i], int(ids[i] * (len(clock) / total)))
+            ids[i] = (clock[stream, TAIL] + ids[i] - starts[stream]) * len(clock) + stream
     return True
 
 

@@ -99,7 +99,6 @@ def follow(
         prefetch(address_of(edges) + cells[first, i])
         if first and (ids[i] == NO_ROW or cells[hops[first, PARENT], i] < 0):
             cells[first, i] = NO_ROW
-    base, head, floor = -size, 0, 0
     for line in range(first + 1, stop):
         parent, steps, zero = hops[line, PARENT], hops[line, STEPS], hops[line, ZERO]
         from_cells, from_distances = cells[parent], distances[parent]
@@ -107,18 +106,17 @@ def follow(
         for i in range(len(ids)):
             cell, went, moved = from_cells[i], from_distances[i], 0
             if cell >= 0:
-                if not base <= cell < base + size:
-                    stream = cell // size
-                    base = stream * size
-                    head = base + clock[stream, HEAD] % size
-                    floor = base + clock[stream, FLOOR] % size
-                most = min(steps, reach[i] - went - 1) if len(reach) else steps
+                position, stream = divmod(starts[i], streams) if streams > 1 else (starts[i], 0)
+                base, position = stream * size, position + went
+                most = min(steps, clock[stream, HEAD] - position - 1)
+                most = min(most, reach[i] - went - 1) if len(reach) else most
+                least = max(steps, clock[stream, FLOOR] - position)
                 while moved < most:
                     after = cell + 1 if cell + 1 < base + size else base
-                    if after == head or edges[np.uint64(after)]:
+                    if edges[np.uint64(after)]:
                         break
                     cell, moved = after, moved + 1
-                while moved > steps and cell != floor and not edges[np.uint64(cell)]:
+                while moved > least and not edges[np.uint64(cell)]:
                     cell, moved = cell - 1 if cell > base else base + size - 1, moved - 1
                 cell = NO_ROW if zero and moved != steps else cell
             to_cells[i], to_distances[i] = cell, went + moved

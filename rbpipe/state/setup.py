@@ -62,8 +62,7 @@ class Setup:
         has_hooks = any(samplers.is_own_code(self.sampler, name) for name in samplers.HOOKS)
         # Whether a plan follows from the rows, the priorities and the settings alone.
         self.plans_repeat = not (limiter or self.terms.apply or has_hooks) and all(
-            type(part).__module__.startswith("rbpipe.sampling.")
-            for part in (self.sampler, *given)
+            type(part).__module__.startswith("rbpipe.sampling.") for part in (self.sampler, *given)
         )
         self.note_views()
         self.check()

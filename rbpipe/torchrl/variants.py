@@ -59,7 +59,15 @@ def _prioritized(
 
 
 class PrioritizedReplayBuffer(ReplayBuffer, base_like("PrioritizedReplayBuffer")):  # type: ignore[misc]
-    def __init__(self, *, alpha: float, beta: float, eps: float = 1e-8, **options: Any) -> None:
+    def __init__(
+        self,
+        *,
+        alpha: float,
+        beta: float,
+        eps: float = 1e-8,
+        delayed_init: bool = False,
+        **options: Any,
+    ) -> None:
         super().__init__(**_prioritized(alpha, beta, eps, "max", options))
 
 
@@ -74,6 +82,7 @@ class TensorDictPrioritizedReplayBuffer(
         beta: float,
         eps: float = 1e-8,
         reduction: str = "max",
+        compilable: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(**_prioritized(alpha, beta, eps, reduction, options))

@@ -99,6 +99,7 @@ KINDS = {
     "timed": Kind(lambda: flat(views=over_time()), steps),
     "best": Kind(lambda: flat(retention=[rbpipe.KeepBest("x"), rbpipe.MaxUses(9)]), steps),
     "queue": Kind(group_queue, answers),
+    "lagging": Kind(lambda: flat(priority_lag=1), steps),
     "limited": Kind(lambda: flat(limiter=rbpipe.RateLimiter(1, 1, 1000)), steps),
 }
 

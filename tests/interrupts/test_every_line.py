@@ -117,6 +117,7 @@ CASES = [
     *(("prefetched", call) for call in ("extend", "sample", "sample another size", "loads")),
     *(("timed", call) for call in ("sample", "update_rows")),
     *((kind, call) for kind in ("best", "queue") for call in ("extend", "sample")),
+    ("lagging", "update_priority"),
     ("async", "sample"),
     ("epochs", "sample"),
     *(("limited", call) for call in ("add", "sample with a timeout")),
