@@ -20,7 +20,7 @@ from rbpipe import (
 from tests.support import epochs_of, filled, flat, numbered, plain, transitions, values
 
 
-def test_f1_prefetch_does_not_blur_the_end_of_an_epoch():
+def test_prefetch_does_not_blur_the_end_of_an_epoch():
     buffer = epochs_of(10, 3, prefetch=4)
     passes = [list(buffer), list(buffer)]
     samples = [buffer.sample() for _ in range(12)]
@@ -31,7 +31,7 @@ def test_f1_prefetch_does_not_blur_the_end_of_an_epoch():
     assert flat(samples[:4]) != flat(samples[4:8])
 
 
-def test_r1_a_pass_after_a_break_is_whole():
+def test_a_pass_after_a_break_is_whole():
     buffer = epochs_of(103, 10, prefetch=3)
     for number, _ in enumerate(buffer, 1):
         if number == 9:
@@ -40,7 +40,7 @@ def test_r1_a_pass_after_a_break_is_whole():
 
 
 @pytest.mark.parametrize("prefetch", [0, 3])
-def test_r3_a_pass_ends_though_rows_keep_arriving(prefetch):
+def test_a_pass_ends_though_rows_keep_arriving(prefetch):
     buffer, seen = epochs_of(20, 3, capacity=1000, prefetch=prefetch), []
     for batch in buffer:
         seen += batch["x"].tolist()
@@ -147,7 +147,7 @@ def test_with_writes_on_the_training_thread_batches_do_not_depend_on_when_they_a
 
 @pytest.mark.parametrize("prefetch", [0, 2])
 @pytest.mark.parametrize("sampler", [RandomSampler, PrioritizedSampler])
-def test_c3_threads_that_write_and_read_at_once_never_see_a_torn_row(sampler, prefetch):
+def test_threads_that_write_and_read_at_once_never_see_a_torn_row(sampler, prefetch):
     def row(counter):
         return {key: torch.full((1024,), counter, dtype=torch.int32) for key in "abcd"}
 

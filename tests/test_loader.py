@@ -91,7 +91,7 @@ def epochs_by_size(rank):
     return found
 
 
-def test_r6_ranks_get_equally_many_batches_and_every_row_once_though_seeded_differently():
+def test_ranks_get_equally_many_batches_and_every_row_once_though_seeded_differently():
     ranks = on_two_ranks(epochs_by_size)
     for (rows, batch_size), steps in zip(SIZES, [6, 3, 2, 2, 3, 1], strict=True):
         for epoch in (1, 2):

@@ -18,7 +18,7 @@ def fresh(capacity=10, **keywords):
 
 
 @pytest.mark.parametrize("storage", [LazyTensorStorage, LazyMemmapStorage])
-def test_f2_nested_batch_sizes_survive_add_and_extend(storage):
+def test_nested_batch_sizes_survive_add_and_extend(storage):
     inner = TensorDict({"b": torch.rand(3, 4, 5, 2)}, [3, 4, 5])
     data = TensorDict({"a": torch.rand(3, 4), "inner": inner}, [3, 4])
     added, extended = (ReplayBuffer(storage=storage(1000)) for _ in range(2))
@@ -34,7 +34,7 @@ def test_f2_nested_batch_sizes_survive_add_and_extend(storage):
 
 
 @pytest.mark.parametrize("width", [1, 2, 4])
-def test_w1_a_write_with_a_wrong_last_field_changes_nothing(width):
+def test_a_write_with_a_wrong_last_field_changes_nothing(width):
     buffer = filled(TensorDict({"a": torch.arange(4.0), "z": torch.ones(4, 3)}, [4]), capacity=5)
     before = plain(buffer[:])
     with pytest.raises(ValueError, match=r"'z' has shape"):
@@ -43,7 +43,7 @@ def test_w1_a_write_with_a_wrong_last_field_changes_nothing(width):
     assert buffer.add({"a": 1.0, "z": torch.zeros(3)}) == 4
 
 
-def test_w2_a_fraction_is_refused_by_an_integer_column_unless_its_type_was_declared():
+def test_a_fraction_is_refused_by_an_integer_column_unless_its_type_was_declared():
     buffer = fresh()
     buffer.add({"next": {"reward": 0}})
     with pytest.raises(ValueError, match=r"\('next', 'reward'\) holds 0.9.*dtypes="):
@@ -56,7 +56,7 @@ def test_w2_a_fraction_is_refused_by_an_integer_column_unless_its_type_was_decla
         assert buffer[:]["next", "reward"].tolist() == [0, np.float32(0.9)]
 
 
-def test_w3_more_rows_than_fit_leave_the_newest_in_order():
+def test_more_rows_than_fit_leave_the_newest_in_order():
     buffer = fresh()
     slots = buffer.extend(numbered(25))
     assert buffer[:]["x"].tolist() == list(range(15, 25))
@@ -66,7 +66,7 @@ def test_w3_more_rows_than_fit_leave_the_newest_in_order():
 
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("on_disk", [False, True])
-def test_w4_a_capacity_beyond_the_machine_is_refused_with_its_size(tmp_path, on_disk, shared):
+def test_a_capacity_beyond_the_machine_is_refused_with_its_size(tmp_path, on_disk, shared):
     kind = (lambda *a, **k: LazyMemmapStorage(*a, scratch_dir=tmp_path, **k)) if on_disk else None
     buffer = ReplayBuffer(storage=(kind or LazyTensorStorage)(10**11, shared=shared))
     with pytest.raises((MemoryError, OSError), match=r"needs 400 TB.*Lower max_size"):
@@ -75,7 +75,7 @@ def test_w4_a_capacity_beyond_the_machine_is_refused_with_its_size(tmp_path, on_
     assert not list(tmp_path.iterdir())
 
 
-def test_w5_types_and_bits_are_kept():
+def test_types_and_bits_are_kept():
     row = {
         "frames": torch.randint(256, (2, 3, 3), dtype=torch.uint8),
         "half": torch.tensor([0.1, float("nan"), -0.0], dtype=torch.bfloat16),

@@ -32,7 +32,7 @@ def save_for_ever(folder, saves):
 
 
 @pytest.mark.parametrize("kills", [15, pytest.param(400, marks=pytest.mark.soak)])
-def test_c1_a_killed_save_leaves_the_old_state_or_the_new(tmp_path, kills):
+def test_a_killed_save_leaves_the_old_state_or_the_new(tmp_path, kills):
     context, pause, interrupted = multiprocessing.get_context("fork"), random.Random(0), 0
     buffer = filled(wide(1000, 0), capacity=1000)
     buffer.dumps(tmp_path)
@@ -79,7 +79,7 @@ def alter(at):
         *map(alter, (0, 0.1, 0.5, 1)),
     ],
 )
-def test_c2_damage_to_any_file_is_an_error_that_names_it(tmp_path, damage):
+def test_damage_to_any_file_is_an_error_that_names_it(tmp_path, damage):
     saved = filled(transitions(20), sampler=PrioritizedSampler())
     saved.dumps(tmp_path / "good")
     buffer = filled(transitions(3, start=50), capacity=20)

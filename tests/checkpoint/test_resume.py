@@ -99,7 +99,7 @@ def test_a_resumed_run_is_the_unbroken_one(sampler, prefetch, workers, live, tmp
         )
 
 
-def test_r4_a_position_counts_batches_delivered_and_not_those_prefetched(tmp_path):
+def test_a_position_counts_batches_delivered_and_not_those_prefetched(tmp_path):
     def make():
         return epochs_of(20, 2, sampler=rbpipe.SamplerWithoutReplacement(shuffle=False), prefetch=3)
 
@@ -111,7 +111,7 @@ def test_r4_a_position_counts_batches_delivered_and_not_those_prefetched(tmp_pat
     assert len(values(restored)) == 10
 
 
-def test_r5_a_state_from_an_epochs_end_gives_the_whole_next_epoch():
+def test_a_state_from_an_epochs_end_gives_the_whole_next_epoch():
     buffer, restored = epochs_of(10, 3, prefetch=2), epochs_of(10, 3, seed=7)
     list(buffer)
     restored.load_state_dict(buffer.state_dict())

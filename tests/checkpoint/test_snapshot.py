@@ -25,7 +25,7 @@ from tests.support import filled, numbered, plain, transitions, values
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def test_f3_a_memmap_saved_twice_loads_into_a_new_buffer(tmp_path):
+def test_a_memmap_saved_twice_loads_into_a_new_buffer(tmp_path):
     def make():
         return ReplayBuffer(
             storage=LazyMemmapStorage(10000), prefetch=None, batch_size=40, pin_memory=True

@@ -56,7 +56,7 @@ def open_twice(dataset, cache_entries, **options):
     return first, second
 
 
-def test_f5_d1_every_babyai_step_has_its_own_mission_and_minaris_values(babyai, cache_entries):
+def test_every_babyai_step_has_its_own_mission_and_minaris_values(babyai, cache_entries):
     episodes = [babyai[number] for number in range(len(babyai))]
     missions = [text for episode in episodes for text in episode.observations["mission"][:-1]]
     assert len(set(missions)) > 2
@@ -69,7 +69,7 @@ def test_f5_d1_every_babyai_step_has_its_own_mission_and_minaris_values(babyai, 
 
 
 @pytest.mark.parametrize("jpeg_encoding", [True, False])
-def test_d1_nested_spaces_and_images_equal_minaris(make_minari, cache_entries, jpeg_encoding):
+def test_nested_spaces_and_images_equal_minaris(make_minari, cache_entries, jpeg_encoding):
     space = spaces.Dict(
         pixels=spaces.Box(0, 255, (32, 32, 3), np.uint8),
         pair=spaces.Tuple([spaces.Discrete(9), spaces.Dict(bits=spaces.MultiBinary(3))]),
@@ -102,7 +102,7 @@ def test_d1_nested_spaces_and_images_equal_minaris(make_minari, cache_entries, j
         assert buffer[0]["observation", "pixels"].dtype == torch.uint8
 
 
-def test_d2_next_text_stays_within_its_episode(make_minari, cache_entries):
+def test_next_text_stays_within_its_episode(make_minari, cache_entries):
     episodes = [{"steps": 2, "observations": list(texts)} for texts in ("abc", "xyz")]
     for buffer in open_twice(make_minari(*episodes, observation_space=TEXT), cache_entries):
         assert list(buffer[:]["observation"]) == list("abxy")
@@ -110,7 +110,7 @@ def test_d2_next_text_stays_within_its_episode(make_minari, cache_entries):
 
 
 @only_hdf5  # Arrow cannot store infos of two lengths
-def test_d3_infos_are_split_or_per_step_by_their_length(make_minari, cache_entries):
+def test_infos_are_split_or_per_step_by_their_length(make_minari, cache_entries):
     dataset = make_minari({"infos": {"state": [1, 2, 3, 4], "cost": [7, 8, 9]}})
     for buffer in open_twice(dataset, cache_entries):
         rows = buffer[:]
@@ -120,7 +120,7 @@ def test_d3_infos_are_split_or_per_step_by_their_length(make_minari, cache_entri
         assert list(rows["next", "info"].keys()) == ["state"]
 
 
-def test_d3_nested_and_text_infos_read_alike_in_every_format(make_minari, cache_entries):
+def test_nested_and_text_infos_read_alike_in_every_format(make_minari, cache_entries):
     grid = np.arange(8).reshape(4, 2)
     infos = {
         "room": ["a", "b", "ü", "門"],
@@ -158,7 +158,7 @@ def test_an_end_flag_within_an_episode_is_kept_with_a_note(make_minari):
         assert [len(slots) for slots in load_dataset(dataset.id).episodes()] == [1, 2]
 
 
-def test_d4_an_episode_short_of_an_observation_is_named(make_minari, cache_entries):
+def test_an_episode_short_of_an_observation_is_named(make_minari, cache_entries):
     dataset = make_minari({}, {"observations": np.zeros((3, 1), np.float32)}, {})
     with pytest.raises(ValueError, match=r"data-v0.*episode 1 "):
         load_dataset(dataset.id)
@@ -166,7 +166,7 @@ def test_d4_an_episode_short_of_an_observation_is_named(make_minari, cache_entri
 
 
 @pytest.mark.parametrize("first", [np.array([0, 2**40 + 1, -3]), np.float32([0.1, 0.2, 0.3])])
-def test_d5_rewards_share_one_float_column_that_loses_nothing(make_minari, cache_entries, first):
+def test_rewards_share_one_float_column_that_loses_nothing(make_minari, cache_entries, first):
     dataset = make_minari({"rewards": first}, {"rewards": np.array([0.1, 1e-300, 0.9])})
     for buffer in open_twice(dataset, cache_entries):
         assert buffer[:]["next", "reward"].dtype == torch.float64

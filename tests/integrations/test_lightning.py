@@ -44,7 +44,7 @@ from tests.support import epochs_of, filled, leftovers, numbered, transitions
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
 
-def test_r2_epochs_validation_and_accumulation_count_batches(tmp_path):
+def test_epochs_validation_and_accumulation_count_batches(tmp_path):
     model, trainer = Validated(), trainer_for(tmp_path, max_epochs=2, accumulate_grad_batches=4)
     data = ReplayDataModule(
         epochs_of(103, 10, prefetch=3), val_buffer=epochs_of(35, 10, prefetch=3)

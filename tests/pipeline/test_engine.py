@@ -94,7 +94,7 @@ def test_a_stages_generator_depends_on_the_batch_alone():
 
 
 @pytest.mark.parametrize("kind", ["plain", "async"])
-def test_r7_production_stops_at_the_prefetch_depth(kind):
+def test_production_stops_at_the_prefetch_depth(kind):
     made = []
 
     def note(batch):

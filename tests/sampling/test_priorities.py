@@ -25,7 +25,7 @@ def priorities(buffer):
     return pytest.approx([found[slot] for slot in sorted(found)])
 
 
-def test_p1_many_extreme_updates_leave_no_error_behind():
+def test_many_extreme_updates_leave_no_error_behind():
     buffer, slots = prioritized(4, capacity=1000), np.arange(4)
     for step in range(100_000):
         buffer.update_priority(slots, 1e-3 if step % 2 else 1e6)
@@ -34,7 +34,7 @@ def test_p1_many_extreme_updates_leave_no_error_behind():
     assert chisquare(counts, [10_000, 20_000, 30_000, 40_000]).pvalue > 0.01
 
 
-def test_p2_an_old_batch_does_not_touch_the_row_that_replaced_it_but_a_slot_does():
+def test_an_old_batch_does_not_touch_the_row_that_replaced_it_but_a_slot_does():
     buffer = prioritized(2)
     old = buffer[:]
     buffer.add({"x": 2})
@@ -45,14 +45,14 @@ def test_p2_an_old_batch_does_not_touch_the_row_that_replaced_it_but_a_slot_does
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), -1.0, 1e300])
-def test_p3_an_invalid_priority_changes_nothing(bad):
+def test_an_invalid_priority_changes_nothing(bad):
     buffer = prioritized(2)
     with pytest.raises(ValueError, match="number 1 is"):
         buffer.update_priority([0, 1], [5.0, bad])
     assert priorities(buffer) == [1, 1]
 
 
-def test_p4_a_new_row_gets_the_largest_priority_now_held():
+def test_a_new_row_gets_the_largest_priority_now_held():
     buffer = prioritized(2, capacity=3)
     buffer.update_priority(0, 1e30)
     buffer.update_priority([0, 1], [1.0, 4.0])
@@ -70,7 +70,7 @@ def test_p4_a_new_row_gets_the_largest_priority_now_held():
         pytest.param("cuda", marks=pytest.mark.gpu),
     ],
 )
-def test_p5_priorities_come_in_many_forms(given):
+def test_priorities_come_in_many_forms(given):
     buffer = prioritized(2)
     given = torch.tensor([1.0, 2.0], device=given) if isinstance(given, str) else given
     buffer.update_priority(buffer[:], given)

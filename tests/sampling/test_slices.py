@@ -28,7 +28,7 @@ def windows(buffer, length=3, key="x"):
     return Counter(map(tuple, buffer.sample(3000 * length)[key].view(-1, length).tolist()))
 
 
-def test_f4_a_ring_image_that_has_wrapped_joins_its_ends():
+def test_a_ring_image_that_has_wrapped_joins_its_ends():
     trajectory = torch.tensor([[3, 3, 0, 1, 1, 1, 2, 2, 2, 3], list(range(10))])
     buffer = ReplayBuffer(
         storage=LazyTensorStorage(20, ndim=2),
@@ -61,7 +61,7 @@ def test_nowhere_else_is_the_newest_row_joined_to_the_oldest(ids, capacity, last
     assert all(c == b + 1 == a + 2 for a, b, c in windows(buffer))
 
 
-def test_b1_a_trajectory_that_wraps_is_ordinary_and_windows_are_equally_likely():
+def test_a_trajectory_that_wraps_is_ordinary_and_windows_are_equally_likely():
     buffer = filled(episodes(8), capacity=10, sampler=SliceSampler(slice_len=3))
     buffer.extend(episodes(5, start=100))
     counts = windows(buffer)
@@ -69,7 +69,7 @@ def test_b1_a_trajectory_that_wraps_is_ordinary_and_windows_are_equally_likely()
     assert chisquare(list(counts.values())).pvalue > 0.01
 
 
-def test_b2_a_high_priority_does_not_make_an_illegal_start():
+def test_a_high_priority_does_not_make_an_illegal_start():
     buffer = filled(episodes(2, 4, 3), sampler=PrioritizedSliceSampler(slice_len=3, alpha=1))
     buffer.update_priority(torch.tensor([5, 3]), torch.tensor([1000.0, 2.0]))
     counts = {window[0]: count for window, count in windows(buffer, key="index").items()}
@@ -77,7 +77,7 @@ def test_b2_a_high_priority_does_not_make_an_illegal_start():
     assert chisquare([counts[2], counts[3], counts[6]], [750, 1500, 750]).pvalue > 0.01
 
 
-def test_b3_no_slice_crosses_the_head_before_or_after_a_load(tmp_path):
+def test_no_slice_crosses_the_head_before_or_after_a_load(tmp_path):
     buffer = ReplayBuffer(storage=LazyTensorStorage(8), sampler=SliceSampler(slice_len=3), seed=0)
     for row in episodes(11, ended=False):
         buffer.add(row)
@@ -90,7 +90,7 @@ def test_b3_no_slice_crosses_the_head_before_or_after_a_load(tmp_path):
 
 @pytest.mark.parametrize("strict", [True, False])
 @pytest.mark.parametrize("kind", [SliceSampler, SliceSamplerWithoutReplacement])
-def test_b4_environments_need_streams_of_their_own(kind, strict):
+def test_environments_need_streams_of_their_own(kind, strict):
     def sampler():
         return kind(slice_len=3, traj_key="env", strict_length=strict)
 
@@ -104,7 +104,7 @@ def test_b4_environments_need_streams_of_their_own(kind, strict):
         interleaved.sample(3)
 
 
-def test_b5_short_trajectories_are_an_error_or_padded():
+def test_short_trajectories_are_an_error_or_padded():
     with pytest.raises(NothingToSample, match="longest has 2"):
         filled(episodes(2, 1), sampler=SliceSampler(slice_len=3)).sample(3)
     buffer = filled(episodes(2, 1), sampler=SliceSampler(slice_len=3, strict_length=False))

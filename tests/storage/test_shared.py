@@ -124,7 +124,7 @@ def write_for_ever(buffer):
 
 
 @pytest.mark.parametrize("rows", [20_000, pytest.param(10_000_000, marks=pytest.mark.soak)])
-def test_c3_a_reader_beside_a_writing_process_sees_no_torn_row(rows):
+def test_a_reader_beside_a_writing_process_sees_no_torn_row(rows):
     buffer = ReplayBuffer(storage=LazyTensorStorage(16, shared=True), batch_size=50, prefetch=1)
     writer = FORK.Process(target=write_for_ever, args=(buffer,))
     writer.start()

@@ -20,7 +20,7 @@ def in_order(rows, capacity=None, **keywords):
     return filled(rows, capacity, sampler=sampler, **keywords).sample(100)
 
 
-def test_b7_an_n_step_sum_stops_at_the_newest_row():
+def test_an_n_step_sum_stops_at_the_newest_row():
     batch = in_order(transitions(6, episode=100), capacity=4, views=[NStep(3, 0.5)])
     assert batch["next", "reward"].tolist() == [[6.25], [8], [8], [6]]
     assert batch["discount"].tolist() == [[0.125], [0.125], [0.25], [0.5]]
@@ -90,7 +90,7 @@ def test_the_oldest_row_has_its_history_after_a_write_of_about_the_capacity(coun
     assert buffer.sample(5)["observation"].squeeze(2).tolist() == expected
 
 
-def test_b6_a_time_limit_keeps_its_final_observation():
+def test_a_time_limit_keeps_its_final_observation():
     buffer = ReplayBuffer(storage=LazyTensorStorage(9, share_next=True))
     for observation, following, truncated in [(10, 11, False), (11, 12, True), (50, 51, False)]:
         outcome = {"observation": following, "truncated": truncated, "terminated": False}
