@@ -3,24 +3,21 @@
 import functools
 import operator
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from rbpipe.atomic import Change, Lock, atomically
 from rbpipe.batch import loadable
+from rbpipe.iteration.delegating import Delegates
 from rbpipe.iteration.feed import Feed, Patience, Ticket
 from rbpipe.iteration.foresight import Foresight
 from rbpipe.iteration.outputs import copy_into
-from rbpipe.iteration.progress import Pending, Progress
+from rbpipe.iteration.progress import Pending, Progress, Settings
 from rbpipe.native import derive
 from rbpipe.pipeline.engine import BURST_SECONDS, Pipeline
-from rbpipe.pipeline.stage import Stage, revision
+from rbpipe.pipeline.stage import Stage
 from rbpipe.pipeline.transfer import Transfer
-from rbpipe.pipeline.workers import IdleWorkers, Workers
 from rbpipe.sampling.plans import Lapsed, NothingToSample, Overwritten
 from rbpipe.state.limiter import WaitTimeout
 
@@ -28,45 +25,6 @@ from rbpipe.state.limiter import WaitTimeout
 # a thread would cost more than doing it on the spot.
 _WORTH_A_HANDOVER = 2e-4
 END = object()
-
-
-class Settings(NamedTuple):
-    """How a pass runs. None of it changes what the batches hold."""
-
-    prefetch: int
-    stages: tuple[Stage, ...]
-    pin_memory: bool
-    device: torch.device | None
-    seconds: defaultdict[str, float]
-    workers: int = 0
-    start_method: str | None = None
-    idle_workers: IdleWorkers | None = None  # where they wait between passes, if they do
-
-
-def _in_worker(feed: Feed, stages: tuple[Stage, ...], local: dict[str, Any], *job: Any) -> Any:
-    saved, key = job
-    if not local:
-        local["seconds"] = defaultdict(float)
-        local["pipeline"] = Pipeline(stages, local["seconds"])
-    local["seconds"].clear()
-    return local["pipeline"].run(feed.revive(saved).fetch, key), dict(local["seconds"])
-
-
-def _via_worker(workers: Workers, seconds: defaultdict[str, float], ticket: Any, key: int) -> Any:
-    # If this process writes meanwhile, the worker may read the new rows, or find none left. The
-    # ticket has then taken a copy, which is sent in their place.
-    while True:
-        copies = ticket.copies
-        try:
-            batch, spent = workers.call(ticket.save(), key)
-        except (Overwritten, NothingToSample, Lapsed):
-            if ticket.copies == copies:
-                raise
-            continue
-        for name, amount in spent.items():
-            seconds[name] += amount
-        if ticket.copies == copies:
-            return batch
 
 
 class Pass:
@@ -78,9 +36,7 @@ class Pass:
         self._closed = False
         self.on_consumers_thread: Callable[..., bool] = operator.call  # if that is another
         self._left_at = 0.0
-        self._workers: Workers | None = None
-        self._copy_version = 0
-        self._stage_revision = revision()
+        self._delegates = Delegates(feed, settings) if settings.workers else None
         # Stages that work on a device storage's batches need the hand-over between streams too.
         device = settings.device or (feed.on_device if settings.stages else None)
         moves = device is not None or (settings.pin_memory and not feed.on_device)
@@ -118,22 +74,28 @@ class Pass:
         if (foresight := self._foresight) and is_plain and batch_size == progress.batch_size:
             receive = None if self._bare else self._receive
             with self._turns.mutex: taken = foresight.take(receive)  # fmt: skip  # noqa: E701
-        if taken is not None:
-            pass
-        elif not endless and (progress.cycle or not feed.schedule.exhausts) and feed.gate.ended:
-            progress.dry = True
-            return END
-        elif self._direct and is_plain and not progress.pending:
-            with self._turns.mutex: taken = self._take_now(batch_size)  # fmt: skip  # noqa: E701
-        else:
-            patience = Patience(timeout, started, self._is_closed)
-            taken = self._turns.hold_within(timeout, self._take_in_turn, batch_size, patience, out)
-            if taken is None:
-                raise WaitTimeout("Timed out waiting for another thread's batch.")
-            if taken is END:
-                progress.dry = feed.gate.finished and not progress.finished(feed)
+        if taken is None:
+            if not endless and (progress.cycle or not feed.schedule.exhausts) and feed.gate.ended:
+                progress.dry = True
+                return END
+            if self._direct and is_plain and not progress.pending:
+                with self._turns.mutex: taken = self._take_now(batch_size)  # fmt: skip  # noqa: E701
+            else:
+                taken = self._await_batch(
+                    batch_size, Patience(timeout, started, self._is_closed), out
+                )
         self._left_at = now = time.monotonic()
         self._settings.seconds[""] += now - started
+        return taken
+
+    def _await_batch(self, batch_size: int, patience: Patience, out: Any) -> Any:
+        taken = self._turns.hold_within(
+            patience.timeout, self._take_in_turn, batch_size, patience, out
+        )
+        if taken is None:
+            raise WaitTimeout("Timed out waiting for another thread's batch.")
+        if taken is END:
+            self.progress.dry = self.feed.gate.finished and not self.progress.finished(self.feed)
         return taken
 
     def _is_closed(self) -> bool:
@@ -330,8 +292,8 @@ class Pass:
 
     def _submit(self, planned: Sequence[Pending], consumer_was_busy: bool) -> None:
         settings, feed = self._settings, self.feed
-        if settings.workers:
-            self._check_workers()
+        if self._delegates is not None:
+            self._delegates.start(self.progress.stage_key(self.progress.handed_out))
         elif (
             not settings.prefetch
             or (self._bare and feed.on_device)
@@ -354,33 +316,8 @@ class Pass:
                 entry.future = self._pipeline.submit(self._job(entry.ticket, key), key)
 
     def _job(self, ticket: Ticket, key: int) -> Any:
-        if self._workers is not None:
-            return functools.partial(
-                _via_worker, self._workers, self._settings.seconds, ticket, key
-            )
-        return functools.partial(ticket.fetch, self._pinned)
-
-    @property
-    def _copy(self) -> tuple[int, int]:
-        return self._copy_version, self._stage_revision
-
-    def _check_workers(self) -> None:
-        settings, feed = self._settings, self.feed
-        if self._workers is None:
-            self._copy_version = feed.copy_version()
-            self._workers = (
-                settings.idle_workers.take(self._copy) if settings.idle_workers else None
-            )
-        if self._workers is None:
-            answer = functools.partial(_in_worker, feed, settings.stages, {})
-            key = self.progress.stage_key(self.progress.handed_out)
-            seeds = [int(derive(key, -1 - worker)) for worker in range(settings.workers)]
-            self._workers = Workers(answer, seeds, settings.start_method)
-        elif feed.copy_version() != self._copy_version:
-            raise RuntimeError(
-                "The buffer was written during this pass, and the loader's workers have only a "
-                "stale copy of it. Create the storage with shared=True, or use num_workers=0."
-            )
+        in_worker = self._delegates and self._delegates.job(ticket, key)
+        return in_worker or functools.partial(ticket.fetch, self._pinned)
 
     def _fetch(self, entry: Pending, out: Any) -> Any:
         """Wait for the batch. Its own error uses up its place in the pass; Ctrl-C does not."""
@@ -398,8 +335,8 @@ class Pass:
             if not self.feed.gate.hand_over(entry.ticket, self._past(entry)):
                 self._past(entry).commit()
             raise
-        if self._workers is not None:
-            self._check_workers()
+        if self._delegates is not None:
+            self._delegates.check_copy()
         batch = batch if self._bare else self._receive(batch)
         return batch if out is None else copy_into(out, batch)
 
@@ -411,16 +348,15 @@ class Pass:
             future, entry.future = entry.future, None
             if future is not None:
                 future.cancel()
-        workers, self._workers = self._workers, None
-        if workers is not None:
-            workers.stop()
-        self._pipeline.stop(wait)
+        if self._delegates is not None:
+            self._delegates.stop()
+        # A signal handler may have interrupted a call whose lock those threads are waiting for.
+        self._pipeline.stop(wait and not self.feed.saver.is_held_here())
 
     def close(self, wait: bool = True) -> None:
         """Stop for good, from any thread. A consumer who is waiting gets ``END``."""
         self._closed = True
         self.feed.gate.wake()
-        if self._settings.idle_workers is not None and (workers := self._workers) is not None:
-            self._workers, wait = None, wait and not self.progress.pending
-            self._settings.idle_workers.keep(self._copy, workers)
+        if self._delegates is not None and self._delegates.keep_for_next_pass():
+            wait = wait and not self.progress.pending
         self.stop(wait)

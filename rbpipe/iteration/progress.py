@@ -1,16 +1,33 @@
-"""Where a pass is: the batches handed out, and those planned ahead."""
+"""The records of a pass: how it runs, the batches handed out, and those planned ahead."""
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from rbpipe.iteration.feed import Feed
 from rbpipe.native import derive
+from rbpipe.pipeline.stage import Stage
+from rbpipe.pipeline.workers import IdleWorkers
 from rbpipe.threads import Promise
 
 _STAGE_BRANCH = -1
 _SAVED = ("seed", "epoch", "batch_size", "rank", "world", "cycle", "limit", "worker", "workers")
 _SAVED += ("handed_out", "cursor", "ended")  # type: ignore[assignment]
+
+
+class Settings(NamedTuple):
+    """How a pass runs. None of it changes what the batches hold."""
+
+    prefetch: int
+    stages: tuple[Stage, ...]
+    pin_memory: bool
+    device: torch.device | None
+    seconds: defaultdict[str, float]
+    workers: int = 0
+    start_method: str | None = None
+    idle_workers: IdleWorkers | None = None  # where they wait between passes, if they do
 
 
 @dataclass(slots=True)

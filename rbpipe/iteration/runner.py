@@ -20,8 +20,8 @@ from rbpipe.checkpoint.snapshot import SavedRows
 from rbpipe.checkpoint.unsaved import Loan
 from rbpipe.iteration.feed import Feed
 from rbpipe.iteration.iterators import close_with
-from rbpipe.iteration.passes import Pass, Settings
-from rbpipe.iteration.progress import Progress
+from rbpipe.iteration.passes import Pass
+from rbpipe.iteration.progress import Progress, Settings
 from rbpipe.iteration.saving import Saves
 from rbpipe.native import derive
 from rbpipe.paths import Place
