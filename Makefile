@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCH := .venv-bench/bin
 
-.PHONY: demo test lint soak bench bench-gpu interop install-check
+.PHONY: demo test lint docs soak bench bench-gpu interop install-check
 
 demo: .venv/.ready
 	$(BIN)/rbpipe demo
@@ -15,6 +15,10 @@ lint: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# mkdocstrings formats signatures with the ruff that it finds on PATH.
+docs: .venv/.ready
+	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build --strict
 
 soak: .venv/.ready
 	$(BIN)/pytest -m soak --timeout 3600 -s

@@ -47,7 +47,8 @@ class ReplayBuffer(ReplaySource):
     """Holds rows and yields batches of them. Any thread may write or read.
 
     Example:
-        >>> from rbpipe import LazyTensorStorage
+        >>> import torch
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer
         >>> buffer = ReplayBuffer(storage=LazyTensorStorage(1000), batch_size=4)
         >>> slots = buffer.extend({"observation": torch.zeros(10, 3)})
         >>> buffer.sample()["observation"].shape
@@ -129,10 +130,12 @@ class ReplayBuffer(ReplaySource):
 
     @property
     def storage(self) -> Storage:
+        """The storage that the buffer was created with."""
         return self._setup.storage
 
     @property
     def sampler(self) -> Sampler:
+        """The sampler, on which settings such as ``beta`` can be assigned."""
         return self._setup.sampler
 
     @property
@@ -419,11 +422,31 @@ def priority_field(batch: Any, key: tuple[str, ...]) -> torch.Tensor:
 
 
 class TensorDictReplayBuffer(ReplayBuffer):
-    """``ReplayBuffer`` under TorchRL's name for one that holds TensorDicts."""
+    """``ReplayBuffer`` under TorchRL's name for one that holds TensorDicts.
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from rbpipe import LazyTensorStorage, TensorDictReplayBuffer
+        >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(100), batch_size=4)
+        >>> slots = buffer.extend(TensorDict(observation=torch.zeros(10, 3), batch_size=10))
+        >>> buffer.sample()["observation"].shape
+        torch.Size([4, 3])
+    """
 
 
 class TensorDictPrioritizedReplayBuffer(ReplayBuffer):
-    """A ``ReplayBuffer`` with ``PrioritizedSampler(alpha=alpha, beta=beta, eps=eps)``."""
+    """A ``ReplayBuffer`` with ``PrioritizedSampler(alpha=alpha, beta=beta, eps=eps)``.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
+        >>> buffer = TensorDictPrioritizedReplayBuffer(storage=LazyTensorStorage(100), seed=0)
+        >>> slots = buffer.extend({"x": [0, 1]})
+        >>> batch = buffer.sample(32)
+        >>> buffer.update_tensordict_priority(batch.set("td_error", 100.0 * batch["x"]))
+        >>> buffer.sample(4)["x"].tolist()
+        [1, 1, 1, 1]
+    """
 
     def __init__(
         self, *, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-8, **buffer: Any

@@ -18,6 +18,14 @@ from rbpipe.settings import FixedArguments
 class ReplayLoader(FixedArguments):
     """Iterates a buffer like a ``DataLoader``. ``len()`` counts batches.
 
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, ReplayLoader
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), batch_size=4)
+        >>> slots = buffer.extend({"x": list(range(10))})
+        >>> loader = ReplayLoader(buffer, batches_per_epoch=3)
+        >>> len(loader), [len(batch) for batch in loader]
+        (3, [4, 4, 4])
+
     Args:
         buffer: A buffer or a ``Mixture``, with its ``batch_size`` set.
         batches_per_epoch: The length of an epoch. Without it, that is one pass of a sampler that

@@ -58,6 +58,14 @@ class Mixture(ReplaySource):
     Each buffer contributes through its own sampler, views and transform. A batch holds the fields
     that all of them have, buffer by buffer, and ``buffer_id`` says where each row is from.
 
+    Example:
+        >>> from rbpipe import LazyTensorStorage, Mixture, ReplayBuffer
+        >>> demos, live = (ReplayBuffer(storage=LazyTensorStorage(100)) for _ in range(2))
+        >>> slots = demos.add({"x": 10}), live.add({"x": 20})
+        >>> batch = Mixture([demos, live], weights=[1, 3], batch_size=4).sample()
+        >>> batch["x"].tolist(), batch["buffer_id"].tolist()
+        ([10, 20, 20, 20], [0, 1, 1, 1])
+
     Args:
         buffers: The buffers. A collector writes to the last, and its ``finish()`` ends iteration.
         weights: Their shares of a batch, in any unit.
@@ -128,6 +136,7 @@ class Mixture(ReplaySource):
 
     @property
     def buffers(self) -> list[ReplayBuffer]:
+        """The buffers, in the order that ``buffer_id`` counts them."""
         return FixedList(self._buffers) if hasattr(self, "_buffers") else vars(self)["buffers"]
 
     @property
@@ -162,6 +171,7 @@ class Mixture(ReplaySource):
                 buffer.update_priority({ROW_ID: ids[own]}, values[own])
 
     def update_tensordict_priority(self, batch: Any) -> None:
+        """``update_priority`` with the batch's own ``priority_key`` field."""
         self.update_priority(batch, priority_field(batch, self._priority_key))
 
     def update_rows(self, batch: Any, keys: KeyLike | Sequence[KeyLike]) -> int:

@@ -19,7 +19,16 @@ _LARGEST = 256 << 20
 
 
 class CheckpointError(ValueError):
-    """A checkpoint is damaged, foreign, too new, or does not fit the buffer."""
+    """A checkpoint is damaged, foreign, too new, or does not fit the buffer.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer
+        >>> saved, other = (ReplayBuffer(storage=LazyTensorStorage(100)) for _ in range(2))
+        >>> slots = saved.add({"x": 0}), other.add({"y": 0})
+        >>> other.load_state_dict(saved.state_dict())
+        Traceback (most recent call last):
+        rbpipe.checkpoint.manifest.CheckpointError: The checkpoint's rows do not fit ...
+    """
 
 
 class Manifest(NamedTuple):

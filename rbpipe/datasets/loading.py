@@ -28,6 +28,16 @@ def load_dataset(source: SourceName, **options: Any) -> ReplayBuffer:
     The first call imports the source into a memory-mapped cache, and later calls open that. Every
     call warns of whatever the import had to derive or leave out.
 
+    Example:
+        >>> import numpy as np
+        >>> from rbpipe import load_dataset
+        >>> x = np.arange(11.0)
+        >>> np.savez("steps.npz", observations=x[:-1], next_observations=x[1:], actions=np.ones(10),
+        ...          rewards=np.ones(10), terminals=np.zeros(10), timeouts=x[1:] % 5 == 0)
+        >>> buffer = load_dataset("steps.npz", batch_size=4, cache_dir="cache")
+        >>> [len(batch) for batch in buffer]
+        [4, 4, 2]
+
     Args:
         source: A Minari or LeRobot id; a Minari, LeRobot, RLDS or zarr folder; an hdf5 or npz file,
             or a folder, glob or list of them; or what the ``dumps`` of rbpipe or TorchRL wrote.
@@ -65,6 +75,16 @@ def split_dataset(
     ``split_seed`` alone says which, and no row is copied. Each side gets at least one. A slice
     sampler's ``traj_key`` and ``end_key`` say where they end. ``source`` and ``options`` are as for
     ``load_dataset``.
+
+    Example:
+        >>> import numpy as np
+        >>> from rbpipe import split_dataset
+        >>> x = np.arange(51.0)
+        >>> np.savez("steps.npz", observations=x[:-1], next_observations=x[1:], actions=np.ones(50),
+        ...          rewards=np.ones(50), terminals=np.zeros(50), timeouts=x[1:] % 5 == 0)
+        >>> train, val = split_dataset("steps.npz", val_fraction=0.2, cache_dir="cache")
+        >>> len(train), len(val)
+        (40, 10)
     """
     fraction = amount("val_fraction", val_fraction, most=1)
     if fraction in (0, 1):
@@ -82,6 +102,16 @@ class MinariExperienceReplay(ReplayBuffer):
     """A Minari dataset under TorchRL's name. As there, it samples with replacement by default.
 
     ``options`` are as for ``load_dataset``.
+
+    Example:
+        >>> import os
+        >>> import rbpipe
+        >>> played = rbpipe.ReplayBuffer(storage=rbpipe.LazyTensorStorage(100))
+        >>> steps = rbpipe.GymCollector("CartPole-v1", warmup_steps=100).collect(played, 100)
+        >>> folder = rbpipe.export_minari(played, "mine/random-v0", root=os.getcwd())
+        >>> buffer = rbpipe.MinariExperienceReplay("mine/random-v0", 32, root=".", cache_dir="tmp")
+        >>> len(buffer), buffer.sample()["observation"].shape
+        (100, torch.Size([32, 4]))
     """
 
     def __init__(self, dataset_id: str, batch_size: int | None = None, **options: Any) -> None:

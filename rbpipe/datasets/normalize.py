@@ -19,6 +19,15 @@ _Scales: TypeAlias = dict[Key, tuple[torch.Tensor, torch.Tensor]]  # each field'
 class Normalize:
     """Scales fields, and their twins under ``"next"``. An element that never varies is only moved.
 
+    Example:
+        >>> from rbpipe import LazyTensorStorage, Normalize, ReplayBuffer
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100))
+        >>> slots = buffer.extend({"action": [0.0, 5.0, 10.0]})
+        >>> normalize = Normalize({"action": "min_max"}).fit(buffer)  # or give it as a transform
+        >>> scaled = normalize(buffer[:])["action"]
+        >>> scaled.tolist(), normalize.undo(scaled, "action").tolist()
+        ([-1.0, 0.0, 1.0], [0.0, 5.0, 10.0])
+
     Args:
         modes: For each field or nested node: ``"mean_std"`` for a mean of 0 and a deviation of 1,
             ``"min_max"`` for -1 to 1, or ``"quantiles"`` for -1 and 1 at the 1% and 99% quantiles.
@@ -31,6 +40,7 @@ class Normalize:
 
     @property
     def modes(self) -> Mapping[Any, str]:
+        """How each field or nested node is scaled."""
         return self._modes
 
     @modes.setter
@@ -42,6 +52,7 @@ class Normalize:
         self._modes = modes
 
     def fit(self, buffer: ReplayBuffer) -> Self:
+        """Take the statistics from the rows that a buffer holds, and return this object."""
         ranks = (0.01, 0.99) if "quantiles" in self.modes.values() else ()
         self.stats = field_stats(buffer, list(self.modes), quantiles=ranks)
         return self

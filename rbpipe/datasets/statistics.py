@@ -23,6 +23,13 @@ def observation_stats(buffer: ReplayBuffer, key: KeyLike = "observation") -> tup
 
     Both are computed in float64, and are float32 unless the field is float64. A nested field gives
     TensorDicts, without its text. A constant element has a deviation of 0: clamp before dividing.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, observation_stats
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100))
+        >>> slots = buffer.extend({"observation": [[0.0, 5.0], [2.0, 5.0]]})
+        >>> observation_stats(buffer)
+        (tensor([1., 5.]), tensor([1., 0.]))
     """
     rows = StoredRows(buffer, "observation_stats")
     prefix, fields = _numbers_under(rows, key, "key")
@@ -46,6 +53,14 @@ def field_stats(
     """Under each field's key, its ``mean``, ``std``, ``min``, ``max`` and ``q01``, ``q10``...
 
     They are for each element, or for each channel of an image.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, field_stats
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100))
+        >>> slots = buffer.extend({"action": [1.0, 2.0, 9.0]})
+        >>> stats = field_stats(buffer, ["action"])
+        >>> [stats["action", name].item() for name in ("min", "q50", "mean", "max")]
+        [1.0, 2.0, 4.0, 9.0]
 
     Args:
         buffer: A dataset, or a buffer on a tensor or memmap storage.

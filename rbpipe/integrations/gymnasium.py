@@ -31,6 +31,15 @@ class GymCollector(FixedArguments):
     Give it to `ReplayDataModule(collector=...)`, or call `collect` or `rollout` from a loop of
     your own. A step is one transition of one environment, so it is one row.
 
+    Example:
+        >>> from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(1000))
+        >>> with GymCollector("CartPole-v1", seed=0) as collector:
+        ...     collector.collect(buffer, 100, lambda observation: (observation[:, 2] > 0).long())
+        100
+        >>> buffer.sample(32)["next", "observation"].shape
+        torch.Size([32, 4])
+
     Args:
         env: An environment id, an environment (single or vector), or a function that builds one.
         num_envs: How many copies to run side by side. An id then goes to `gymnasium.make_vec`.

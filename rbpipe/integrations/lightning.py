@@ -53,6 +53,14 @@ class _OnlyIf:
 class ReplayDataModule(FixedArguments, LightningDataModule):
     """Feeds a trainer from a buffer or a dataset, and resumes with it from a checkpoint.
 
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, ReplayDataModule
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), batch_size=4)
+        >>> slots = buffer.extend({"x": list(range(10))})
+        >>> data = ReplayDataModule(buffer, batches_per_epoch=3)  # for trainer.fit(model, data)
+        >>> [len(batch) for batch in data.train_dataloader()]
+        [4, 4, 4]
+
     Args:
         buffer: The training buffer, a ``Mixture`` or a ``RayReplayBuffer``.
         val_buffer: A buffer for validation, which sees the same batches each time.
@@ -225,10 +233,12 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
             self.buffer = load_dataset(self._dataset, **self._dataset_keywords)
 
     def setup(self, stage: str) -> None:
+        """Open the dataset, if there is one, and get ready for a new run."""
         self._open_dataset()
         self._supply.start_over()
 
     def train_dataloader(self) -> Any:
+        """The training batches."""
         self._open_dataset()
         if self._dataset is None:
             self._check_arguments()  # a subclass's setup may have made the buffer, or failed to
@@ -246,9 +256,11 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
     val_dataloader = _OnlyIf(_validates, _val_dataloader)
 
     def test_dataloader(self) -> Any:
+        """The batches of ``test_buffer``."""
         return self._evaluation_batches("test_buffer")
 
     def predict_dataloader(self) -> Any:
+        """The batches of ``predict_buffer``."""
         return self._evaluation_batches("predict_buffer")
 
     def _evaluation_batches(self, name: str) -> Any:
@@ -262,9 +274,11 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
         return self._supply.evaluation_batches(buffer)
 
     def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint needs to go on with the same batches."""
         return self._supply.snapshot().state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from what ``state_dict`` gave."""
         # The state of a subclass is not for this method. Checkpoints hold rbpipe's apart too.
         has_own_state = type(self).state_dict is not ReplayDataModule.state_dict
         resuming = self.trainer is not None and self.trainer.ckpt_path is not None
@@ -272,9 +286,11 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
             self._supply.load(state_dict)
 
     def teardown(self, stage: str) -> None:
+        """Stop supplying batches at the end of a run."""
         self._supply.close()
 
     def on_exception(self, exception: BaseException) -> None:
+        """Stop supplying batches when a run fails or is interrupted."""
         self._supply.close()
 
 

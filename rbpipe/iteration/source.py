@@ -72,6 +72,7 @@ class ReplaySource(FixedArguments, IterableDataset[Any]):
 
     @property
     def batch_size(self) -> int | None:
+        """Rows in a batch, or None if each call of ``sample`` has to say."""
         return self.internals.batch_size
 
     def __len__(self) -> int:
@@ -169,6 +170,7 @@ class ReplaySource(FixedArguments, IterableDataset[Any]):
         return self.internals.state("all")
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what ``state_dict`` gave."""
         self.internals.restore(folder.from_state(state))
 
     def stats(self) -> dict[str, float]:

@@ -58,6 +58,15 @@ def _function(name: str, fn: Any) -> Callable[..., Any]:
 class Stage(Settable):
     """A function from a batch to a batch, plain or ``async def``. Batches keep their order.
 
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, Stage
+        >>> double = Stage(lambda batch: batch.set("x", 2 * batch["x"]), concurrency=2)
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), transform=double, batch_size=3)
+        >>> slot = buffer.add({"x": 21})
+        >>> buffer.sample()["x"].tolist()
+        [42, 42, 42]
+        >>> buffer.close()
+
     Args:
         fn: Called as ``fn(batch)``. It may change the batch in place, and must return one.
         concurrency: How many batches it may work on at once.

@@ -22,6 +22,14 @@ class MissionNetwork(nn.Module):
     The mission scales the features of each cell in view, which lets the network pick out the cells
     that it names. Word order is ignored, so this suits missions about a single object.
 
+    Example:
+        >>> import torch
+        >>> from rbpipe.recipes.babyai import MissionNetwork
+        >>> image = torch.zeros(2, 7, 7, 3, dtype=torch.uint8)
+        >>> missions = ["go to the red ball", "go to a key"]
+        >>> MissionNetwork()({"image": image, "mission": missions}).shape
+        torch.Size([2, 7])
+
     Args:
         outputs: The number of actions.
         width: The size of the word and cell embeddings.
@@ -39,6 +47,7 @@ class MissionNetwork(nn.Module):
         nn.init.normal_(self.words.weight[1:], std=0.3)
 
     def forward(self, observation: TensorDict) -> Tensor:
+        """Logits of shape `[batch, outputs]`."""
         image = observation["image"]
         sentences = [_word_ids(mission) for mission in observation["mission"]]
         words = nn.utils.rnn.pad_sequence(sentences, batch_first=True).to(image.device)

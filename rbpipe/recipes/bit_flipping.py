@@ -17,17 +17,39 @@ Observation = dict[str, np.ndarray]
 
 
 def terminated(achieved: Tensor, desired: Tensor) -> Tensor:
-    """Whether every bit is right, for each row."""
+    """Whether every bit is right, for each row.
+
+    Example:
+        >>> import torch
+        >>> from rbpipe.recipes.bit_flipping import terminated
+        >>> terminated(torch.tensor([[0, 1], [1, 1]]), torch.tensor([[0, 1], [0, 1]]))
+        tensor([ True, False])
+    """
     return (achieved == desired).all(dim=-1)
 
 
 def reward(achieved: Tensor, desired: Tensor) -> Tensor:
-    """1 at the goal and 0 elsewhere, so that a mean return is a success rate."""
+    """1 at the goal and 0 elsewhere, so that a mean return is a success rate.
+
+    Example:
+        >>> import torch
+        >>> from rbpipe.recipes.bit_flipping import reward
+        >>> reward(torch.tensor([[0, 1], [1, 1]]), torch.tensor([[0, 1], [0, 1]]))
+        tensor([1., 0.])
+    """
     return terminated(achieved, desired).float()
 
 
 class BitFlipping(gymnasium.Env):
     """Each action flips one bit, to turn a random string into another. Only success pays.
+
+    Example:
+        >>> from rbpipe.recipes.bit_flipping import BitFlipping
+        >>> env = BitFlipping(bits=1)
+        >>> observation, info = env.reset(seed=0)
+        >>> observation, reward, terminated, truncated, info = env.step(0)  # flips the only bit
+        >>> reward, terminated
+        (1.0, True)
 
     Args:
         bits: The length of the strings, and the most steps in an episode.
@@ -44,6 +66,7 @@ class BitFlipping(gymnasium.Env):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
+        """Starts an episode with two random strings that differ."""
         super().reset(seed=seed)
         self._steps = 0
         self._achieved, self._desired = self._random_bits(), self._random_bits()
@@ -52,6 +75,7 @@ class BitFlipping(gymnasium.Env):
         return self._observation(), {}
 
     def step(self, action: int) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        """Flips the bit whose index is `action`."""
         self._achieved[action] ^= 1
         self._steps += 1
         solved = self._is_solved()
@@ -71,6 +95,13 @@ class BitFlipping(gymnasium.Env):
 class GoalNetwork(nn.Module):
     """Gives a value for flipping each bit, from the achieved and the desired bits side by side.
 
+    Example:
+        >>> import torch
+        >>> from rbpipe.recipes.bit_flipping import GoalNetwork
+        >>> observation = {"achieved_goal": torch.zeros(8, 5), "desired_goal": torch.ones(8, 5)}
+        >>> GoalNetwork(bits=5)(observation).shape
+        torch.Size([8, 5])
+
     Args:
         bits: As for `BitFlipping`.
         hidden: The layer widths.
@@ -81,6 +112,7 @@ class GoalNetwork(nn.Module):
         self.layers = MLP(2 * bits, bits, hidden)
 
     def forward(self, observation: TensorDict) -> Tensor:
+        """Values of shape `[batch, bits]`."""
         both = torch.cat([observation["achieved_goal"], observation["desired_goal"]], dim=-1)
         return self.layers(2 * both - 1)  # centred on zero
 

@@ -16,6 +16,15 @@ class ActionChunking(Agent):
     probability in sum. Those sums are its state, so `Evaluation` needs
     `state_shape=[chunk_size, number of actions]`.
 
+    Example:
+        >>> import torch
+        >>> from rbpipe.recipes.chunking import ActionChunking
+        >>> from rbpipe.recipes.networks import MLP
+        >>> agent = ActionChunking(MLP(inputs=4, outputs=5 * 2), chunk_size=5)
+        >>> action, votes = agent.act(torch.zeros(8, 4), votes=torch.zeros(8, 5, 2))
+        >>> action.shape, votes.shape
+        (torch.Size([8]), torch.Size([8, 5, 2]))
+
     Args:
         network: Maps a batch of observations to `chunk_size` times one logit per action.
         chunk_size: How many actions to predict, from the present one on.
@@ -53,15 +62,18 @@ class ActionChunking(Agent):
         return votes[:, 0].argmax(-1), later_votes
 
     def training_step(self, batch: TensorDict) -> Tensor:
+        """The cross-entropy of the actions that are not padding, logged as `train/loss`."""
         loss = self._loss(batch)
         self.log("train/loss", loss, batch_size=len(batch))
         return loss
 
     def validation_step(self, batch: TensorDict) -> None:
+        """Logs the same loss as `val/loss`."""
         loss = self._loss(batch)
         self.log("val/loss", loss, prog_bar=True, batch_size=len(batch), sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Adam on all weights."""
         return torch.optim.Adam(self.parameters(), self.learning_rate)
 
     def _loss(self, batch: TensorDict) -> Tensor:

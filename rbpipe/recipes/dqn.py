@@ -18,6 +18,17 @@ class DQN(Agent):
 
     Under gradient accumulation, the batches of one optimizer step count as one.
 
+    Example:
+        >>> import lightning
+        >>> from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer, ReplayDataModule
+        >>> from rbpipe.recipes.dqn import DQN
+        >>> from rbpipe.recipes.networks import MLP
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(1000), batch_size=32)
+        >>> data = ReplayDataModule(buffer, collector=GymCollector("CartPole-v1", warmup_steps=50))
+        >>> lightning.Trainer(max_steps=10, devices=1, barebones=True).fit(DQN(MLP(4, 2)), data)
+        >>> len(buffer)  # the warm-up, and a step for each batch
+        60
+
     Args:
         network: Maps a batch of observations to one value per action.
         learning_rate: Of Adam.
@@ -51,6 +62,7 @@ class DQN(Agent):
         self.beta_batches = optional_count("beta_batches", beta_batches)
 
     def act(self, observation: Tensor | TensorDict) -> Tensor:
+        """The best action for each observation; in train mode, sometimes a random one."""
         values = self.network(observation.to(self.device))
         greedy = values.argmax(-1).cpu()
         if not self.training:
@@ -60,6 +72,7 @@ class DQN(Agent):
         return torch.where(explore, torch.randint_like(greedy, values.shape[-1]), greedy)
 
     def training_step(self, batch: TensorDict) -> Tensor:
+        """The mean squared TD error. A prioritized buffer gets the errors as priorities."""
         if self.global_step % self.target_update_batches == 0:
             self.target_network.load_state_dict(self.network.state_dict())
         values = self.network(batch["observation"]).gather(-1, batch["action"].reshape(-1, 1))
@@ -75,6 +88,7 @@ class DQN(Agent):
         return loss
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """Steps the optimizer, and with `beta_batches` raises `beta`."""
         # Not in training_step, which a resume may repeat.
         super().optimizer_step(*args, **kwargs)
         if self.beta_batches is not None:
@@ -87,6 +101,7 @@ class DQN(Agent):
                     sampler.beta += (1 - sampler.beta) / batches_left
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Adam on `network`, and not on its target."""
         return torch.optim.Adam(self.network.parameters(), self.learning_rate)
 
     @torch.no_grad()

@@ -33,7 +33,15 @@ def evaluate(
     state_shape: Sequence[int] | None = None,
     info_keys: InfoKeys = (),
 ) -> np.ndarray:
-    """Plays whole episodes and gives their returns. The keywords are those of `GymCollector`."""
+    """Plays whole episodes and gives their returns. The keywords are those of `GymCollector`.
+
+    Example:
+        >>> from rbpipe.recipes.evaluation import evaluate
+        >>> def balance(observation):
+        ...     return (observation[:, 2] + observation[:, 3] > 0).long()
+        >>> evaluate(balance, "CartPole-v1", episodes=3, env_kwargs={"max_episode_steps": 100})
+        array([100., 100., 100.])
+    """
     episodes = count("episodes", episodes)
     frame_stack = optional_count("frame_stack", frame_stack)
     with closing(Environments(env, num_envs, env_kwargs, wrappers, info_keys)) as envs:
@@ -54,6 +62,18 @@ class Evaluation(FixedArguments, Callback):
     It logs `eval/return` as training goes. When `fit` or `validate` ends, it plays episodes with
     seeds that no earlier evaluation used and prints their mean return, which it keeps as
     `final_return`. After `fit` it also saves `learning_curve.png` in the log folder.
+
+    Example:
+        >>> import lightning
+        >>> from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer, ReplayDataModule
+        >>> from rbpipe.recipes import dqn, evaluation, networks
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(1000), batch_size=32)
+        >>> data = ReplayDataModule(buffer, collector=GymCollector("CartPole-v1", warmup_steps=50))
+        >>> callback = evaluation.Evaluation("CartPole-v1", final_episodes=3)
+        >>> trainer = lightning.Trainer(max_steps=10, devices=1, barebones=True, callbacks=callback)
+        >>> trainer.fit(dqn.DQN(networks.MLP(4, 2)), data)
+        Learning curve: ...learning_curve.png
+        Evaluation return: ... over 3 new episodes)
 
     Args:
         env: An environment id, an environment, or a function that builds one.
@@ -132,6 +152,7 @@ class Evaluation(FixedArguments, Callback):
             self._stop_if_enough(trainer, self._reached)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        """Evaluates after every `every_n_batches` batches."""
         if trainer.fit_loop.total_batch_idx <= self._last_counted:
             return
         self._last_counted = trainer.fit_loop.total_batch_idx
@@ -152,13 +173,16 @@ class Evaluation(FixedArguments, Callback):
             trainer.should_stop, self._reached = True, mean
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Plays the final episodes."""
         self._final_returns = self._play(trainer, pl_module, self._final_episodes, series=0)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Plays the final episodes of `trainer.validate`."""
         if trainer.state.fn == TrainerFn.VALIDATING:
             self.on_train_end(trainer, pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Keeps and prints the final return, and after `fit` saves the learning curve."""
         returns, self._final_returns = self._final_returns, None
         if returns is None:
             return
@@ -178,6 +202,7 @@ class Evaluation(FixedArguments, Callback):
         )
 
     def state_dict(self) -> dict[str, Any]:
+        """The count of batches and the learning curve so far."""
         return {
             "batches": self._batches,
             "last_counted": self._last_counted,
@@ -186,6 +211,7 @@ class Evaluation(FixedArguments, Callback):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Goes on from what `state_dict` gave."""
         self._batches, self._curve = state_dict["batches"], list(state_dict["curve"])
         self._last_counted = state_dict.get("last_counted", -1)
         self._reached = state_dict.get("reached")

@@ -19,6 +19,14 @@ _LARGEST_WEIGHT = 100.0
 class IQL(FixedArguments, Agent):
     """Values only the actions in the data, and imitates those that did better than usual.
 
+    Example:
+        >>> import torch
+        >>> from rbpipe.recipes.iql import IQL
+        >>> agent = IQL(observation_size=3, action_size=1, max_action=2.0)
+        >>> action = agent.act(torch.randn(8, 3))
+        >>> action.shape, bool(action.abs().max() <= 2)
+        (torch.Size([8, 1]), True)
+
     Args:
         observation_size: The length of an observation vector.
         action_size: The length of an action vector.
@@ -67,15 +75,19 @@ class IQL(FixedArguments, Agent):
         self.target_rate = amount("target_rate", target_rate, most=1)
 
     def act(self, observation: Tensor) -> Tensor:
+        """The policy's action for each observation, without noise."""
         return self.max_action * self.policy(observation.to(self.device)).tanh()
 
     def training_step(self, batch: TensorDict) -> Tensor:
+        """The sum of the value, policy and critic losses, each logged under `train/`."""
         return self._loss(batch, "train")
 
     def validation_step(self, batch: TensorDict) -> None:
+        """Logs the three losses under `val/`."""
         self._loss(batch, "val")
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """Steps the optimizer, and moves the target critics."""
         # Not in on_train_batch_end, which Lightning calls after it has saved a checkpoint.
         super().optimizer_step(*args, **kwargs)
         for _ in range(self.trainer.accumulate_grad_batches):
@@ -89,6 +101,7 @@ class IQL(FixedArguments, Agent):
             target.lerp_(critic, self.target_rate)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        """One Adam for the policy, the value and the critics."""
         learned = [parameter for parameter in self.parameters() if parameter.requires_grad]
         return torch.optim.Adam(learned, self.learning_rate, fused=True)
 

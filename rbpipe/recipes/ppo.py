@@ -12,7 +12,16 @@ from rbpipe.recipes.agent import Agent
 def generalized_advantages(
     value: Tensor, next_value: Tensor, outcome: TensorDict, *, gamma: float, gae_lambda: float
 ) -> Tensor:
-    """The values and the result are `[envs, steps, 1]`. `outcome` is a rollout's `"next"`."""
+    """The values and the result are `[envs, steps, 1]`. `outcome` is a rollout's `"next"`.
+
+    Example:
+        >>> import torch
+        >>> from rbpipe.recipes.ppo import generalized_advantages
+        >>> value, done = torch.zeros(1, 3, 1), torch.tensor([[[False], [False], [True]]])
+        >>> outcome = {"reward": torch.ones(1, 3, 1), "terminated": done, "done": done}
+        >>> generalized_advantages(value, value, outcome, gamma=1.0, gae_lambda=0.5).flatten()
+        tensor([1.7500, 1.5000, 1.0000])
+    """
     # A time limit does not end the task, so only termination stops the bootstrap.
     td_error = outcome["reward"] + gamma * next_value * ~outcome["terminated"] - value
     carried = gamma * gae_lambda * ~outcome["done"]
@@ -27,6 +36,16 @@ class PPO(Agent):
 
     It samples its actions in train mode, and takes the likeliest in eval mode. If the collector's
     `info_keys` has `"action_mask"`, it takes only the actions that this allows.
+
+    Example:
+        >>> from rbpipe import GymCollector
+        >>> from rbpipe.recipes.networks import MLP
+        >>> from rbpipe.recipes.ppo import PPO
+        >>> agent = PPO(actor=MLP(4, 2), critic=MLP(4, 1))
+        >>> rollout = GymCollector("CartPole-v1", num_envs=2).rollout(16, agent.act)
+        >>> agent.prepare_rollout(rollout)  # under a trainer, ReplayDataModule does both
+        >>> rollout["advantage"].shape
+        torch.Size([2, 16, 1])
 
     Args:
         actor: Maps a batch of observations to one logit per action.
@@ -61,11 +80,13 @@ class PPO(Agent):
         self.entropy_weight = amount("entropy_weight", entropy_weight)
 
     def act(self, observation: Tensor, info: TensorDict | None = None) -> dict[str, Tensor]:
+        """An `"action"` for each observation, with its `"log_prob"`."""
         policy = self._policy(observation.to(self.device), info)
         action = policy.sample() if self.training else policy.mode
         return {"action": action, "log_prob": policy.log_prob(action)}
 
     def prepare_rollout(self, rollout: TensorDict) -> None:
+        """Adds `"advantage"` and `"value_target"` to a rollout, in place."""
         if not self.training:
             raise RuntimeError("In eval mode PPO does not sample its actions. Call train() first.")
         value, next_value = (
@@ -78,6 +99,7 @@ class PPO(Agent):
         rollout["value_target"] = rollout["advantage"] + value
 
     def training_step(self, batch: TensorDict) -> Tensor:
+        """The clipped objective, the critic's error and the entropy bonus, as one loss."""
         if "advantage" not in batch:
             raise ValueError("PPO learns from rollouts. Give the ReplayDataModule rollout_steps.")
         batch = batch.reshape(-1)  # slices are just rows to networks with no memory
@@ -96,6 +118,7 @@ class PPO(Agent):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        """One Adam for the actor and the critic."""
         return torch.optim.Adam(self.parameters(), self.learning_rate)
 
     def _policy(self, observation: Tensor, info: TensorDict | None) -> Categorical:

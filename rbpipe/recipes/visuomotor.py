@@ -14,7 +14,15 @@ _POINTS = 16
 
 
 class Keypoints(nn.Module):
-    """From uint8 images of any size, ``[batch, height, width, 3]``, to where some features are."""
+    """From uint8 images of any size, ``[batch, height, width, 3]``, to where some features are.
+
+    Example:
+        >>> import torch
+        >>> from rbpipe.recipes.visuomotor import Keypoints
+        >>> images = torch.zeros(2, 48, 64, 3, dtype=torch.uint8)
+        >>> Keypoints()(images).shape  # two coordinates for each of 16 points
+        torch.Size([2, 32])
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -28,6 +36,7 @@ class Keypoints(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
+        """Two coordinates from -1 to 1 for each of 16 points, as `[batch, 32]`."""
         if images.dtype is not torch.uint8:
             raise ValueError("Keypoints scales its images itself. Leave them out of Normalize.")
         maps = self.layers(images.movedim(-1, 1).to(next(self.parameters()).dtype) / 255)
@@ -39,6 +48,15 @@ class VisuomotorChunking(Agent):
     """Predicts the next several actions, by their absolute error.
 
     Batches need `Window({"action": range(chunk_size)})`, and `("observation", "state")`.
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from rbpipe.recipes.visuomotor import VisuomotorChunking
+        >>> policy = VisuomotorChunking(["wrist"], state_size=7, action_size=6, chunk_size=10)
+        >>> images = {"wrist": torch.zeros(2, 48, 64, 3, dtype=torch.uint8)}
+        >>> policy(TensorDict(images=images, state=torch.zeros(2, 7), batch_size=2)).shape
+        torch.Size([2, 10, 6])
 
     Args:
         cameras: Names under `("observation", "images")`.
@@ -71,16 +89,19 @@ class VisuomotorChunking(Agent):
         return self.head(torch.cat([observation["state"], *points], 1)).unflatten(1, self._chunk)
 
     def training_step(self, batch: TensorDict) -> Tensor:
+        """The absolute error of the actions that are not padding, logged as `train/loss`."""
         loss = self._loss(batch)
         self.log("train/loss", loss, batch_size=len(batch))
         return loss
 
     def validation_step(self, batch: TensorDict) -> None:
+        """Logs the same loss as `val/loss`."""
         self.log(
             "val/loss", self._loss(batch), prog_bar=True, batch_size=len(batch), sync_dist=True
         )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Adam on all weights."""
         return torch.optim.Adam(self.parameters(), self.learning_rate)
 
     def _loss(self, batch: TensorDict) -> Tensor:

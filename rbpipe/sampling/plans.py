@@ -90,7 +90,14 @@ class Lapsed(Exception):
 
 
 class NothingToSample(RuntimeError):
-    """The buffer holds no row, or none that its sampler can use."""
+    """The buffer holds no row, or none that its sampler can use.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer
+        >>> ReplayBuffer(storage=LazyTensorStorage(100)).sample(4)
+        Traceback (most recent call last):
+        rbpipe.sampling.plans.NothingToSample: The buffer is empty. ...
+    """
 
     member = 0  # in a Mixture, which buffer that is
     awaited = "rows to sample"  # for the message of a wait that times out

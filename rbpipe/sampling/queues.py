@@ -14,14 +14,31 @@ class QueueSampler(Sampler):
 
     It waits for a full batch, and a full buffer makes writers wait. After ``finish()`` it hands out
     the rest and ends.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, QueueSampler, ReplayBuffer
+        >>> queue = ReplayBuffer(storage=LazyTensorStorage(8), sampler=QueueSampler(), batch_size=2)
+        >>> slots = queue.extend({"x": [1, 2, 3, 4, 5]})
+        >>> queue.finish()
+        >>> [batch["x"].tolist() for batch in queue], len(queue)
+        ([[1, 2], [3, 4], [5]], 0)
     """
 
     def draw(self, rows: Any, count: int, rng: np.random.Generator) -> Any:
+        """The ids of the next ``count`` rows in line."""
         return rows.next_in_line(count)
 
 
 class GroupSampler(Sampler):
     """Only whole groups, at random. The batch size counts rows, and a batch is ``[groups, size]``.
+
+    Example:
+        >>> from rbpipe import GroupSampler, LazyTensorStorage, ReplayBuffer
+        >>> sampler = GroupSampler("prompt", size=2, queue=True)
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), sampler=sampler)
+        >>> slots = buffer.extend({"prompt": [7, 8, 9, 8, 7]})
+        >>> buffer.sample(4)["prompt"].tolist()
+        [[8, 8], [7, 7]]
 
     Args:
         key: A field whose value the rows of a group share. They may arrive in any order.
@@ -41,6 +58,7 @@ class GroupSampler(Sampler):
         self.size, self.queue = size, queue
 
     def draw(self, rows: Any, count: int, rng: np.random.Generator) -> Any:
+        """The ids of ``count`` rows, which make up whole groups."""
         if self.queue:
             return rows.next_in_line(count)
         return rows.groups_of(rows.random_ids(count // self.size))

@@ -19,10 +19,15 @@ class Retention(Settable):
     The first three are asked once, as rows are written, and give a number for each row or for all.
 
     Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, Retention
         >>> class KeepShortest(Retention):
         ...     keys = ["steps"]
         ...     def worth(self, new, rng):
         ...         return -new["steps"]
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(2), retention=KeepShortest())
+        >>> slots = buffer.extend({"steps": [30, 10, 40, 20]})
+        >>> sorted(buffer[:]["steps"].tolist())
+        [10, 20]
     """
 
     keys: Any = ()  # the fields that it has judged the rows by, which `update_rows` must not change
@@ -63,11 +68,20 @@ class _ByKey(Retention):
 
     @property
     def keys(self) -> list[Key]:
+        """The one field that the rule judges by."""
         return [self.key]
 
 
 class MaxUses(Retention):
-    """A row leaves once it has been handed out ``n`` times, counting repeats within a batch."""
+    """A row leaves once it has been handed out ``n`` times, counting repeats within a batch.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, MaxUses, ReplayBuffer
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), retention=MaxUses(2))
+        >>> slots = buffer.extend({"x": [1, 2, 3]})
+        >>> sorted(buffer.sample(6)["x"].tolist()), len(buffer)
+        ([1, 1, 2, 2, 3, 3], 0)
+    """
 
     _SETTINGS: ClassVar = {"n": Setting(count, Use.ROWS)}
 
@@ -75,11 +89,20 @@ class MaxUses(Retention):
         self.n = n
 
     def uses(self, new: NewRows) -> Any:
+        """``n`` for every row."""
         return self.n
 
 
 class MaxStaleness(_ByKey):
     """No row with ``buffer.version - row[key] > n`` is handed out, however early it was planned.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, MaxStaleness, ReplayBuffer
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), retention=MaxStaleness(1))
+        >>> slots = buffer.extend({"policy_version": [0, 1, 2, 3]})
+        >>> buffer.version = 3
+        >>> buffer.sample(100)["policy_version"].unique().tolist()
+        [2, 3]
 
     Args:
         n: The greatest lag.
@@ -93,21 +116,41 @@ class MaxStaleness(_ByKey):
         self.n, self.key = n, key
 
     def last_version(self, new: NewRows) -> Any:
+        """Each row's oldest version, plus ``n``."""
         return new.least(self.key) + self.n
 
 
 class KeepBest(_ByKey):
-    """A full buffer keeps the rows with the highest ``key``, and of equals the older."""
+    """A full buffer keeps the rows with the highest ``key``, and of equals the older.
+
+    Example:
+        >>> from rbpipe import KeepBest, LazyTensorStorage, ReplayBuffer
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(2), retention=KeepBest("score"))
+        >>> slots = buffer.extend({"score": [5, 9, 1, 7]})
+        >>> sorted(buffer[:]["score"].tolist())
+        [7, 9]
+    """
 
     def __init__(self, key: KeyLike) -> None:
         self.key = key
 
     def worth(self, new: NewRows, rng: np.random.Generator) -> Any:
+        """Each row's ``key``."""
         return new[self.key]
 
 
 class Reservoir(Retention):
-    """The rows held are a uniform sample of all that were ever written."""
+    """The rows held are a uniform sample of all that were ever written.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, Reservoir
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(5), retention=Reservoir(), seed=0)
+        >>> for step in range(100):
+        ...     slot = buffer.add({"step": step})
+        >>> sorted(buffer[:]["step"].tolist())
+        [1, 41, 57, 62, 71]
+    """
 
     def worth(self, new: NewRows, rng: np.random.Generator) -> Any:
+        """A random number for each row."""
         return rng.random(len(new))

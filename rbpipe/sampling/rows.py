@@ -62,6 +62,17 @@ class Rows:
 
     Rows are named by their ids, in NumPy arrays of any shape. The step after a row has its id plus
     ``streams``.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, Sampler
+        >>> class BestOfTen(Sampler):
+        ...     def draw(self, rows, count, rng):
+        ...         ids = rows.random_ids(10 * count).reshape(count, 10)
+        ...         return ids[range(count), rows.read("score", ids).argmax(1)]
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), sampler=BestOfTen(), seed=0)
+        >>> slots = buffer.extend({"score": list(range(100))})
+        >>> buffer.sample(4)["score"].tolist()
+        [73, 82, 98, 94]
     """
 
     slice_len = 1  # in the batch that is being drawn
@@ -81,10 +92,12 @@ class Rows:
 
     @property
     def streams(self) -> int:
+        """How many streams there are: 1 for a flat storage."""
         return self._timeline.streams
 
     @property
     def capacity(self) -> int:
+        """How many rows can be held, over all streams."""
         return self._timeline.streams * self._timeline.length
 
     def ids(self, ranks: Any) -> np.ndarray:
@@ -101,6 +114,7 @@ class Rows:
         return ids
 
     def holds(self, ids: Any) -> np.ndarray:
+        """For each id, whether its row is held."""
         ids = integers(ids, "Row ids")
         return self._timeline.holds(ids.ravel()).reshape(ids.shape)
 

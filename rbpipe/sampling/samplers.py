@@ -32,9 +32,14 @@ class Sampler(Settable):
     """Chooses the rows of each batch. Subclass it, or a sampler without epochs, and write ``draw``.
 
     Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, Sampler
         >>> class Recent(Sampler):
         ...     def draw(self, rows, count, rng):
-        ...         return rows.ids(-1 - rng.integers(min(len(rows), 1000), size=count))
+        ...         return rows.ids(-1 - rng.integers(min(len(rows), 3), size=count))
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), sampler=Recent(), seed=0)
+        >>> slots = buffer.extend({"x": list(range(100))})
+        >>> buffer.sample(64)["x"].unique().tolist()
+        [97, 98, 99]
     """
 
     # Kept as they are given, since a user's subclass may have its own use for such a name.
@@ -65,6 +70,7 @@ class Sampler(Settable):
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what ``state_dict`` gave. Write both methods or neither."""
         raise NotImplementedError
 
     def __bool__(self) -> bool:
@@ -76,14 +82,33 @@ class Sampler(Settable):
 
 
 class RandomSampler(Sampler):
-    """Uniform over the rows held, with replacement and without end."""
+    """Uniform over the rows held, with replacement and without end.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, RandomSampler, ReplayBuffer
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), sampler=RandomSampler(), seed=0)
+        >>> slots = buffer.extend({"x": [1, 2, 3]})
+        >>> buffer.sample(8)["x"].tolist()
+        [2, 2, 3, 1, 1, 1, 2, 1]
+    """
 
     def draw(self, rows: Rows, count: int, rng: np.random.Generator) -> Any:
+        """The ids of ``count`` rows, each as likely as any other."""
         return rows.random_ids(count)
 
 
 class SamplerWithoutReplacement(Sampler):
     """Epochs: each row once, and then the pass ends.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
+        >>> sampler = SamplerWithoutReplacement()
+        >>> buffer = ReplayBuffer(
+        ...     storage=LazyTensorStorage(100), sampler=sampler, batch_size=2, seed=0
+        ... )
+        >>> slots = buffer.extend({"x": [1, 2, 3, 4, 5]})
+        >>> [batch["x"].tolist() for batch in buffer]
+        [[3, 4], [1, 2], [5]]
 
     Args:
         drop_last: Leave out an epoch's last batch if it is short.
@@ -100,6 +125,15 @@ class SamplerWithoutReplacement(Sampler):
 class PrioritizedSampler(Sampler):
     """Draws a row in proportion to ``(priority + eps) ** alpha``. ``alpha`` and ``beta`` can be set
     at any time; a new ``alpha`` costs one pass over the priorities.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
+        >>> sampler = PrioritizedSampler(alpha=1.0, beta=1.0)
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), sampler=sampler, seed=0)
+        >>> buffer.update_priority(buffer.extend({"x": [0, 1]}), [1.0, 4.0])
+        >>> batch = buffer.sample(5)
+        >>> batch["x"].tolist(), batch["priority_weight"].tolist()
+        ([1, 1, 1, 0, 1], [0.25, 0.25, 0.25, 1.0, 0.25])
 
     Args:
         max_capacity: Optional, since the storage decides. If given, it must cover ``max_size``.
@@ -123,6 +157,7 @@ class PrioritizedSampler(Sampler):
         self.alpha, self.beta = alpha, beta
 
     def draw(self, rows: Rows, count: int, rng: np.random.Generator) -> Any:
+        """The ids of ``count`` rows, drawn by priority, and their weights."""
         return rows.weighted_ids(count, self.beta)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -130,10 +165,12 @@ class PrioritizedSampler(Sampler):
 
     @property
     def eps(self) -> float:
+        """What is added to each priority."""
         return self._eps
 
     @property
     def alpha(self) -> float:
+        """How much priorities matter, from 0 to 7. It can be set at any time."""
         return self.exponents.get("alpha")
 
     @alpha.setter
@@ -142,6 +179,7 @@ class PrioritizedSampler(Sampler):
 
     @property
     def beta(self) -> float:
+        """How far ``priority_weight`` corrects for the priorities. It can be set at any time."""
         return self.exponents.get("beta")
 
     @beta.setter
@@ -207,6 +245,7 @@ class Slicing(Sampler):
             super()._set(name, value)
 
     def draw(self, rows: Rows, count: int, rng: np.random.Generator) -> Any:
+        """The ids of the first steps of ``count`` slices."""
         return rows.weighted_ids(count)[0]
 
     def episode_keys(self, fields: Collection[Key]) -> tuple[Any, Sequence[Any]] | None:
@@ -221,6 +260,14 @@ class SliceSampler(Slicing):
     """Runs of consecutive steps from one episode, uniform over all such windows.
 
     The batch size counts steps: it is ``num_slices * slice_len``, and you give one of the two.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, SliceSampler
+        >>> sampler = SliceSampler(slice_len=3, output_layout="batch_time")
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), sampler=sampler, seed=0)
+        >>> slots = buffer.extend({"x": [0, 1, 2, 3, 10, 11, 12], "episode": [0] * 4 + [1] * 3})
+        >>> buffer.sample(9)["x"].tolist()
+        [[1, 2, 3], [1, 2, 3], [10, 11, 12]]
 
     Args:
         num_slices: How many slices a batch has.
@@ -245,6 +292,14 @@ class SliceSampler(Slicing):
 class SliceSamplerWithoutReplacement(SliceSampler):
     """Epochs of slices: each window once, and then the pass ends.
 
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, SliceSamplerWithoutReplacement
+        >>> sampler = SliceSamplerWithoutReplacement(slice_len=2, shuffle=False)
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), sampler=sampler, batch_size=2)
+        >>> slots = buffer.extend({"x": [0, 1, 2, 10, 11], "episode": [0, 0, 0, 1, 1]})
+        >>> [batch["x"].tolist() for batch in buffer]
+        [[0, 1], [1, 2], [10, 11]]
+
     Args:
         drop_last: Leave out an epoch's last batch if it is short.
         shuffle: Use a new random order for each epoch. Otherwise, oldest first.
@@ -267,6 +322,15 @@ class SliceSamplerWithoutReplacement(SliceSampler):
 
 class PrioritizedSliceSampler(PrioritizedSampler, Slicing):
     """Slices, each drawn by the priority of its first step, or by those of all its steps.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, PrioritizedSliceSampler, ReplayBuffer
+        >>> sampler = PrioritizedSliceSampler(alpha=1.0, slice_len=2, output_layout="batch_time")
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), sampler=sampler, seed=0)
+        >>> slots = buffer.extend({"x": [0, 1, 2, 3], "episode": [0, 0, 0, 0]})
+        >>> buffer.update_priority(slots, [0.001, 1000.0, 0.001, 0.001])
+        >>> buffer.sample(6)["x"].tolist()
+        [[1, 2], [1, 2], [1, 2]]
 
     Args:
         max_fraction: If given, a slice's priority is this much of its steps' maximum, and the rest

@@ -78,6 +78,17 @@ class Tap:
     """The values of one field of a batch. Start from those that ``View.taps`` is given.
 
     Taps are made by the methods below, and never changed. Their fields are for rbpipe alone.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, Tap, View
+        >>> class Velocity(View):
+        ...     def taps(self, fields):
+        ...         now, before = fields["x"], fields["x"].shifted(-1)
+        ...         return {"velocity": Tap.combine(lambda a, b: a - b, now, before)}
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), views=Velocity())
+        >>> slots = buffer.extend({"x": [1, 4, 9], "episode": [0, 0, 0]})
+        >>> buffer.read([0, 1, 2])["velocity"].tolist()
+        [0, 3, 5]
     """
 
     frames: tuple[Frame, ...] = ()

@@ -26,6 +26,16 @@ class Fields(Mapping[Key, Tap]):
 
     It gives keys as tuples, and takes them as names, tuples or dotted paths. A field that a view
     has left out is not listed, but can still be read.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, View
+        >>> class WithoutInfo(View):
+        ...     def taps(self, fields):
+        ...         return {key: None for key in fields.under("info")}
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), views=WithoutInfo())
+        >>> slot = buffer.add({"action": 1, "info": {"lives": 3}, "next": {"done": True}})
+        >>> "action" in buffer.sample(1), "info" in buffer.sample(1)
+        (True, False)
     """
 
     def __init__(
@@ -80,9 +90,14 @@ class View(Settable):
     """Says which rows the fields of a batch read, and may then finish the batch.
 
     Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, View
         >>> class PreviousAction(View):
         ...     def taps(self, fields):
         ...         return {"previous_action": fields["action"].shifted(-1, pad="zero")}
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), views=PreviousAction())
+        >>> slots = buffer.extend({"action": [5, 6, 7, 8], "episode": [0, 0, 1, 1]})
+        >>> buffer.read([0, 1, 2, 3])["previous_action"].tolist()
+        [0, 5, 0, 7]
     """
 
     precedence = 0  # views with a lower one are applied first

@@ -14,7 +14,16 @@ FIRST_POLL, LONGEST_POLL = 1e-4, 5e-3
 
 
 class BufferFinished(RuntimeError):
-    """``finish()`` was called: a write is refused, or ``sample()`` would wait for ever."""
+    """``finish()`` was called: a write is refused, or ``sample()`` would wait for ever.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100))
+        >>> buffer.finish()
+        >>> buffer.add({"x": 0})
+        Traceback (most recent call last):
+        rbpipe.state.limiter.BufferFinished: finish() was called, ...
+    """
 
 
 class WaitTimeout(TimeoutError):
@@ -33,6 +42,16 @@ class RateLimiter(Settable):
     With ``surplus = samples_per_insert * (rows written - min_size) - rows sampled``, a write waits
     if it would take the surplus above ``tolerance``, and a batch if it would take it below
     ``-tolerance``. A batch counts when it is handed out, so prefetch uses none of the tolerance.
+
+    Example:
+        >>> from rbpipe import LazyTensorStorage, RateLimiter, ReplayBuffer
+        >>> limiter = RateLimiter(samples_per_insert=2, min_size=10, tolerance=8, timeout=0.01)
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), limiter=limiter, batch_size=4)
+        >>> slots = buffer.extend({"x": list(range(10))})
+        >>> batches = buffer.sample(), buffer.sample()
+        >>> buffer.sample()  # must wait for a writer, and raises a kind of TimeoutError
+        Traceback (most recent call last):
+        rbpipe.state.limiter.WaitTimeout: Timed out waiting for the rate limiter to allow a batch.
 
     Args:
         samples_per_insert: Rows sampled for each row written, or None for no ratio.

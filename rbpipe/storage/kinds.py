@@ -88,6 +88,14 @@ class Storage(Settable):
 class LazyTensorStorage(Storage):
     """Rows in memory, allocated at the first write.
 
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(3))
+        >>> slots = buffer.extend({"x": [1, 2, 3]})
+        >>> slot = buffer.add({"x": 4})  # takes the place of the oldest
+        >>> buffer[:]["x"].tolist()
+        [4, 2, 3]
+
     Args:
         max_size: How many rows to hold, over all streams. The oldest are overwritten.
         device: Keep the rows on this accelerator, and gather batches there.
@@ -122,6 +130,14 @@ class LazyMemmapStorage(Storage):
 
     The file has no name and goes when the buffer does. To keep the rows, use ``dumps``.
 
+    Example:
+        >>> import torch
+        >>> from rbpipe import LazyMemmapStorage, ReplayBuffer
+        >>> buffer = ReplayBuffer(storage=LazyMemmapStorage(1000, scratch_dir="."))
+        >>> slots = buffer.extend({"pixels": torch.zeros(10, 84, 84, dtype=torch.uint8)})
+        >>> buffer.sample(4)["pixels"].shape
+        torch.Size([4, 84, 84])
+
     Args:
         scratch_dir: A folder on the disk to use. By default, the system's temporary folder.
 
@@ -147,7 +163,15 @@ class LazyMemmapStorage(Storage):
 
 
 class ListStorage(Storage):
-    """Rows of any shape or type, each kept as a copy. Batches are lists."""
+    """Rows of any shape or type, each kept as a copy. Batches are lists.
+
+    Example:
+        >>> from rbpipe import ListStorage, ReplayBuffer
+        >>> buffer = ReplayBuffer(storage=ListStorage(100))
+        >>> slot = buffer.add({"moves": {"e4"}, "comment": None})
+        >>> buffer.sample(2)
+        [{'moves': {'e4'}, 'comment': None}, {'moves': {'e4'}, 'comment': None}]
+    """
 
     holds_objects = True
 

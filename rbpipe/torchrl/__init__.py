@@ -1,4 +1,15 @@
-"""TorchRL's replay buffers by their names, signatures and behaviour. See docs/migrating.md."""
+"""TorchRL's replay buffers by their names, signatures and behaviour. See docs/migrating.md.
+
+Example:
+    >>> import torch
+    >>> from tensordict import TensorDict
+    >>> from rbpipe.torchrl import LazyTensorStorage, TensorDictReplayBuffer  # was torchrl.data
+    >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(100), batch_size=4)
+    >>> buffer.extend(TensorDict(observation=torch.zeros(3, 5), batch_size=3))
+    tensor([0, 1, 2])
+    >>> buffer.sample()["observation"].shape
+    torch.Size([4, 5])
+"""
 
 import importlib
 from typing import Any

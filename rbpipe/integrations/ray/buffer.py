@@ -94,6 +94,15 @@ class _CopiesOnShards:
 class RayReplayBuffer(ReplaySource):
     """A replay buffer spread over Ray actors. Pickle it to hand it to other processes or tasks.
 
+    Example:
+        >>> import torch
+        >>> from rbpipe import LazyTensorStorage, RayReplayBuffer
+        >>> buffer = RayReplayBuffer(2, storage=LazyTensorStorage(1000), batch_size=32)
+        >>> slots = buffer.extend({"observation": torch.zeros(600, 4)})
+        >>> len(buffer), buffer.sample()["observation"].shape
+        (600, torch.Size([32, 4]))
+        >>> buffer.close()
+
     Args:
         num_shards: How many actors hold the rows.
         storage: That of the whole buffer: its ``max_size`` and ``streams`` are divided up.
@@ -195,6 +204,7 @@ class RayReplayBuffer(ReplaySource):
 
     @property
     def storage(self) -> Storage:
+        """The storage that describes the whole buffer."""
         return self._setup.storage
 
     @property
@@ -204,13 +214,16 @@ class RayReplayBuffer(ReplaySource):
 
     @property
     def needs_episodes(self) -> bool:
+        """Whether the order of rows matters, so that each environment needs its own stream."""
         return self._writer.in_order
 
     def add(self, row: Any, *, stream: int | Sequence[int] | None = None, mask: Any = None) -> Any:
+        """Write one row and return its slot; or, with ``ndim=2``, one for each stream."""
         slots = self._writer.write(row, 0, stream, mask)
         return slots if slots.ndim else int(slots)
 
     def extend(self, rows: Any, *, stream: int | Sequence[int] | None = None) -> torch.Tensor:
+        """Write rows, oldest first, and return their slots once the shards have stored them."""
         cuts = cuts_of(rows)
         if cuts is None or not cuts.any():
             return self._writer.write(rows, 1, stream, None)
@@ -222,21 +235,27 @@ class RayReplayBuffer(ReplaySource):
         return torch.cat(slots)
 
     def end_episodes(self, *, stream: int | Sequence[int] | None = None) -> None:
+        """Never join the next row to the newest. Call it on a reset that set no end flag."""
         self._writer.end_episodes(stream)
 
     def update_rows(self, batch: Any, keys: KeyLike | Sequence[KeyLike]) -> int:
+        """Write a batch's fields back to its rows that are still held; returns how many."""
         return self._writer.update_rows(batch, keys)
 
     def update_priority(self, index: Any, priority: Any) -> None:
+        """Set the priorities of a batch's rows that are still held."""
         self._writer.update_priority(index, priority)
 
     def update_tensordict_priority(self, batch: Any) -> None:
+        """``update_priority`` with the batch's own ``priority_key`` field."""
         self.update_priority(batch, priority_field(batch, self._setup.priority_key))
 
     def empty(self) -> None:
+        """Drop every row of every shard."""
         self._writer.empty()
 
     def finish(self) -> None:
+        """Tell every shard that no more rows will come."""
         self._link.ask_all("finish")
 
     def decode(self, ids: Any) -> Any:

@@ -14,6 +14,13 @@ class FrameStack(View):
 
     At an episode's start the first frame repeats, as in Gymnasium's ``FrameStackObservation``.
 
+    Example:
+        >>> from rbpipe import FrameStack, LazyTensorStorage, ReplayBuffer
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), views=FrameStack("frame", 3))
+        >>> slots = buffer.extend({"frame": [1, 2, 3, 4], "episode": [0, 0, 0, 1]})
+        >>> buffer.read([0, 1, 2, 3])["frame"].tolist()
+        [[1, 1, 1], [1, 1, 2], [1, 2, 3], [4, 4, 4]]
+
     Args:
         key: The field, which holds one frame a row.
         n: How many frames to stack.
@@ -30,6 +37,7 @@ class FrameStack(View):
         self.n = n
 
     def taps(self, fields: Fields) -> dict[Any, Tap]:
+        """The stacks that replace the field and its twin."""
         frame, key = fields[self.key], fields.find(self.key)
         if frame.step_axes or frame.dtype is None or key[0] == "next" or key == ("reward",):
             raise ValueError(

@@ -14,6 +14,15 @@ from rbpipe.sampling.view import Fields, View
 class Goal(View):
     """``out`` is ``key`` from another row, and ``<out>_steps`` how far off that is, or -1.
 
+    Example:
+        >>> from rbpipe import Goal, LazyTensorStorage, ReplayBuffer
+        >>> view = Goal("position", out="goal")
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), views=view, seed=0)
+        >>> slots = buffer.extend({"position": [10, 11, 12, 13], "episode": [0, 0, 0, 0]})
+        >>> batch = buffer.sample(4)
+        >>> [batch[key].tolist() for key in ("position", "goal", "goal_steps")]
+        [[11, 12, 12, 10], [13, 12, 13, 11], [2, 0, 1, 1]]
+
     Args:
         key: The field or nested node to read.
         out: Where to put it.
@@ -56,6 +65,7 @@ class Goal(View):
             raise ValueError("Goal's discount shapes the future goals, and future=0 draws none.")
 
     def taps(self, fields: Fields) -> dict[Any, Tap]:
+        """The goal and its distance."""
         self._check()
         node, out = fields.find(self.key), fields.claim(self.out, "Choose another out.")
         steps = fields.claim((*out[:-1], f"{out[-1]}_steps"), "Choose another out.")

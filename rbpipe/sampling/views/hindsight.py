@@ -59,6 +59,16 @@ class _Judged:
 class Hindsight(View):
     """For a fraction of the rows, the desired goal becomes one that the episode achieved later.
 
+    Example:
+        >>> from rbpipe import Hindsight, LazyTensorStorage, ReplayBuffer
+        >>> view = Hindsight(lambda at, goal: (at == goal).float(), achieved="at", desired="goal",
+        ...                  fraction=1.0, strategy="final")
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), views=view)
+        >>> outcome = {"at": [1, 2, 3], "reward": [0.0, 0.0, 0.0], "done": [False, False, True]}
+        >>> batch = buffer.read(buffer.extend({"goal": [9, 9, 9], "next": outcome}))
+        >>> batch["goal"].tolist(), batch["next", "reward"].tolist()
+        ([3, 3, 3], [0.0, 0.0, 1.0])
+
     Args:
         reward: Gives the new rewards from ``(achieved, desired)``, as tensors for many rows.
         achieved: The field of the achieved goal. It is read under ``"next"``.
@@ -96,6 +106,7 @@ class Hindsight(View):
             raise ValueError(f"Hindsight's strategy is 'future' or 'final', not {self.strategy!r}.")
 
     def taps(self, fields: Fields) -> dict[Any, Tap]:
+        """The desired goal, and what follows from it, after relabelling."""
         self._check()
         path = (self.achieved,) if isinstance(self.achieved, str) else self.achieved
         achieved, desired = fields["next", *path], fields.find(self.desired)

@@ -86,6 +86,15 @@ class NStep(View):
 
     ``n`` and ``gamma`` can be set at any time, and hold from the next batch that is planned.
 
+    Example:
+        >>> from rbpipe import LazyTensorStorage, NStep, ReplayBuffer
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), views=NStep(2, gamma=0.5))
+        >>> outcome = {"reward": [1.0, 1.0, 1.0], "terminated": [False, False, True]}
+        >>> slots = buffer.extend({"next": outcome})
+        >>> batch = buffer.read([0, 1, 2])
+        >>> batch["next", "reward"].tolist(), batch["discount"].tolist()
+        ([1.5, 1.5, 1.0], [0.25, 0.0, 0.0])
+
     Args:
         n: The most steps to sum.
         gamma: The discount of one step.
@@ -131,9 +140,11 @@ class NStep(View):
 
     @property
     def end_keys(self) -> Sequence[Any]:  # type: ignore[override]
+        """The flags that were named, each of which ends an episode."""
         return [key for name in _FLAGS if (key := getattr(self, name))]
 
     def taps(self, fields: Fields) -> dict[Any, Tap]:
+        """The summed reward, the last step's fields, the discount and the number of steps."""
         reward_key, last = fields.find(self.reward_key or REWARD), self.n - 1
         reward, (flag_key, flag) = fields[reward_key], self._termination(fields)
         if reward.shape is None or flag.shape is None or reward.dtype is None:

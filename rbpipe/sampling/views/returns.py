@@ -28,6 +28,13 @@ class _DiscountedSums:
 class ReturnToGo(View):
     """Adds the discounted sum of the rewards from this step to the episode's end.
 
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, ReturnToGo
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), views=ReturnToGo())
+        >>> slots = buffer.extend({"episode": [0, 0, 1], "next": {"reward": [1.0, 2.0, 5.0]}})
+        >>> buffer.read([0, 1, 2])["return_to_go"].tolist()
+        [3.0, 2.0, 5.0]
+
     Args:
         gamma: The discount of one step.
         out: Where to put the sum, which is shaped like the reward.
@@ -51,6 +58,7 @@ class ReturnToGo(View):
             raise ValueError(f"ReturnToGo's gamma must be from 0 to 1, not {self.gamma}.")
 
     def taps(self, fields: Fields) -> dict[Any, Tap]:
+        """The sum, under ``out``."""
         self._check()
         reward = fields[self.reward_key]
         if not reward.is_unchanged:

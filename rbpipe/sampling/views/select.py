@@ -17,6 +17,13 @@ def _each(keys: Any) -> tuple[tuple[str, ...], ...]:
 class Select(View):
     """The batch has these fields, what views add, and the bookkeeping. Nothing else is read.
 
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, Select
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), views=Select(["action"]))
+        >>> slot = buffer.add({"action": 1, "pixels": [0, 0, 0]})
+        >>> sorted(buffer.sample(4).keys())
+        ['action', 'index', 'row_id']
+
     Args:
         keys: A list of fields or nested nodes, or one of them: a tuple is one nested key.
     """
@@ -28,5 +35,6 @@ class Select(View):
         self.keys = _each(keys)
 
     def taps(self, fields: Fields) -> dict[Any, None]:
+        """None for each stored field that is left out."""
         wanted = {key for node in _each(self.keys) for key in fields.under(node)}
         return {key: None for key in fields if key not in wanted and fields.is_stored(key)}

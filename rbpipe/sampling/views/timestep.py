@@ -17,6 +17,13 @@ def _timesteps(rows: Rows, ids: np.ndarray, rng: np.random.Generator) -> np.ndar
 class Timestep(View):
     """Adds the step's number in its episode, from 0, also once the episode's start is overwritten.
 
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, Timestep
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), views=Timestep())
+        >>> slots = buffer.extend({"episode": [0, 0, 0, 1, 1]})
+        >>> buffer.read([0, 1, 2, 3, 4])["timestep"].tolist()
+        [0, 1, 2, 0, 1]
+
     Args:
         out: Where to put it.
     """
@@ -27,5 +34,6 @@ class Timestep(View):
         self.out = out
 
     def taps(self, fields: Fields) -> dict[Any, Tap]:
+        """The step's number, under ``out``."""
         out = fields.claim(self.out, "Choose another with Timestep(out=...).")
         return {out: Tap.computed(_timesteps)}

@@ -40,6 +40,15 @@ class Window(View):
 
     Beside each goes ``<name>_is_pad``, which is true where the offset left the episode.
 
+    Example:
+        >>> from rbpipe import LazyTensorStorage, ReplayBuffer, Window
+        >>> view = Window({"action": range(3)})
+        >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), views=view)
+        >>> slots = buffer.extend({"action": [5, 6, 7], "episode": [0, 0, 0]})
+        >>> batch = buffer.read([0, 1])
+        >>> batch["action"].tolist(), batch["action_is_pad"].tolist()
+        ([[5, 6, 7], [6, 7, 7]], [[False, False, False], [False, False, True]])
+
     Args:
         offsets: For each field or nested node, its offsets: ``{"action": range(16)}``. In a
             config, a range is ``{start: 0, stop: 16}``.
@@ -66,6 +75,7 @@ class Window(View):
         super().__setattr__(name, _pairs(value) if name == "offsets" else value)
 
     def taps(self, fields: Fields) -> dict[Any, Tap]:
+        """The windows that replace the fields, and their padding masks."""
         taps: dict[Any, Tap] = {}
         for name, steps in self.offsets:
             node = fields.find(name)
