@@ -37,12 +37,11 @@ def export_minari(
     Fields that Minari has no place for become infos. Images are kept without loss.
 
     Example:
-        >>> import os
         >>> import minari
         >>> from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer, export_minari
         >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100))
         >>> steps = GymCollector("CartPole-v1", warmup_steps=100).collect(buffer, 100)
-        >>> folder = export_minari(buffer, "mine/random-v0", root=os.getcwd())
+        >>> folder = export_minari(buffer, "mine/random-v0", root="datasets")
         >>> minari.MinariDataset(folder / "data").total_steps
         100
 

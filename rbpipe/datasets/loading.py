@@ -104,11 +104,10 @@ class MinariExperienceReplay(ReplayBuffer):
     ``options`` are as for ``load_dataset``.
 
     Example:
-        >>> import os
         >>> import rbpipe
         >>> played = rbpipe.ReplayBuffer(storage=rbpipe.LazyTensorStorage(100))
         >>> steps = rbpipe.GymCollector("CartPole-v1", warmup_steps=100).collect(played, 100)
-        >>> folder = rbpipe.export_minari(played, "mine/random-v0", root=os.getcwd())
+        >>> folder = rbpipe.export_minari(played, "mine/random-v0", root=".")
         >>> buffer = rbpipe.MinariExperienceReplay("mine/random-v0", 32, root=".", cache_dir="tmp")
         >>> len(buffer), buffer.sample()["observation"].shape
         (100, torch.Size([32, 4]))

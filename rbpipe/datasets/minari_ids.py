@@ -20,9 +20,11 @@ def is_minari_id(text: str) -> bool:
 
 
 def root_folder(root: str | os.PathLike[str] | None) -> Path:
+    """Absolute, since Minari joins a relative path to itself."""
     if root:
-        return local_path("root", root)
-    return local_path(_ROOT_VARIABLE, os.environ.get(_ROOT_VARIABLE) or "~/.minari/datasets")
+        return local_path("root", root).absolute()
+    given = os.environ.get(_ROOT_VARIABLE) or "~/.minari/datasets"
+    return local_path(_ROOT_VARIABLE, given).absolute()
 
 
 def locate(dataset_id: str, root: str | os.PathLike[str] | None, download: bool) -> Path:
