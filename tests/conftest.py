@@ -1,3 +1,7 @@
+import gc
+import multiprocessing
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -6,6 +10,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+# A fork server's process gets its arguments by pickle and imports rbpipe anew, as a spawned one
+# does. It is spared only these imports, which take five to ten seconds.
+multiprocessing.set_forkserver_preload(["lightning.pytorch", "numba", "pytest", "tensordict"])
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -17,12 +25,33 @@ def _keep_to_temporary_folders(tmp_path_factory):
         patch.setenv("RAY_ADDRESS", "local")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        # At Ray's default of 15, other busy processes keep a shard from starting for minutes.
+        patch.setenv("RAY_worker_niceness", "0")
         patch.setenv("XDG_CACHE_HOME", str(home / "cache"))
         patch.setenv("MINARI_DATASETS_PATH", str(home / "minari"))
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _do_not_wait_for_the_disk(request):
+    """Only a power cut could tell. The soak run and new interpreters keep the real ``fsync``."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("soak"):
+            patch.setattr(os, "fsync", _check_descriptor)
+        yield
+
+
+def _check_descriptor(descriptor):
+    os.fstat(descriptor)
+
+
+def pytest_collection_finish():
+    """Spare each full collection, here and in forked processes, the imports' million objects."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

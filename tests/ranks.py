@@ -9,8 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 import torch.distributed
 
 
-def _as_rank(rank, world, port, function, args):
+def _as_rank(rank, world, port, environment, function, args):
     os.environ.update(
+        environment,  # a fork server has that of the test that started it
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
         GLOO_SOCKET_IFNAME="lo",
@@ -30,5 +31,6 @@ def on_ranks(world, function, *args, method="fork"):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with ProcessPoolExecutor(world, multiprocessing.get_context(method)) as pool:
-        ranks = [pool.submit(_as_rank, rank, world, port, function, args) for rank in range(world)]
+        common = world, port, dict(os.environ), function, args
+        ranks = [pool.submit(_as_rank, rank, *common) for rank in range(world)]
         return [rank.result() for rank in ranks]

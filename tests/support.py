@@ -1,16 +1,22 @@
 """Rows and helpers that many tests use."""
 
 import asyncio
+import contextlib
 import multiprocessing
 import threading
 import time
 
+import pytest
 import torch
 from tensordict import TensorDict
+from torch.utils.data import DataLoader
 
 from rbpipe import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
 from rbpipe.storage.device import DeviceTable
 from rbpipe.storage.kinds import open_table
+
+# Start methods whose process inherits nothing from the test's.
+FRESH_STARTS = ["forkserver", pytest.param("spawn", marks=pytest.mark.soak)]
 
 
 class TorchStorage(LazyTensorStorage):
@@ -79,6 +85,22 @@ def plain(batch):
     return {
         name: plain(v) if isinstance(v, TensorDict) else v.tolist() for name, v in batch.items()
     }
+
+
+@contextlib.contextmanager
+def batches_of(loader):
+    """Left to the collector after an error, a DataLoader waits 5 s for each of its workers."""
+    batches = iter(loader)
+    try:
+        yield batches
+    finally:
+        if isinstance(loader, DataLoader):
+            batches._shutdown_workers()
+
+
+def first_batch(loader):
+    with batches_of(loader) as batches:
+        return next(batches)
 
 
 def leftovers():

@@ -185,7 +185,11 @@ def test_a_config_with_non_ascii_text_and_paths_works_under_an_ascii_locale():
 
 @pytest.mark.parametrize(
     ("arguments", "unbuffered"),
-    [("inspect steps.npz", ""), ("inspect steps.npz", "1"), ("demo --print_config", "")],
+    [
+        ("inspect steps.npz", ""),
+        pytest.param("inspect steps.npz", "1", marks=pytest.mark.soak),
+        pytest.param("demo --print_config", "", marks=pytest.mark.soak),
+    ],
 )
 def test_a_reader_that_leaves_early_is_no_error(arguments, unbuffered):
     np.savez("steps.npz", obs=[0, 1], actions=[0, 1])

@@ -1,14 +1,16 @@
-"""Every mix of storage, sampler, view, prefetch, workers and checkpoint works or is refused."""
+"""Every mix of features works, or is refused as docs/combinations.md says."""
 
 import itertools
+import uuid
+from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
 import rbpipe
 from rbpipe import FrameStack, LazyMemmapStorage, LazyTensorStorage, ListStorage, NStep
-from tests.support import filled, numbered, plain, transitions
+from tests.refusals import REFUSALS
+from tests.support import plain, transitions
 
 STORAGES = {
     "ram": lambda: LazyTensorStorage(16),
@@ -42,7 +44,10 @@ VIEWS |= {"time": OVER_TIME, "goals": GOALS}
 
 @pytest.mark.parametrize("views", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("sampler", SAMPLERS)
-def test_each_combination_gives_the_same_batches_or_is_refused(sampler, views, tmp_path):
+@pytest.mark.parametrize("stride", [3, pytest.param(1, marks=pytest.mark.soak)])
+def test_each_combination_gives_the_same_batches_or_is_refused(sampler, views, stride, tmp_path):
+    """Workers start slowly. At any stride, each storage has them with each sampler and view."""
+
     def make(storage, prefetch=0):
         settings = {"sampler": sampler(), "views": views, "batch_size": 4, "prefetch": prefetch}
         return rbpipe.ReplayBuffer(storage=STORAGES[storage](), seed=0, **settings)
@@ -62,7 +67,14 @@ def test_each_combination_gives_the_same_batches_or_is_refused(sampler, views, t
             make("ram")
         return
     expected = list(take(written(make("ram")), 3))
-    for storage, (prefetch, workers) in itertools.product(STORAGES, [(0, 0), (2, 0), (1, 1)]):
+    turn = SAMPLERS.index(sampler) + list(VIEWS.values()).index(views)
+    runs = [(storage, prefetch, 0) for storage in STORAGES for prefetch in (0, 2)]
+    runs += [
+        (storage, 1, 1)
+        for n, storage in enumerate(STORAGES)
+        if (turn + n) % stride == 0 or storage == "list"
+    ]
+    for storage, prefetch, workers in runs:
         if storage == "list" and (sliced or views):
             with pytest.raises(ValueError, match="knows no fields"):
                 make(storage)
@@ -74,34 +86,111 @@ def test_each_combination_gives_the_same_batches_or_is_refused(sampler, views, t
         assert first + list(take(loaded, 2, workers)) == expected, (storage, prefetch, workers)
 
 
-async def awaited(batch):
-    return batch
+COLUMNS = {
+    "ram": lambda **ragged: LazyTensorStorage(32, **ragged),
+    "compressed and shared": lambda **ragged: LazyTensorStorage(
+        32, shared=True, compress=["observation"], **ragged
+    ),
+    "compressed on disk": lambda **ragged: LazyMemmapStorage(
+        32, compress=["observation"], **ragged
+    ),
+}
+ORDERS = {
+    "random": rbpipe.RandomSampler,
+    "epochs": rbpipe.SamplerWithoutReplacement,
+    "priorities": rbpipe.PrioritizedSampler,
+    "slices": lambda: rbpipe.SliceSampler(slice_len=2, cross_episodes=True),
+    "queue": rbpipe.QueueSampler,
+    "groups": lambda: rbpipe.GroupSampler("prompt", 2),
+    "group queue": lambda: rbpipe.GroupSampler("prompt", 2, queue=True),
+}
+QUEUES, GROUPS = {"queue", "group queue"}, {"groups", "group queue"}
+FRAMES = [STACK, rbpipe.Window({"x": [0, 1]}), rbpipe.Timestep(), rbpipe.Goal("x", "goal")]
+# Each feature's settings, and the orders that the page rules out for it.
+FEATURES = {
+    "ragged": (dict, set()),
+    "Jagged": (lambda: {"views": rbpipe.Jagged("tokens")}, GROUPS),
+    "Select": (lambda: {"views": rbpipe.Select(["tokens", "observation"])}, set()),
+    "other rows": (lambda: {"views": FRAMES}, QUEUES | GROUPS),
+    "token_budget": (lambda: {"token_budget": 9}, {"slices"}),
+    "priority_lag": (lambda: {"priority_lag": 1}, ORDERS.keys() - {"priorities"}),
+    "MaxStaleness": (lambda: {"retention": rbpipe.MaxStaleness(1)}, set()),
+    "MaxUses": (lambda: {"retention": rbpipe.MaxUses(1)}, {"slices", *QUEUES}),
+    "KeepBest": (lambda: {"retention": rbpipe.KeepBest("prompt")}, {"slices", *QUEUES, *GROUPS}),
+    "Reservoir": (lambda: {"retention": rbpipe.Reservoir()}, {"slices", *QUEUES, *GROUPS}),
+}
 
 
-def listed():
-    return filled([{"x": 1}], storage=ListStorage(1))
+def answers(start, count):
+    x = torch.arange(start, start + count)
+    rows = transitions(count, start).to_dict() | {
+        "prompt": x // 2,
+        "policy_version": 1 + x // 2 % 4,
+    }
+    return rows | {"tokens": [torch.arange(n, n + 1 + n % 3) for n in x.tolist()]}
 
 
-def in_a_worker(buffer):
-    return next(iter(DataLoader(buffer, batch_size=None, num_workers=1)))
+def contents(batch):
+    fields = batch.exclude("index", "row_id").items(include_nested=True, leaves_only=True)
+    return {key: [row.tolist() for row in value.unbind()] for key, value in fields}
 
 
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("order", ORDERS)
+def test_each_feature_gives_the_same_batches_in_any_storage_and_after_a_resume(
+    order, feature, tmp_path
+):
+    settings, ruled_out = FEATURES[feature]
+
+    def make(storage="ram", prefetch=0):
+        keywords = {"sampler": ORDERS[order](), "batch_size": 4, "prefetch": prefetch, "seed": 0}
+        return rbpipe.ReplayBuffer(
+            storage=COLUMNS[storage](ragged=["tokens"]), **keywords, **settings()
+        )
+
+    def written(buffer):
+        buffer.extend(answers(0, 32))
+        if order not in QUEUES:
+            buffer.extend(answers(32, 8))
+        buffer.version = 3
+        return buffer
+
+    def take(buffer, count):
+        return [contents(buffer.sample()) for _ in range(count)]
+
+    if order in ruled_out:
+        with pytest.raises(
+            ValueError, match=r"out of order|no say|break up|one axis|token_budget|priority_lag"
+        ):
+            written(make()).sample()
+        return
+    expected = take(written(make()), 4)
+    assert all(batch["tokens"] for batch in expected)
+    places = [tmp_path, f"memory://{uuid.uuid4().hex}", f"file://{tmp_path}"]
+    for storage, prefetch, place in zip(COLUMNS, (2, 2, 0), places, strict=True):
+        with written(make(storage, prefetch)) as saved, make(storage, prefetch) as loaded:
+            first = take(saved, 2)
+            saving = saved.dumps(place, wait=False)
+            assert first + take(saved, 2) == expected, storage
+            saving.result()
+            loaded.loads(place)
+            assert first + take(loaded, 2) == expected, storage
+
+
+def test_the_page_has_a_row_for_each_refusal_and_no_other():
+    page = Path(__file__).parents[1] / "docs" / "combinations.md"
+    lines = [line for line in page.read_text().splitlines() if line.startswith("| ")]
+    rows = [" | ".join(line[2:].split(" | ")[:2]) for line in lines[1:]]
+    assert sorted(rows) == sorted(REFUSALS)
+    assert all(REFUSALS.values())
+
+
+@pytest.mark.filterwarnings("ignore:::lightning", "ignore:data.npz")
 @pytest.mark.parametrize(
-    ("combine", "reason"),
-    [
-        (lambda: listed().update_rows(listed()[:], "x"), "knows no fields"),
-        (lambda: filled([1], storage=ListStorage(1), text="ids"), "has none"),
-        (lambda: rbpipe.Mixture([listed()], [1], 1), "tensor or memmap"),
-        (
-            lambda: rbpipe.Mixture([filled(numbered(1), transform=awaited)], [1], 1),
-            "to the Mixture",
-        ),
-        (lambda: filled(transitions(1).set("w", ["w"]), views=FrameStack("w", 2)), "cannot stack"),
-        (lambda: LazyTensorStorage(1, device="meta", shared=True), "rows in RAM"),
-        (lambda: LazyTensorStorage(1, device="meta", compress=["x"]), "rows in RAM"),
-        (lambda: in_a_worker(filled(numbered(1), batch_size=1, device="meta")), "ReplayLoader"),
-    ],
+    ("cause", "combine"),
+    [pytest.param(*case, id=row) for row, cases in REFUSALS.items() for case in cases],
 )
-def test_the_other_refusals_give_their_reason(combine, reason):
-    with pytest.raises((ValueError, TypeError), match=reason):
+def test_each_row_of_the_page_is_refused_with_its_cause(cause, combine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises((ValueError, TypeError, RuntimeError, rbpipe.CheckpointError), match=cause):
         combine()

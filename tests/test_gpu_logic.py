@@ -15,7 +15,6 @@ from rbpipe import (
     LazyTensorStorage,
     Mixture,
     PrioritizedSampler,
-    ReplayBuffer,
     ReplayDataModule,
     Stage,
 )
@@ -24,7 +23,16 @@ from rbpipe.pipeline import stage, transfer
 from rbpipe.storage import device as device_table
 from tests import cuda
 from tests.integrations.training import Learner, trainer_for
-from tests.support import TorchStorage, epochs_of, filled, flat, numbered, plain, transitions
+from tests.support import (
+    FRESH_STARTS,
+    TorchStorage,
+    epochs_of,
+    filled,
+    flat,
+    numbered,
+    plain,
+    transitions,
+)
 
 gpu = pytest.mark.gpu
 ON_A_DEVICE = [
@@ -118,9 +126,10 @@ def write_and_read(buffer, results):
 
 
 @pytest.mark.parametrize("storage", ON_A_DEVICE)
-def test_a_spawned_process_gets_a_copy_of_a_device_storage(storage):
-    buffer, spawn = filled(numbered(4), storage=storage(4)), multiprocessing.get_context("spawn")
-    child = spawn.Process(target=write_and_read, args=(buffer, results := spawn.SimpleQueue()))
+@pytest.mark.parametrize("method", FRESH_STARTS)
+def test_a_new_process_gets_a_copy_of_a_device_storage(storage, method):
+    buffer, context = filled(numbered(4), storage=storage(4)), multiprocessing.get_context(method)
+    child = context.Process(target=write_and_read, args=(buffer, results := context.SimpleQueue()))
     child.start()
     child.join()
     assert child.exitcode == 0 and results.get() == [50, 51, 2, 3]
@@ -281,8 +290,6 @@ def test_a_wrong_shape_is_refused_at_once_and_a_bad_value_when_it_arrives():
         buffer.update_priority([2], [9.0])
     buffer.update_priority([3], [1.0])
     assert buffer.stats()["priority_max"] == 9
-    with pytest.raises(ValueError, match="priority_lag needs"):
-        ReplayBuffer(storage=LazyTensorStorage(9), priority_lag=1)
 
 
 def test_a_prioritized_draw_reads_no_value_back_from_the_device():

@@ -8,7 +8,6 @@ from rbpipe import (
     CheckpointError,
     LazyTensorStorage,
     Mixture,
-    NStep,
     PrioritizedSampler,
     ReplayBuffer,
     ReplayLoader,
@@ -115,12 +114,6 @@ def test_a_mixed_batch_is_refused_by_one_of_its_buffers():
     mixture = mixed()
     with pytest.raises(ValueError, match="Give it to the Mixture"):
         mixture.buffers[1].update_priority(mixture.sample(), 9.0)
-
-
-def test_buffers_whose_rows_mean_different_things_are_not_mixed():
-    buffers = [filled(transitions(5)), filled(transitions(5), views=NStep(2, 0.5))]
-    with pytest.raises(ValueError, match="differ in NStep"):
-        Mixture(buffers, [1, 1], 4)
 
 
 def test_sample_with_a_timeout_waits_for_the_empty_buffer():

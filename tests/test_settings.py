@@ -23,7 +23,16 @@ from rbpipe import (
     SliceSampler,
     Stage,
 )
-from tests.support import epochs_of, eventually, filled, flat, numbered, plain, transitions
+from tests.support import (
+    batches_of,
+    epochs_of,
+    eventually,
+    filled,
+    flat,
+    numbered,
+    plain,
+    transitions,
+)
 
 
 def summing(view, **keywords):
@@ -133,12 +142,12 @@ def test_a_stage_takes_a_new_function_of_either_kind():
 
 def test_a_copy_in_a_worker_that_missed_an_assignment_raises():
     view = NStep(3, 0.9)
-    batches = iter(DataLoader(summing(view), batch_size=None, num_workers=1))
-    next(batches)
-    view.gamma = 0.5
-    with pytest.raises(RuntimeError, match="stale"):
-        for _ in range(9):
-            next(batches)
+    with batches_of(DataLoader(summing(view), batch_size=None, num_workers=1)) as batches:
+        next(batches)
+        view.gamma = 0.5
+        with pytest.raises(RuntimeError, match="stale"):
+            for _ in range(9):
+                next(batches)
 
 
 def test_what_lays_out_the_rows_is_set_until_the_first_write():

@@ -137,13 +137,19 @@ def change_in_child(buffer, kind, seed):
 
 @pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize(
-    ("kind", "method"), [("shared", "fork"), ("queue", "fork"), ("shared", "spawn")]
+    ("kind", "method"),
+    [
+        ("shared", "fork"),
+        ("queue", "fork"),
+        ("shared", "forkserver"),
+        pytest.param("shared", "spawn", marks=pytest.mark.soak),
+    ],
 )
 def test_changes_from_another_process_do_not_reach_the_checkpoint(
     kind, method, tmp_path, monkeypatch
 ):
     buffer = in_use(kind)
-    if method == "spawn":  # the child has the usual size of a piece
+    if method != "fork":  # the child has the usual size of a piece
         for module in (shelf, unsaved):
             monkeypatch.setattr(module, "SLOTS_PER_PIECE", 1 << 18)
     for seed in range(2 if method == "fork" else 1):

@@ -14,7 +14,7 @@ from rbpipe.datasets.media import decoding
 from tests.datasets import robots
 from tests.datasets.hub import serving
 from tests.datasets.robots import CAMERA, LENGTHS, TASKS, all_frames, all_states, write_lerobot
-from tests.support import plain
+from tests.support import FRESH_STARTS, plain
 
 TOP, STATE = ("observation", "images", "top"), ("observation", "state")
 
@@ -94,7 +94,7 @@ def test_chosen_episodes_have_the_windows_that_they_have_in_the_whole(folder):
     )
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", *FRESH_STARTS])
 def test_workers_and_a_resume_give_the_same_frames(tmp_path, context):
     folder = write_lerobot(tmp_path / "robot")
 

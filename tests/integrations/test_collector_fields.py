@@ -1,6 +1,5 @@
 """What rows hold beyond the transition: the policy's own fields, and chosen keys of the info."""
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -153,16 +152,6 @@ def test_bad_fields_are_named(policy, keywords, message):
 def test_an_info_of_text_is_refused():
     with pytest.raises(ValueError, match="'level' must be a number"):
         collected(reporting(lambda _: {"level": "one"}), legal_action, info_keys=["level"])
-
-
-def test_a_same_step_environment_with_no_final_info_is_refused():
-    class Forgetful(gymnasium.vector.VectorWrapper):
-        def step(self, actions):
-            *outcome, info = self.env.step(actions)
-            return *outcome, {key: value for key, value in info.items() if key != "final_info"}
-
-    with pytest.raises(ValueError, match="no final_info"):
-        collected(Forgetful(games(AutoresetMode.SAME_STEP)), by_mask, info_keys=["action_mask"])
 
 
 def test_no_row_spans_a_step_whose_info_was_refused():

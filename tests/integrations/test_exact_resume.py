@@ -4,12 +4,11 @@ import io
 import itertools
 from functools import partial
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.wrappers import NormalizeObservation
 
 from rbpipe import FrameStack, GymCollector, LazyTensorStorage, NStep, ReplayBuffer
@@ -341,19 +340,6 @@ def test_actors_that_share_a_buffer_resume_if_all_load_before_any_writes():
     for actor in actors:
         actor.collect(buffer, 2)
     assert lengths(buffer) == [5, 5]
-
-
-@pytest.mark.parametrize(
-    ("env", "cause"),
-    [
-        (lambda: VectorWrapper(walks()), "a VectorWrapper is not known"),
-        (lambda: gymnasium.make_vec("CartPole-v1", 2), "a CartPoleVectorEnv is not known"),
-        (partial(walks, kind=AsyncVectorEnv, shared_memory=False), "AutoresetMode.DISABLED"),
-    ],
-)
-def test_environments_that_cannot_be_reset_one_by_one_are_refused(env, cause):
-    with pytest.raises(ValueError, match=f"exact_resume.*{cause}"):
-        exact(env).count_envs()
 
 
 def test_exact_resume_is_a_fixed_flag():

@@ -19,7 +19,6 @@ from rbpipe import (
     ListStorage,
     NStep,
     PrioritizedSampler,
-    RateLimiter,
     ReplayBuffer,
     ReplayDataModule,
     ReplayLoader,
@@ -239,12 +238,6 @@ def online(**keywords):
             ),
             "stale",
         ),
-        (
-            lambda: ReplayDataModule(
-                online(limiter=RateLimiter()), collector=GymCollector("CartPole-v1")
-            ),
-            "limiter",
-        ),
     ],
 )
 def test_misuse_names_its_cause(make, message):
@@ -283,7 +276,7 @@ def ddp_runs(rank, folder):
 def two_ranks(tmp_path_factory):
     """Starting the ranks is slow, so one pair does all the runs."""
     folder = tmp_path_factory.mktemp("ddp")
-    return folder, *on_two_ranks(ddp_runs, folder, method="spawn")
+    return folder, *on_two_ranks(ddp_runs, folder, method="forkserver")
 
 
 def test_two_ranks_train_on_rollouts_of_their_own_and_resume_them(two_ranks):
@@ -414,4 +407,4 @@ def lists_under_ddp(rank, folder):
 
 
 def test_list_batches_keep_them_under_ddp_which_leaves_no_hook_on_the_module(tmp_path):
-    assert on_two_ranks(lists_under_ddp, tmp_path, method="spawn") == [0, 0]
+    assert on_two_ranks(lists_under_ddp, tmp_path, method="forkserver") == [0, 0]

@@ -402,5 +402,5 @@ def ranks_stopped_apart(rank, folder):
 
 
 def test_ranks_that_stop_on_either_side_of_an_optimizer_step_resume_together(tmp_path):
-    (resumed, unbroken), _ = on_two_ranks(ranks_stopped_apart, tmp_path, method="spawn")
+    (resumed, unbroken), _ = on_two_ranks(ranks_stopped_apart, tmp_path, method="forkserver")
     assert resumed == unbroken

@@ -47,7 +47,7 @@ from rbpipe.integrations.ray.layout import Layout
 from rbpipe.integrations.ray.runtime import connect
 from rbpipe.recipes.dqn import DQN
 from rbpipe.recipes.networks import MLP
-from tests.support import flat, plain, transitions, values
+from tests.support import batches_of, flat, plain, transitions, values
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -376,8 +376,11 @@ async def test_async_iteration_and_loader_workers_see_a_whole_epoch(epochs):
 
 def test_a_forked_process_is_told_to_spawn(epochs):
     loader = DataLoader(epochs, batch_size=None, num_workers=1, multiprocessing_context="fork")
-    with pytest.raises(RuntimeError, match="does not work in a forked process"):
-        list(loader)
+    with (
+        batches_of(loader) as batches,
+        pytest.raises(RuntimeError, match="does not work in a forked process"),
+    ):
+        list(batches)
 
 
 def test_a_checkpoint_restores_rows_and_position(epochs, tmp_path):
@@ -639,7 +642,9 @@ rbpipe.RayReplayBuffer(1, storage=rbpipe.LazyTensorStorage(10), address=sys.argv
     assert f"ConnectionError: No Ray cluster answers at {address}" in run.stderr
 
 
-@pytest.mark.parametrize("config", ["apex_shared", "apex_ray"])
+@pytest.mark.parametrize(
+    "config", ["apex_shared", pytest.param("apex_ray", marks=pytest.mark.soak)]
+)
 def test_the_apex_example_runs_briefly(config, tmp_path, monkeypatch, capsys):
     import apex
 

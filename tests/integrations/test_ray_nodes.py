@@ -138,7 +138,7 @@ def train_and_resume(rank, address, folder):
 
 
 def test_two_ranks_share_an_epoch_by_name_and_resume_it_exactly(spread, nodes, tmp_path):
-    ranks = on_two_ranks(train_and_resume, nodes.address, tmp_path, method="spawn")
+    ranks = on_two_ranks(train_and_resume, nodes.address, tmp_path, method="forkserver")
     for epoch in range(2):
         batches = [rows for (seen, _), _ in ranks for at, rows in seen if at == epoch]
         assert sorted(row for rows in batches for row in rows) == list(range(48))

@@ -1,8 +1,10 @@
 """An exception, or a signal handler's save, at each line of a call in turn."""
 
 import gc
+import os
 import shutil
 import sys
+import tempfile
 from collections import defaultdict
 from pathlib import Path
 
@@ -24,11 +26,19 @@ class Preempted(Exception):
     pass
 
 
-def traced(call, at_line):
-    """Run ``call``, with ``at_line(place)`` before each line of the package that it runs."""
+@pytest.fixture
+def tmp_path(tmp_path):
+    """In RAM if possible, since a disk takes longer to replace a file than a save takes in all."""
+    in_ram = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tmp_path
+    with tempfile.TemporaryDirectory(dir=in_ram) as folder:
+        yield Path(folder)
+
+
+def traced(call, at_line, within=PACKAGE):
+    """Run ``call``, with ``at_line(place)`` before each line that it runs under that path."""
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
+        if not frame.f_code.co_filename.startswith(within):
             return None
         if event == "line":
             at_line((frame.f_code.co_filename, frame.f_lineno))
@@ -48,14 +58,20 @@ def moments(call, each):
     return [(at, n) for at, runs in counts.items() for n in (range(runs) if each else [runs - 1])]
 
 
-def at_moment(moment, action):
+def thinned(found, is_tried_elsewhere):
+    """Every eighth moment of the lines that another test tries too, and all of the others."""
+    from_the_end = enumerate(found, 1 - len(found))
+    return [moment for n, moment in from_the_end if n % 8 == 0 or not is_tried_elsewhere(moment[0])]
+
+
+def run_with(call, moment, action):
     visits = iter(range(10**9))
 
     def at_line(place):
         if place == moment[0] and next(visits) == moment[1]:
             action()
 
-    return at_line
+    traced(call, at_line, within=moment[0][0])
 
 
 def interrupt(call, moment, number):
@@ -65,7 +81,7 @@ def interrupt(call, moment, number):
         raise error
 
     try:
-        traced(call, at_moment(moment, fail))
+        run_with(call, moment, fail)
     except error as caught:
         return caught  # with its traceback, which keeps every frame's objects alive
 
@@ -124,6 +140,17 @@ CASES = [
 ]
 
 
+# These cases share most of their lines with another. Only the soak run tries all of those again.
+RELATIVES = {
+    ("rich", "overfill"): ("rich", "extend"),
+    ("compressed", "extend"): ("rich", "extend"),
+    ("shared", "add"): ("rich", "extend"),
+    ("shared", "update_rows"): ("rich", "update_rows"),
+    ("shared", "first write"): ("packed", "first write"),
+    ("shared", "loads"): ("prefetched", "loads"),
+}
+
+
 def other_state(kind, folder):
     with in_use(kind) as other:
         other.extend(KINDS[kind].rows(3, 70))
@@ -150,12 +177,20 @@ class Case:
         with buffer:
             return moments(call, each)
 
+    def lines(self):
+        return {line for line, _ in self.moments(each=False)}
+
 
 @pytest.mark.parametrize("each", THOROUGHNESS)
 @pytest.mark.parametrize(("kind", "name"), CASES)
 def test_an_exception_at_any_line_leaves_the_old_state_or_the_new(kind, name, each, tmp_path):
     case, outcomes = Case(kind, name, tmp_path), set()
-    for number, moment in enumerate(case.moments(each)):
+    found = case.moments(each)
+    if not each and (kind, name) in RELATIVES:
+        found = thinned(
+            found, Case(*RELATIVES[kind, name], tmp_path / "relative").lines().__contains__
+        )
+    for number, moment in enumerate(found):
         buffer, call = case.start()
         caught = interrupt(call, moment, number)
         assert holds_no_lock(buffer, tmp_path), moment
@@ -211,8 +246,13 @@ def test_an_exception_at_any_line_of_a_save_leaves_the_old_checkpoint_or_the_new
     assert outcomes == {False, True}
 
 
-@pytest.mark.parametrize("outer", ["dumps", "loads"])
-def test_a_handler_can_save_to_the_folder_that_the_interrupted_call_uses(outer, tmp_path):
+@pytest.mark.parametrize(
+    ("outer", "is_thorough"),
+    [("dumps", True), ("loads", False), pytest.param("loads", True, marks=pytest.mark.soak)],
+)
+def test_a_handler_can_save_to_the_folder_that_the_interrupted_call_uses(
+    outer, is_thorough, tmp_path
+):
     folder, buffer, second = tmp_path / "saved", in_use("packed"), in_use("packed")
     second.extend(KINDS["packed"].rows(4, 30))
     buffer.dumps(folder)
@@ -221,16 +261,21 @@ def test_a_handler_can_save_to_the_folder_that_the_interrupted_call_uses(outer, 
     def call():
         getattr(buffer, outer)(folder)
 
-    for moment in moments(call, each=False):
+    found = moments(call, each=False)
+    if not is_thorough:
+        on_the_folder = {"folder", "locking", "manifest", "targets"}
+        found = thinned(found, lambda line: Path(line[0]).stem not in on_the_folder)
+    for moment in found:
         buffer.dumps(folder)
-        traced(call, at_moment(moment, lambda: second.dumps(folder)))
+        run_with(call, moment, lambda: second.dumps(folder))
         with KINDS["packed"].new() as restored:
             restored.loads(folder)
             assert as_lists(restored[:]) in whole, moment
         assert holds_no_lock(buffer, folder), moment
 
 
-def test_a_mixture_is_loaded_whole_or_not_at_all(tmp_path):
+@pytest.mark.parametrize("is_thorough", THOROUGHNESS)
+def test_a_mixture_is_loaded_whole_or_not_at_all(is_thorough, tmp_path):
     def mixture():
         return rbpipe.Mixture([in_use("packed"), in_use("limited")], [1, 1], 4, seed=0, prefetch=1)
 
@@ -244,7 +289,10 @@ def test_a_mixture_is_loaded_whole_or_not_at_all(tmp_path):
     saved.sample()
     saved.dumps(tmp_path)
     states, first = (batches(mixture()), batches(saved)), mixture()
-    for number, moment in enumerate(moments(lambda: first.loads(tmp_path), each=False)):
+    found = moments(lambda: first.loads(tmp_path), each=False)
+    if not is_thorough:
+        found = thinned(found, Case("prefetched", "loads", tmp_path / "one").lines().__contains__)
+    for number, moment in enumerate(found):
         mixed = mixture()
         interrupt(lambda mixed=mixed: mixed.loads(tmp_path), moment, number)
         assert batches(mixed) in states, moment

@@ -40,7 +40,9 @@ def train(folder, kill_at):
 
 
 def run(folder, kill_at=None):
-    process = multiprocessing.get_context("spawn").Process(target=train, args=(folder, kill_at))
+    process = multiprocessing.get_context("forkserver").Process(
+        target=train, args=(folder, kill_at)
+    )
     process.start()
     process.join()
     assert process.exitcode == (-signal.SIGKILL if kill_at else 0)

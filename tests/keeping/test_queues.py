@@ -22,10 +22,12 @@ from rbpipe import (
     ReplayLoader,
 )
 from tests.support import (
+    FRESH_STARTS,
     TorchStorage,
     eventually,
     eventually_async,
     filled,
+    first_batch,
     flat,
     leftovers,
     numbered,
@@ -161,7 +163,7 @@ def test_random_groups_are_equally_likely_and_go_whole():
         (lambda buffer: buffer.sample((2, 4)), "one by one"),
         (lambda buffer: groups(3, batch_size=4), "can never be whole"),
         (lambda buffer: groups(9).add({"x": 1}), "GroupSampler names the field 'prompt'"),
-        (lambda buffer: next(iter(DataLoader(buffer, None, num_workers=1))), "Use ReplayLoader"),
+        (lambda buffer: first_batch(DataLoader(buffer, None, num_workers=1)), "Use ReplayLoader"),
         (lambda buffer: ReplayLoader(buffer, num_workers=1), "shared=True"),
     ],
 )
@@ -206,7 +208,7 @@ def reserve_and_die(buffer):
     os._exit(0)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", *FRESH_STARTS])
 def test_rows_that_a_dead_consumer_had_reserved_come_back_first(method):
     buffer = queue(shared=True)
     buffer.extend(numbered(100))
@@ -250,7 +252,8 @@ def test_killed_producers_and_consumers_lose_only_what_they_held_and_repeat_noth
         while written[:2].min() < rows:
             target = int(written[:2].sum()) + rng.randrange(1, 4000)
             eventually(lambda target=target: written[:2].sum() >= min(target, 2 * rows))
-            processes[job := rng.randrange(4)].kill()
+            # In turn a producer and a consumer, since a busy machine leaves time for few kills.
+            processes[job := 2 * (sum(kills) % 2) + rng.randrange(2)].kill()
             processes[job].join()
             processes[job], kills[job] = started(job), kills[job] + 1
         for process in processes[:2]:

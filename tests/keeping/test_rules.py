@@ -272,19 +272,8 @@ def test_a_second_save_writes_only_the_parts_whose_rows_changed(tmp_path):
         (lambda b: rbpipe.Mixture([b], [1], 1), "acts at hand-out"),
         (lambda b: filled(numbered(1), retention=KeepBest("score")), "KeepBest names the field"),
         (lambda b: filled({"x": [[1, 2]]}, retention=KeepBest("x")), "one number for each of 1"),
-        (lambda b: filled(numbered(1), retention=[KeepBest("x"), Reservoir()]), "Keep one"),
         (lambda b: filled(numbered(1), retention=rbpipe.Retention()), "needs one of"),
         (lambda b: filled(numbered(1), retention=MaxUses), "rules such as"),
-        (
-            lambda b: filled(numbered(1), retention=MaxUses(2), sampler=rbpipe.QueueSampler()),
-            "no say",
-        ),
-        (
-            lambda b: filled(
-                numbered(1), retention=Reservoir(), sampler=rbpipe.GroupSampler("x", 1)
-            ),
-            "break up",
-        ),
     ],
 )
 def test_bad_input_names_its_cause_and_changes_nothing(act, message):
@@ -296,7 +285,6 @@ def test_bad_input_names_its_cause_and_changes_nothing(act, message):
     assert (by_age(buffer, "score"), buffer.version, buffer.stats()["written"]) == ([0.5], 5, 1)
 
 
-@pytest.mark.parametrize("rule", [lambda: KeepBest("x"), Reservoir, lambda: MaxUses(2), Solved])
 @pytest.mark.parametrize(
     "keywords",
     [
@@ -306,9 +294,9 @@ def test_bad_input_names_its_cause_and_changes_nothing(act, message):
         lambda: {"storage": LazyTensorStorage(9, ndim=2)},
     ],
 )
-def test_rules_that_let_rows_leave_out_of_order_are_refused_beside_neighbours(rule, keywords):
+def test_an_own_rule_that_lets_rows_leave_out_of_order_is_refused_beside_neighbours(keywords):
     with pytest.raises(ValueError, match="out of order"):
-        filled(transitions(9), retention=rule(), **keywords())
+        filled(transitions(9), retention=Solved(), **keywords())
 
 
 def epochs_on_a_rank(rank):

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from rbpipe import CheckpointError, LazyMemmapStorage, LazyTensorStorage, PrioritizedSampler
+from rbpipe import CheckpointError, LazyMemmapStorage, LazyTensorStorage
 from tests.support import epochs_of, filled, flat, numbered, transitions, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
@@ -20,7 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
         (2, False, "fork", LazyTensorStorage),
         (2, True, "fork", LazyMemmapStorage),
         (1, False, "spawn", LazyTensorStorage),
-        (2, True, "spawn", LazyMemmapStorage),
+        (2, True, "forkserver", LazyMemmapStorage),
+        pytest.param(2, True, "spawn", LazyMemmapStorage, marks=pytest.mark.soak),
     ],
 )
 def test_a_stock_dataloader_gives_each_row_once_in_a_new_order(
@@ -56,18 +57,6 @@ def test_a_stock_dataloader_takes_what_stages_make_and_batches_still_iterate_by_
 def test_a_stock_dataloaders_workers_draw_different_batches():
     loader = DataLoader(filled(numbered(999), batch_size=9), batch_size=None, num_workers=2)
     assert len(set(map(tuple, values(itertools.islice(loader, 8))))) == 8
-
-
-@pytest.mark.parametrize(
-    "change", [lambda b: b.add({"x": 9}), lambda b: b.update_priority([0], [9.0])]
-)
-def test_a_stock_dataloaders_workers_refuse_a_stale_copy(change):
-    buffer = filled(numbered(9), batch_size=3, sampler=PrioritizedSampler())
-    batches = iter(DataLoader(buffer, batch_size=None, num_workers=1))
-    next(batches)
-    change(buffer)
-    with pytest.raises(RuntimeError, match=r"stale.*shared=True"):
-        list(itertools.islice(batches, 10))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

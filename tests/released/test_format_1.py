@@ -90,7 +90,14 @@ def cluster():
     ray.shutdown()
 
 
-@pytest.mark.parametrize("name", ON_RAY)
+# Each starts four shards, so the soak run has all but the richest.
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name == "ray-prioritized" else pytest.mark.soak)
+        for name in ON_RAY
+    ],
+)
 def test_shards_give_the_released_batches_and_resume_a_released_checkpoint(name, cluster):
     assert scenarios.run_whole(ON_RAY[name], ignore) == RECORDED[name]
     assert scenarios.resume_whole(ON_RAY[name], loading(name)) == RECORDED[name]["after"]

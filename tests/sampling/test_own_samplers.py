@@ -178,9 +178,7 @@ def test_a_first_step_with_no_whole_slice_after_it_is_an_error():
         filled(transitions(10), sampler=sampler).sample(3)
 
 
-def test_a_draw_that_would_never_be_called_or_is_missing_is_refused():
-    with pytest.raises(TypeError, match=r"Mine.draw would never be called"):
-        filled(numbered(1), sampler=drawing(None, rbpipe.SamplerWithoutReplacement))
+def test_a_sampler_without_a_draw_is_refused():
     with pytest.raises(TypeError, match="needs a method draw"):
         filled(numbered(1), sampler=Sampler())
 

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 import rbpipe
 from rbpipe import FrameStack, LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 from rbpipe.storage import zstd
-from tests.support import filled, plain, transitions
+from tests.support import FRESH_STARTS, filled, plain, transitions
 
 SIDE = 48
 
@@ -150,7 +150,7 @@ def act(buffer, stream):
         buffer.extend(play(20, start, level=start // 200 + stream), stream=stream)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", *FRESH_STARTS])
 def test_actors_in_two_processes_share_one_heap(method):
     storage = compressed(400, ndim=2, streams=2, shared=True, share_next=True)
     buffer, context = ReplayBuffer(storage=storage), multiprocessing.get_context(method)

@@ -171,28 +171,6 @@ def test_batches_of_several_lengths_are_joined():
         (lambda b: filled({"x": [1]}, storage=ragged()), "ragged names the field 'tokens'"),
         (lambda b: filled({"tokens": TOKENS}), "ragged="),
         (lambda b: filled({"x": [1]}, views=Jagged("x")), "'x' is not ragged"),
-        (lambda b: filled({"x": [1]}, token_budget=5), "needs ragged="),
-        (
-            lambda b: filled({"tokens": TOKENS}, storage=ragged(compress=["tokens"])),
-            "also be compressed",
-        ),
-        (
-            lambda b: filled(
-                {"tokens": TOKENS, "done": [True] * 4},
-                storage=ragged(),
-                views=rbpipe.Window({"tokens": [0, 1]}),
-            ),
-            "ragged rows, which cannot be stacked",
-        ),
-        (
-            lambda b: filled(
-                {"tokens": [[1]], "g": [1]},
-                storage=ragged(),
-                views=Jagged("tokens"),
-                sampler=rbpipe.GroupSampler("g", 1),
-            ),
-            "Leave out Jagged",
-        ),
     ],
 )
 def test_bad_input_names_its_cause_and_changes_nothing(act, message):

@@ -19,7 +19,7 @@ from rbpipe import (
     SamplerWithoutReplacement,
 )
 from rbpipe.storage.counters import DIRTY
-from tests.support import eventually, filled, flat, numbered, transitions
+from tests.support import batches_of, eventually, filled, flat, numbered, transitions
 
 FORK = multiprocessing.get_context("fork")
 
@@ -85,8 +85,8 @@ def test_a_stock_dataloader_refuses_to_split_an_epoch_of_changing_rows():
     )
     loader = DataLoader(buffer, None, num_workers=2)
     assert sorted(flat(loader)) == list(range(99))
-    with pytest.raises(RuntimeError, match="Use ReplayLoader"):
-        for _ in loader:
+    with batches_of(loader) as batches, pytest.raises(RuntimeError, match="Use ReplayLoader"):
+        for _ in batches:
             buffer.add({"x": 0})
 
 

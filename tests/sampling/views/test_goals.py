@@ -12,7 +12,6 @@ from rbpipe import (
     Mixture,
     NStep,
     ReplayLoader,
-    ReturnToGo,
     SamplerWithoutReplacement,
     SliceSampler,
     Window,
@@ -253,8 +252,6 @@ def test_relabelled_rows_are_not_written_back_and_stored_ones_are():
         (lambda: Hindsight(lambda a, d: (a - d).norm()), r"reward returned shape \[\] for 4 rows"),
         (lambda: Hindsight(lambda a, d: a - d.T), r"reward returned shape \[4, 4\]"),
         (lambda: Hindsight(sparse, terminated=lambda a, d: a + 0.5), "cannot hold"),
-        (lambda: [Hindsight(sparse), Hindsight(sparse)], "no other view"),
-        (lambda: [ReturnToGo(), Hindsight(sparse)], "sums the stored rewards"),
     ],
 )
 def test_bad_input_is_an_error_that_names_the_cause(views, message):

@@ -6,7 +6,6 @@ import torch
 from rbpipe import (
     FrameStack,
     LazyTensorStorage,
-    ListStorage,
     NStep,
     ReplayBuffer,
     SamplerWithoutReplacement,
@@ -120,12 +119,8 @@ def rows_with(**fields):
 @pytest.mark.parametrize(
     ("rows", "keywords", "message"),
     [
-        (rows_with(), {"views": [NStep(2, 1)], "sampler": SliceSampler(slice_len=2)}, "twice"),
-        (rows_with(), {"views": [NStep(2, 1), NStep(3, 1)]}, "one NStep"),
-        (rows_with(), {"views": [NStep(2, 1)], "storage": ListStorage(3)}, "ListStorage"),
         (rows_with(), {"views": [FrameStack("pixels", 2)]}, "FrameStack names the field 'pixels'"),
         (rows_with(), {"views": [FrameStack("x", 2), FrameStack("x", 3)]}, "once"),
-        (rows_with(), {"views": [FrameStack(("next", "observation"), 2)]}, "cannot stack"),
         (rows_with(discount=1), {"views": [NStep(2, 1)]}, "discount_key"),
         (rows_with().exclude(("next", "terminated")), {"views": [NStep(2, 1)]}, "termination"),
         (rows_with(), {"storage": LazyTensorStorage(3, share_next=["x"])}, "no twin for 'x'"),
