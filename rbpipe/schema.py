@@ -19,6 +19,7 @@ from rbpipe.values import as_array, as_dtype, cast, dtype_name
 
 MAX_DEPTH = 32
 MAX_FIELDS = 4096
+_SUGGESTIONS = 8
 _ARRAYS, _NODES = (torch.Tensor, np.ndarray), (dict, TensorDict, Batch)
 
 Shape: TypeAlias = tuple[int, ...]
@@ -370,11 +371,15 @@ def find(key: Key, known: Mapping[Key, Any], wanted_by: str) -> Key:
     found = lookup(key, known)
     if found is not None:
         return found
-    names = [spell(other) for other in known]
-    closest = difflib.get_close_matches(spell(key), names, n=8, cutoff=0)
+    fault = f"{wanted_by} names the field {spell(key)}, which the rows do not have."
+    if len(key) > 1 and all((name,) in known for name in key):
+        raise ValueError(f"{fault} A tuple is one nested key; for several keys, pass a list.")
+    namesakes = [spell(other) for other in known if other[-1:] == key[-1:]]
+    alike = difflib.get_close_matches(spell(key), list(map(spell, known)), _SUGGESTIONS, cutoff=0)
+    closest = list(dict.fromkeys(namesakes + alike))[:_SUGGESTIONS]
+    others = f" and {len(known) - len(closest)} more" * (len(known) > len(closest))
     raise ValueError(
-        f"{wanted_by} names the field {spell(key)}, which the rows do not have. "
-        f"Write it with every row, or name one of: {', '.join(closest)}."
+        f"{fault} Write it with every row, or name one of: {', '.join(closest)}{others}."
     )
 
 

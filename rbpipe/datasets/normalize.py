@@ -57,34 +57,41 @@ class Normalize:
         self.stats = field_stats(buffer, list(self.modes), quantiles=ranks)
         return self
 
-    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
-        scales = self._scales()
+    def __call__(self, batch: Any) -> TensorDictBase:
+        scales, batch = self._scales(), TensorDict(batch) if isinstance(batch, dict) else batch
         for key in scales:
             if batch.get(key, None) is None and batch.get(("next", *key), None) is None:
-                raise ValueError(f"Normalize names {spell(key)}, which the batch does not have.")
+                raise ValueError(
+                    f"Normalize names {spell(key)}, which the batch does not have. For just one "
+                    "field, call its scale(tensor, key)."
+                )
         for key, (centre, scale) in _with_twins(scales).items():
             if (values := batch.get(key, None)) is not None:
-                values = _as_floats(values)
-                batch.set(key, (values - centre.to(values)) / scale.to(values))
+                batch.set(key, _scaled(values, centre, scale))
         return batch
+
+    def scale(self, values: Any, key: KeyLike) -> torch.Tensor:
+        """One field's tensor, such as a live observation, as a batch would have it."""
+        return _scaled(torch.as_tensor(values), *self._scale_of(key))
 
     def undo(self, values: Any, key: KeyLike | None = None) -> Any:
         """In the source's units: one field's tensor, given its ``key``; or a copy of a batch."""
-        named = self._scales()
-        scales = _with_twins(named)
         if key is not None:
-            if (found := lookup(as_key(key), scales)) is None:
-                raise ValueError(
-                    f"Normalize scales {listed(list(map(spell, named)))}, not {key!r}."
-                )
-            return _unscaled(torch.as_tensor(values), *scales[found])
+            return _unscaled(torch.as_tensor(values), *self._scale_of(key))
         if not isinstance(values, TensorDictBase):
             raise TypeError("Say which field this is, as in undo(tensor, 'action').")
         batch = values.copy()
-        for field, (centre, scale) in scales.items():
+        for field, (centre, scale) in _with_twins(self._scales()).items():
             if (own := batch.get(field, None)) is not None:
                 batch.set(field, _unscaled(own, centre, scale))
         return batch
+
+    def _scale_of(self, key: KeyLike) -> tuple[torch.Tensor, torch.Tensor]:
+        named = self._scales()
+        scales = _with_twins(named)
+        if (found := lookup(as_key(key), scales)) is None:
+            raise ValueError(f"Normalize scales {listed(list(map(spell, named)))}, not {key!r}.")
+        return scales[found]
 
     def _scales(self) -> _Scales:
         """Of two names for a field, the longer counts."""
@@ -115,6 +122,11 @@ class Normalize:
 def _with_twins(scales: _Scales) -> _Scales:
     """A twin that is named itself has its own scale, and not both."""
     return {("next", *key): own for key, own in scales.items()} | scales
+
+
+def _scaled(values: torch.Tensor, centre: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    values = _as_floats(values)
+    return (values - centre.to(values)) / scale.to(values)
 
 
 def _unscaled(values: torch.Tensor, centre: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

@@ -413,6 +413,9 @@ def _check_overlap(sampler: Sampler) -> None:
 def check(sampler: Sampler) -> None:
     """Raise if its settings do not go together, or if it has a method that would not be called."""
     name = type(sampler).__name__
+    for base, attribute in ((PrioritizedSampler, "exponents"), (Slicing, "output_layout")):
+        if isinstance(sampler, base) and not hasattr(sampler, attribute):
+            raise TypeError(f"{name}.__init__ must call super().__init__(), with its settings.")
     _check_overlap(sampler)
     if callable(getattr(sampler, "sample", None)):
         raise TypeError(

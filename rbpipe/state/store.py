@@ -183,7 +183,10 @@ class Store(Housing):
         counters, rows = self._counters, len(streams) * steps
         if self.closed or self.read_only or counters[FINISHED]:
             self.check_writable()
-            raise BufferFinished("finish() was called, so the buffer takes no more rows.")
+            raise BufferFinished(
+                "finish() was called, so the buffer takes no more rows. A checkpoint keeps that: "
+                "to go on writing after a load, save before finish()."
+            )
         if self.ledger is not None and not self.ledger.may_write(self.held(), rows):
             return False
         self._before_rows_change(change, rows)

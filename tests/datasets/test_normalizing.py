@@ -112,3 +112,13 @@ def test_saved_statistics_may_be_a_dict_and_must_suit_the_mode():
     assert Normalize({"x": "min_max"}, stats).undo(torch.ones(1), "x").item() == 3
     with pytest.raises(ValueError, match="q01 and q99 of 'x'"):
         Normalize({"x": "quantiles"}, stats).undo(torch.ones(1), "x")
+
+
+def test_a_plain_dict_or_a_single_field_is_scaled_as_a_batch_is():
+    rows = {"observation": {"state": torch.tensor([0.0, 4.0])}, "action": torch.tensor([1.0, 3.0])}
+    normalize = Normalize({"observation": "min_max", "action": "min_max"}).fit(filled(rows))
+    assert normalize(rows)["observation", "state"].tolist() == [-1, 1]
+    assert rows["observation"]["state"].tolist() == [0, 4]
+    assert normalize.scale(np.float32([1, 2]), "observation.state").tolist() == [-0.5, 0]
+    with pytest.raises(ValueError, match=r"scale\(tensor, key\)"):
+        normalize({"observation": rows["observation"]})
