@@ -27,6 +27,7 @@ from tests.support import (
     FRESH_STARTS,
     TorchStorage,
     epochs_of,
+    eventually,
     filled,
     flat,
     numbered,
@@ -96,9 +97,12 @@ def test_a_stages_expanded_tensor_can_be_pinned(place, is_real, request):
 
 
 def test_a_planned_batchs_copy_is_read_after_the_stream_that_made_it(gpus):
-    buffer = filled(numbered(4), storage=TorchStorage(4), batch_size=2, prefetch=2)
+    fetched = []
+    options = {"prefetch": 2, "transform": lambda batch: fetched.append(1) or batch}
+    buffer = filled(numbered(4), storage=TorchStorage(4), batch_size=2, **options)
     buffer._store.table.turns = Turns(torch.device("cuda:0"))
     buffer.sample()
+    eventually(lambda: len(fetched) >= 3)  # or the pipeline might take its turn before `copied`
     with torch.cuda.stream(writers := torch.cuda.Stream("cuda:0")):
         buffer.extend(numbered(4, 50))
         copied = writers.enqueue()
