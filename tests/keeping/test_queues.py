@@ -218,9 +218,10 @@ def test_rows_that_a_dead_consumer_had_reserved_come_back_first(method):
     assert flat(buffer.sample() for _ in range(6)) == list(range(8, 56))
 
 
-def produce(buffer, number, rows, written):
+def produce(buffer, number, rows, written, allowed):
     """Each write notes itself first, so that whoever goes on after a kill repeats no row."""
     while (start := int(written[number])) < rows:
+        eventually(lambda: written[:2].sum() < allowed)
         written[number] = start + 64
         x = torch.arange(start, start + 64) + number * rows
         buffer.extend({"x": x, "prompt": x // 4})
@@ -240,7 +241,8 @@ def test_killed_producers_and_consumers_lose_only_what_they_held_and_repeat_noth
     buffer.sample(32)  # so that no process must compile
     written = torch.zeros(2 + 2 * rows, dtype=torch.int64).share_memory_()
     counts = torch.zeros(2, 2 * rows, dtype=torch.int64).share_memory_()
-    jobs = [(produce, (buffer, n, rows, written)) for n in (0, 1)]
+    allowed = torch.tensor(8000).share_memory_()  # or they could finish between two kills
+    jobs = [(produce, (buffer, n, rows, written, allowed)) for n in (0, 1)]
     jobs += [(consume, (buffer, counts[n])) for n in (0, 1)]
 
     def started(job):
@@ -251,11 +253,13 @@ def test_killed_producers_and_consumers_lose_only_what_they_held_and_repeat_noth
     try:
         while written[:2].min() < rows:
             target = int(written[:2].sum()) + rng.randrange(1, 4000)
+            allowed.fill_(target + 4000)
             eventually(lambda target=target: written[:2].sum() >= min(target, 2 * rows))
-            # In turn a producer and a consumer, since a busy machine leaves time for few kills.
+            # In turn a producer and a consumer.
             processes[job := 2 * (sum(kills) % 2) + rng.randrange(2)].kill()
             processes[job].join()
             processes[job], kills[job] = started(job), kills[job] + 1
+        allowed.fill_(4 * rows)
         for process in processes[:2]:
             process.join()
         buffer.finish()
