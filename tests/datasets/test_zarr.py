@@ -17,9 +17,13 @@ def write_zarr(path, version=2, ends=(20, 32, 62)):
     root = zarr.open_group(path, mode="w", zarr_format=version)
     arrays = {"state": all_states() + 1, "action": -all_states(), "img": IMAGES.astype(np.float32)}
     for name, values in arrays.items():
-        root.create_array(f"data/{name}", data=values, chunks=(7, *values.shape[1:]))
-    root.create_array("meta/episode_ends", data=np.array(ends))
+        put(root, f"data/{name}", values, chunks=(7, *values.shape[1:]))
+    put(root, "meta/episode_ends", np.array(ends))
     return root
+
+
+def put(root, name, values, **options):
+    root.create_array(name, shape=values.shape, dtype=values.dtype, **options)[...] = values
 
 
 @pytest.mark.parametrize("version", [2, 3, "zip"])
