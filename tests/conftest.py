@@ -6,8 +6,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests import support
-
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
@@ -35,11 +33,6 @@ def _keep_to_temporary_folders(tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
         yield
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _note_what_other_modules_have_left_running():
-    support.inherited[:] = support.running()
 
 
 @pytest.fixture(autouse=True)

@@ -103,17 +103,9 @@ def first_batch(loader):
         return next(batches)
 
 
-inherited = []  # what earlier modules have left running, which is not this one's doing
-
-
-def running():
+def leftovers():
     threads = [thread for thread in threading.enumerate() if thread.name.startswith("rbpipe")]
     return threads + multiprocessing.active_children()
-
-
-def leftovers():
-    """The threads and processes that this test's module has started, and that have not ended."""
-    return [each for each in running() if each not in inherited]
 
 
 def eventually(condition):
