@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.support import eventually, leftovers
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
@@ -42,6 +44,15 @@ def _do_not_wait_for_the_disk(request):
         if not request.node.get_closest_marker("soak"):
             patch.setattr(os, "fsync", _check_descriptor)
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _leave_nothing_running():
+    """A thread or process that outlives its module fails that module, and not a later one."""
+    yield
+    if leftovers():
+        gc.collect()  # a buffer in a cycle stops when it is collected
+        eventually(lambda: not leftovers())
 
 
 def _check_descriptor(descriptor):

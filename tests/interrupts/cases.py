@@ -135,16 +135,27 @@ def behaviour(buffer, kind):
     return seen
 
 
+def _leaves_its_file_locked(buffer):
+    lock = buffer._store._arena._lock
+    # This kind of query also reports the asking process's own lock, which a prefetching thread
+    # takes rightly, but only while it has the mutex.
+    query = struct.pack("hhqqi", fcntl.F_WRLCK, 0, 0, 0, 0)
+    with lock.mutex:
+        answer = fcntl.fcntl(lock.file, fcntl.F_OFD_GETLK, query)
+    return struct.unpack("hhqqi", answer)[0] != fcntl.F_UNLCK
+
+
 def holds_no_lock(buffer, folder):
     """Another thread can take its turn, and no file is locked against another process."""
-    done = []
+    is_free = []
 
     def use():
+        # First, since any call on the buffer would release it.
+        if buffer.storage.shared and _leaves_its_file_locked(buffer):
+            return
         len(buffer)
-        done.append(
-            buffer.internals.sampling is None
-            or buffer.internals.sampling._turns.hold_within(9, bool, 1)
-        )
+        sampling = buffer.internals.sampling
+        is_free.append(sampling is None or sampling._turns.hold_within(9, bool, 1))
 
     other = threading.Thread(target=use, daemon=True)
     other.start()
@@ -154,9 +165,4 @@ def holds_no_lock(buffer, folder):
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     finally:
         os.close(descriptor)
-    if buffer.storage.shared:
-        # This kind of query also reports the asking process's own lock.
-        query = struct.pack("hhqqi", fcntl.F_WRLCK, 0, 0, 0, 0)
-        answer = fcntl.fcntl(buffer._store._arena._lock.file, fcntl.F_OFD_GETLK, query)
-        done.append(struct.unpack("hhqqi", answer)[0] == fcntl.F_UNLCK)
-    return bool(done) and all(done)
+    return is_free == [True]
