@@ -13,7 +13,7 @@ from tensordict import TensorDict
 
 from rbpipe.arguments import amount, count, flag, optional_count
 from rbpipe.integrations.environments import Environments, EnvSource, EnvWrapper, Step
-from rbpipe.integrations.infos import InfoError, InfoKeys, info_defaults
+from rbpipe.integrations.infos import InfoKeys, info_defaults
 from rbpipe.integrations.player import Player
 from rbpipe.integrations.policies import Policy
 from rbpipe.integrations.replaying import Recorder
@@ -130,26 +130,22 @@ class GymCollector(FixedArguments):
         try:
             return self._collect(player, buffer, steps, policy)
         except BaseException:
-            if self._recorder is not None:
-                self._close_envs()  # they may be ahead of the record, which the next call replays
+            # The environments may be ahead of the player, or of the record that is replayed.
+            if player.is_mid_step or self._recorder is not None:
+                self._close_envs()
             raise
 
     def _collect(self, player: Player, buffer: Any, steps: int, policy: Policy | None) -> int:
         written = 0
         while written < steps:
-            try:
-                step = player.step(policy if self._steps >= self._warmup_steps else None)
-            except InfoError:
-                self._close_envs()  # they took a step that no row can hold
-                raise
+            step = player.step(policy if self._steps >= self._warmup_steps else None)
+            # Should the step not be written, the next call must not bridge the gap that it leaves.
+            self._buffer = None
             if step.extra_keys and self._warmup_steps:
-                self._buffer = None
                 raise ValueError(
                     f"The policy adds {list(step.extra_keys)} to its rows, which the random steps "
                     "of the warm-up cannot have. Set warmup_steps=0, and let the policy explore."
                 )
-            # Should the write fail, the next call must not bridge the gap that it leaves.
-            self._buffer = None
             self._write(buffer, step)
             rows = int(np.count_nonzero(step.valid))
             self._note(player, rows)

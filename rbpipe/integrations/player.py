@@ -33,6 +33,7 @@ class Player:
         self.recurrent_state: np.ndarray | None = None  # replaced, and never changed in place
         if state_shape is not None:
             self.recurrent_state = np.zeros((envs.num_envs, *state_shape), dtype=np.float32)
+        self.is_mid_step = False  # stays true if the environments' step raises
         self._inspected: Policy | None = None
         self._inspected_takes_info = False
 
@@ -52,6 +53,7 @@ class Player:
         self._ended = self._ended | restarted
 
     def _advance(self, decision: Decision, state: np.ndarray | None) -> Step:
+        self.is_mid_step = True
         step = self.envs.step(decision.actions)
         if decision.extras:
             step = step._replace(rows=step.rows | decision.extras, extra_keys=(*decision.extras,))
@@ -65,6 +67,7 @@ class Player:
         self.returns += outcome["reward"][:, 0] * step.valid
         self.lengths += step.valid
         self._ended = outcome["done"][:, 0]
+        self.is_mid_step = False
         return step
 
     def rollout_step(self, policy: Policy) -> Step:
@@ -99,22 +102,22 @@ class Player:
         observation = _to_torch(fields, self.envs.num_envs)
         if self.recurrent_state is None:
             output = self._call(policy, observation)
-        else:
-            pair = self._call(policy, observation, torch.from_numpy(self.recurrent_state.copy()))
-            if isinstance(pair, Mapping):
-                raise TypeError(
-                    "With state_shape, the policy must return a pair, and it returned only a "
-                    'dict. Return ({"action": ..., ...}, state).'
-                )
-            output, state = pair
-            if tuple(state.shape) != self.recurrent_state.shape:
-                raise ValueError(
-                    f"The policy returned a state of shape {list(state.shape)}, but was given "
-                    f"{list(self.recurrent_state.shape)}. Set state_shape to one environment's "
-                    "state."
-                )
-            self.recurrent_state = to_numpy(state).astype(np.float32)
-        return to_decision(self.envs.action_space, output, self.envs.num_envs)
+            return to_decision(self.envs.action_space, output, self.envs.num_envs)
+        pair = self._call(policy, observation, torch.from_numpy(self.recurrent_state.copy()))
+        if isinstance(pair, Mapping):
+            raise TypeError(
+                "With state_shape, the policy must return a pair, and it returned only a "
+                'dict. Return ({"action": ..., ...}, state).'
+            )
+        output, state = pair
+        if tuple(state.shape) != self.recurrent_state.shape:
+            raise ValueError(
+                f"The policy returned a state of shape {list(state.shape)}, but was given "
+                f"{list(self.recurrent_state.shape)}. Set state_shape to one environment's state."
+            )
+        decision = to_decision(self.envs.action_space, output, self.envs.num_envs)
+        self.recurrent_state = to_numpy(state).astype(np.float32)  # once nothing can be refused
+        return decision
 
     def _call(self, policy: Policy, *arguments: Any) -> Any:
         envs = self.envs

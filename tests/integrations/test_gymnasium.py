@@ -274,6 +274,34 @@ def test_no_slice_bridges_steps_that_went_to_another_buffer():
     assert set(map(tuple, buffer.sample(200)["action"].tolist())) == {(0, 1), (4, 5)}
 
 
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, RuntimeError])
+def test_no_row_spans_a_step_in_which_an_environment_raised(fault):
+    class Failing(Counter):
+        def step(self, action):
+            outcome = super().step(action)
+            if (self.episode, self.time) == (0, 2):
+                raise fault
+            return outcome
+
+    buffer, collector = make_buffer(), GymCollector(Failing(9), policy=say_the_step)
+    with pytest.raises(fault):
+        collector.collect(buffer, 3)
+    collector.collect(buffer, 1)
+    assert buffer[:]["observation"][:, 1:].tolist() == [[0, 0], [1, 0]]
+    assert buffer[:]["next", "observation"][:, 1:].tolist() == [[0, 1], [1, 1]]
+    assert [len(episode) for episode in buffer.episodes()] == [1, 1]
+
+
+def test_refused_actions_leave_the_episode_and_the_recurrent_state_as_they_were():
+    buffer, collector = make_buffer(), GymCollector(Counter(9), state_shape=[1])
+    collector.collect(buffer, 1, lambda _, state: ([0], state + 1))
+    with pytest.raises(TypeError, match="needs integers"):
+        collector.collect(buffer, 1, lambda _, state: ([0.5], state + 1))
+    collector.collect(buffer, 1, lambda _, state: ([0], state + 1))
+    assert buffer[:]["recurrent_state"].tolist() == [[0], [1]]
+    assert [len(episode) for episode in buffer.episodes()] == [2]
+
+
 def test_only_environments_that_the_collector_built_are_closed():
     lent, built = Counter(), Counter()
     for env in (lent, lambda: built):
