@@ -33,10 +33,11 @@ from rbpipe.sampling.view import View
 from rbpipe.schema import Leaves, Schema, Shape, lookup
 from rbpipe.state import awaiting, writes
 from rbpipe.state.addressing import addressed_priorities, ids_in_slots, own_row_ids
+from rbpipe.state.changing import LaidOutMeanwhile
 from rbpipe.state.lagging import LateUpdate
 from rbpipe.state.limiter import RateLimiter
 from rbpipe.state.setup import Setup
-from rbpipe.state.store import LaidOutMeanwhile, Store
+from rbpipe.state.store import Store
 from rbpipe.storage.kinds import Storage
 from rbpipe.values import integers
 

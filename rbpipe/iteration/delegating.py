@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from rbpipe.iteration.feed import Feed
-from rbpipe.iteration.progress import Settings
+from rbpipe.iteration.progress import Progress, Settings
 from rbpipe.native import derive
 from rbpipe.pipeline.engine import Pipeline
 from rbpipe.pipeline.stage import Stage, revision
@@ -51,8 +51,8 @@ class Delegates:
     def _copy(self) -> tuple[int, int]:
         return self._copy_version, self._stage_revision
 
-    def start(self, key: int) -> None:
-        """Unless they are running. ``key`` seeds their global generators."""
+    def start(self, progress: Progress) -> None:
+        """Unless they are running. The place in the pass seeds their global generators."""
         settings, feed = self._settings, self._feed
         if self._workers is None:
             self._copy_version = feed.copy_version()
@@ -60,6 +60,7 @@ class Delegates:
                 self._workers = settings.idle_workers.take(self._copy)
         if self._workers is None:
             answer = functools.partial(_in_worker, feed, settings.stages, {})
+            key = progress.stage_key(progress.handed_out)
             seeds = [int(derive(key, -1 - worker)) for worker in range(settings.workers)]
             self._workers = Workers(answer, seeds, settings.start_method)
         self.check_copy()

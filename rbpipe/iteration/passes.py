@@ -224,7 +224,8 @@ class Pass:
                 return END
             if progress.era != feed.era():
                 self._follow_era()
-            written, version = feed.gate.totals()[0], feed.plans_version()
+            written = feed.gate.totals()[0]
+            version = feed.plans_version() if self._can_foresee else None
             try:
                 planned = self._plan_ahead(batch_size)
             except NothingToSample as error:
@@ -293,7 +294,7 @@ class Pass:
     def _submit(self, planned: Sequence[Pending], consumer_was_busy: bool) -> None:
         settings, feed = self._settings, self.feed
         if self._delegates is not None:
-            self._delegates.start(self.progress.stage_key(self.progress.handed_out))
+            self._delegates.start(self.progress)
         elif (
             not settings.prefetch
             or (self._bare and feed.on_device)

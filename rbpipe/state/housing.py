@@ -158,6 +158,9 @@ class Housing:
 
     # Reading
 
+    def held(self) -> int:
+        return 0 if self.table is None else len(self.table.timeline)
+
     def hold_within(self, seconds: float, action: Callable[[], Any]) -> Any:
         """Like ``hold``; or None, if another thread or process has the lock for that long."""
         return self._arena.lock.hold_within(seconds, action)

@@ -49,9 +49,11 @@ class RateLimiter(Settable):
         >>> buffer = ReplayBuffer(storage=LazyTensorStorage(100), limiter=limiter, batch_size=4)
         >>> slots = buffer.extend({"x": list(range(10))})
         >>> batches = buffer.sample(), buffer.sample()
-        >>> buffer.sample()  # must wait for a writer, and raises a kind of TimeoutError
-        Traceback (most recent call last):
-        rbpipe.state.limiter.WaitTimeout: Timed out waiting for the rate limiter to allow a batch.
+        >>> try:
+        ...     buffer.sample()  # must wait for a writer
+        ... except TimeoutError as error:
+        ...     print(error)
+        Timed out waiting for the rate limiter to allow a batch.
 
     Args:
         samples_per_insert: Rows sampled for each row written, or None for no ratio.
