@@ -130,6 +130,7 @@ def test_a_resume_keeps_the_rows_and_the_curve_and_is_repeatable():
         ("max_size: 1000", "max_size: 0", "max_size"),
         ("max_size: 1000", "max_size: 1e13", "TB"),
         ("LazyTensorStorage", "LazyTensorStorag", "LazyTensorStorag"),
+        ("rbpipe.recipes.dqn.DQN", "my_project.DQN", "add its folder to PYTHONPATH"),
         ("CartPole-v1, warmup", "CartPol-v1, warmup", "CartPol"),
         ("inputs: 4", "inputs: 5", "inputs=5"),
         ("max_epochs: 1", "max_epochs: 1\n  max_epochs: 2", "line 24 and again on line 25"),
@@ -146,6 +147,16 @@ def test_a_bad_config_gets_a_short_message(right, wrong, message, capsys):
     report = capsys.readouterr().err.partition("rbpipe: error: ")[2]
     assert message in report
     assert len(report.splitlines()) <= 6
+
+
+def test_inspect_gives_the_flags_for_the_keywords_that_its_advice_names(capsys):
+    np.savez("steps.npz", obs=np.arange(6), actions=np.arange(6), rewards=np.ones(6))
+    with pytest.raises(SystemExit):
+        main(["inspect", "steps.npz", "--drop-unobserved"])
+    flags = "keys= is --key ROLE=ARRAY, max_episode_steps= is --max-episode-steps N"
+    assert capsys.readouterr().err.endswith(f"\nFor this command, {flags}.\n")
+    main(["inspect", "steps.npz", "--max-episode-steps", "3"])
+    assert "alignment= is --alignment NAME" in capsys.readouterr().out.splitlines()[-1]
 
 
 def test_the_traceback_of_a_bad_config_can_be_asked_for(monkeypatch):

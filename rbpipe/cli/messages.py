@@ -6,6 +6,7 @@ import jsonargparse
 
 _SETTING = re.compile(r'Parser key "([^"]+)"')
 _WRAPPERS = ("Parser key ", "Does not validate against ", "Problem with given class_path ")
+_IMPORT_ADVICE = "\nCheck its name, and install it or add its folder to PYTHONPATH."
 
 
 def describe(error: BaseException) -> str:
@@ -18,6 +19,7 @@ def describe(error: BaseException) -> str:
         message, error = str(error), error.__cause__
         if (setting := _SETTING.match(message)) and message != str(error):
             path.append(setting[1])
+    cause = f"{error}{_IMPORT_ADVICE}" if "No module named" in str(error) else str(error)
     if not from_parsing:
-        return f"{type(error).__name__}: {error}\nSet RBPIPE_TRACEBACK=1 for the traceback."
-    return f"{'.'.join(path)}: {error}" if path else str(error)
+        return f"{type(error).__name__}: {cause}\nSet RBPIPE_TRACEBACK=1 for the traceback."
+    return f"{'.'.join(path)}: {cause}" if path else cause

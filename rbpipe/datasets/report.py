@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -18,6 +19,22 @@ from rbpipe.datasets.stored import StoredRows
 from rbpipe.datasets.summary import list_episodes, list_fields
 from rbpipe.paths import local_path
 
+_FLAGS = {
+    "alignment": "--alignment NAME",
+    "cache_dir": "--cache-dir FOLDER",
+    "drop_unobserved": "--drop-unobserved",
+    "episodes": "--episodes ID ID ...",
+    "fields": "--fields KEY KEY ...",
+    "ignore_jumps": "--ignore-jumps",
+    "ignore_terminals": "--ignore-terminals",
+    "images": "--images FORM",
+    "keys": "--key ROLE=ARRAY",
+    "max_episode_steps": "--max-episode-steps N",
+    "resize": "--resize HEIGHT WIDTH",
+    "root": "--root FOLDER",
+    "split": "--split NAME",
+}
+
 
 def main(argv: list[str]) -> None:
     options = vars(_parser().parse_args(argv))
@@ -32,13 +49,12 @@ def main(argv: list[str]) -> None:
             rows = StoredRows(buffer, "rbpipe inspect")
             episodes, fields = list_episodes(rows), list_fields(rows)
             if plot is not None:
-                from rbpipe.datasets.plot import (
-                    save_plot,
-                )  # loads for longer than most reports take
+                # It loads for longer than most reports take.
+                from rbpipe.datasets.plot import save_plot
 
                 save_plot(rows, episodes, _title(source), plot)
     except (ValueError, TypeError, OSError, ImportError) as error:
-        print(f"rbpipe inspect: error: {error}", file=sys.stderr)
+        print(f"rbpipe inspect: error: {error}", *_as_flags(str(error)), sep="\n", file=sys.stderr)
         raise SystemExit(2) from None
     report = {
         "source": source,
@@ -52,6 +68,13 @@ def main(argv: list[str]) -> None:
         "notes": dataset.notes,
     }
     print(json.dumps(report, indent=2) if as_json else _as_text(report))
+
+
+def _as_flags(advice: str) -> list[str]:
+    """Readers name the keywords of ``load_dataset``. This is a line with their flags, if any."""
+    keywords = dict.fromkeys(re.findall(r"\b(\w+)=", advice))
+    pairs = [f"{keyword}= is {_FLAGS[keyword]}" for keyword in keywords if keyword in _FLAGS]
+    return [f"For this command, {', '.join(pairs)}."] if pairs else []
 
 
 def _title(source: str | list[str]) -> str:
@@ -131,7 +154,8 @@ def _as_text(report: dict[str, Any]) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]
     if report["notes"]:
-        lines += ["", *(f"Note: {note}" for note in report["notes"])]
+        notes = report["notes"]
+        lines += ["", *(f"Note: {note}" for note in notes), *_as_flags(" ".join(notes))]
     return "\n".join(lines)
 
 
