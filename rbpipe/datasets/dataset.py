@@ -77,7 +77,8 @@ class Dataset:
             (entry / "about.json").write_text(json.dumps([source.format.name, notes]))
 
         types = sorted((key, str(to)) for key, to in dtypes.items())
-        recipe: list[Any] = [options.given(), types]  # as in 0.1.0, so that its import is replaced
+        # These two alone named an import in 0.1.0. Under the same name, ours replaces that one.
+        recipe: list[Any] = [options.given(), types]
         if source.name or images:
             recipe += [source.name, images and vars(images)]
         entry = cached(self._cache_dir, source.path, recipe, build, source.files(options))

@@ -83,8 +83,12 @@ class _Episodes:
             raise ValueError(f"Minari needs {' and '.join(map(repr, lacking))} in each row.")
         if unfit := [spell(key) for key, field in fields.items() if field.binary]:
             raise TypeError(f"Minari has no place for bytes, as in {listed(unfit)}.")
+        if unfit := [spell(key) for key, field in fields.items() if field.ragged]:
+            raise TypeError(f"Minari has no place for ragged rows, as in {listed(unfit)}.")
         self._reward = next((key for key in REWARD_KEYS if key in fields), None)
-        twins = {("next", *key) for key in fields if key not in rows.rule.ends}
+        # A twin is exported as its field's last entry. Minari has no such entry for actions.
+        paired = fields.keys() - {*rows.rule.ends, *self._under("action")}
+        twins = {("next", *key) for key in paired}
         known = {self._reward, ("episode",), *rows.rule.ends, *twins}
         self._infos = [
             k for k in fields if k not in known and k[0] not in ("observation", "action")

@@ -29,13 +29,14 @@ def import_rows(
     The first run sets the columns. If a later one needs others, the rest of the source is read to
     settle them and the writing starts over, so no source is read more than twice.
     """
-    notes = Notes()
-    columns = _Columns(source, notes)
+    column_notes = Notes()
+    columns = _Columns(source, column_notes)
     while True:
         folder.mkdir()
+        notes = Notes()  # new for each pass, or its counts would double
         runs = read(notes)
         if _write(runs, columns, folder, columns.widened | dtypes):
-            return notes.sentences()
+            return notes.sentences() + column_notes.sentences()
         for run in runs:
             columns.adapt(run)
         shutil.rmtree(folder)
@@ -44,7 +45,7 @@ def import_rows(
 class _Type(NamedTuple):
     dtype: Any  # or, for objects, "str" or the kind of column that keeps them apart
     shape: tuple[int, ...]
-    of_items: Any = None  # the type in ragged rows
+    of_items: Any = None  # the dtype of a ragged row's items
 
     @classmethod
     def of(cls, leaf: Any) -> "_Type":

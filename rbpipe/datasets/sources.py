@@ -75,7 +75,7 @@ class Source:
         return self._kind or _format_of_file(self.path)
 
     def files(self, options: Options) -> list[Path] | None:
-        """Those that an import depends on, which are fetched if need be. None for all."""
+        """The files that an import depends on, fetched if need be. None means all."""
         if self._kind is None or self._kind.files is None:
             return None
         self._kind.check(options, self.path)

@@ -96,6 +96,11 @@ def _numbers_under(rows: StoredRows, key: KeyLike, argument: str) -> tuple[Key, 
             f"The rows have no numbers under {spell(prefix)}. "
             f"Set {argument} to one of: {listed([spell(field.key) for field in numbers])}."
         )
+    if ragged := [spell(field.key) for field in found if field.ragged]:
+        raise TypeError(
+            "Statistics are for each element, which needs rows of one shape, unlike those of "
+            f"{listed(ragged)}. Set {argument} to fields that are not ragged."
+        )
     return prefix, found
 
 
@@ -121,7 +126,7 @@ def _of_elements(rows: StoredRows, field: Field, levels: list[float]) -> list[An
 
 
 def _of_images(rows: StoredRows, field: Field, levels: list[float], limit: int | None) -> list[Any]:
-    """All of it follows exactly from each channel's histogram."""
+    """Each statistic follows exactly from a channel's histogram."""
     counts = torch.zeros(field.shape[2], _LEVELS, dtype=torch.int64)
     for images in rows.blocks(field.key, _spread(rows.ids, limit)):
         for channel, own in enumerate(counts):

@@ -42,7 +42,7 @@ class DatasetStorage(FrozenStorage):
             directory.meta["digest"] += xxhash.xxh3_128_hexdigest(places.data)
             directory.arrays["clock"][0, HEAD] = len(places)
             directory.arrays["edges"] = _edges_at(directory.arrays["edges"], places)
-            directory.arrays["places"] = np.append(places, -1)  # so that no cell stays no cell
+            directory.arrays["places"] = np.append(places, -1)  # so that -1, no row, maps to -1
         return directory
 
 
@@ -57,7 +57,7 @@ class DatasetTable(Table):
 
 
 class PartTable(DatasetTable):
-    """It has cells and edges of its own, and each cell has a place in the records of the whole."""
+    """Some episodes of an import. ``places`` maps its row ids to the records of the whole."""
 
     def __init__(self, directory: Directory) -> None:
         super().__init__(directory)
@@ -92,7 +92,7 @@ class PartTable(DatasetTable):
             yield self._opened(Path(scratch, "rows"))
 
     def _opened(self, folder: Path) -> Table:
-        """With this table's rule for episodes."""
+        """The import in ``folder``, with its episodes divided by this table's rule."""
         directory = DatasetStorage(folder, Path(self.directory.meta["source"])).rows_in(Arena())
         stored, directory.meta["rule"] = directory.meta["rule"], self.rule.to_json()
         table = DatasetTable(directory)

@@ -45,7 +45,7 @@ class StoredRows:
         return table.read_values(key, ids)
 
     def blocks(self, key: Key, ids: np.ndarray) -> Iterator[Any]:
-        """The same, in pieces that are small enough to hold in memory as float64."""
+        """As ``read``, in pieces that are small enough to hold in memory as float64."""
         field = self.schema.fields[key]
         for span in spans(0, len(ids), 8 * field.nbytes // field.dtype.itemsize):
             yield self.read(key, ids[span])

@@ -8,6 +8,7 @@ import torch
 
 from rbpipe.datasets.readers.options import REWARD_KEYS
 from rbpipe.datasets.stored import StoredRows
+from rbpipe.ragged import Ragged
 
 
 class Episodes(NamedTuple):
@@ -43,9 +44,14 @@ def list_episodes(rows: StoredRows) -> Episodes:
     if ("episode",) in numbers and fields["episode",].shape in ((), (1,)):
         ids = rows.read(("episode",), rows.ids[rows.starts]).flatten().long().numpy()
     if key := next((key for key in REWARD_KEYS if key in numbers), None):
-        sums = [v.double().reshape(len(v), -1).sum(dim=1) for v in rows.blocks(key, rows.ids)]
+        sums = list(map(_row_sums, rows.blocks(key, rows.ids)))
         returns = np.add.reduceat(torch.cat(sums).numpy(), rows.starts)
     return Episodes(ids, rows.lengths, returns)
+
+
+def _row_sums(rewards: torch.Tensor | Ragged) -> torch.Tensor:
+    values = rewards.padded()[0] if isinstance(rewards, Ragged) else rewards
+    return values.double().reshape(len(values), -1).sum(dim=1)
 
 
 def list_fields(rows: StoredRows) -> list[dict[str, Any]]:

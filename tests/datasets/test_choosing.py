@@ -51,13 +51,13 @@ def test_episodes_are_a_list_or_a_condition(episodes_file, episodes, expected, f
         (lambda length, total: total > 99, "chose none"),
     ],
 )
-def test_a_choice_of_no_episodes_is_refused(episodes_file, episodes, message):
+def test_a_choice_that_is_empty_or_malformed_is_refused(episodes_file, episodes, message):
     with pytest.raises((ValueError, TypeError), match=message):
         load_dataset(episodes_file, episodes=episodes)
 
 
 @pytest.mark.parametrize("data_format", ["hdf5"])
-def test_they_also_choose_from_a_minari_dataset(make_minari):
+def test_fields_and_episodes_choose_from_a_minari_dataset(make_minari):
     rows = load_dataset(make_minari({}, {}, {}).id, episodes=[2], fields=["observation"])[:]
     assert rows["observation"].flatten().tolist() == [200, 201, 202]
     assert "action" not in rows.keys()  # noqa: SIM118
@@ -69,11 +69,15 @@ def test_a_seed_picks_the_split_and_no_split_copies_rows(episodes_file, cache_en
     train, val = split_dataset(episodes_file, 0.5, episodes=range(10, 14))
     assert sorted(numbers(train) + numbers(val)) == [10, 11, 12, 13]
     assert len(cache_entries()) == 1
+
+
+def test_the_datamodule_passes_split_seed_on(episodes_file):
+    held_out = numbers(split_dataset(episodes_file, 0.25, split_seed=1)[1])
     data = rbpipe.ReplayDataModule(
         dataset=episodes_file, val_fraction=0.25, split_seed=1, batch_size=4
     )
     data.setup("fit")
-    assert numbers(data.val_buffer) == held_out[1]
+    assert numbers(data.val_buffer) == held_out
     with pytest.raises(ValueError, match="split_seed goes with val_fraction"):
         rbpipe.ReplayDataModule(dataset=episodes_file, split_seed=1, batch_size=4)
 

@@ -197,14 +197,23 @@ def test_rows_that_hold_the_previous_action_are_aligned_or_warned_of(tmp_path, l
         assert lengths(load_dataset(source)) == (3,) * files
 
 
+def twice(arrays):
+    return {name: values * 2 for name, values in arrays.items()}
+
+
 @pytest.mark.filterwarnings("ignore:.*alignment=")
-@pytest.mark.parametrize("options", [{}, {"max_episode_steps": 2}])
-def test_joined_time_steps_mark_their_ends(make_table, options):
-    arrays = RAW if options else RAW | TIME_STEPS["v-d4rl"][0]
-    path = make_table(**{name: values * 2 for name, values in arrays.items()})
-    assert options or lengths(load_dataset(path)) == (3, 3)
-    with pytest.warns() if options else np.errstate():
-        rows = load_dataset(path, alignment="previous_action", **options)[:]
+def test_joined_time_steps_mark_their_ends(make_table):
+    path = make_table(**twice(RAW | TIME_STEPS["v-d4rl"][0]))
+    assert lengths(load_dataset(path)) == (3, 3)
+    rows = load_dataset(path, alignment="previous_action")[:]
+    assert transitions(rows) == [(0, 1, 10, 1), (1, 2, 20, 2)] * 2
+    assert rows["next", "truncated"].flatten().tolist() == [False, True] * 2
+
+
+def test_a_time_limit_divides_joined_time_steps_that_mark_no_ends(make_table):
+    path = make_table(**twice(RAW))
+    with pytest.warns(UserWarning, match="counts as truncated"):
+        rows = load_dataset(path, alignment="previous_action", max_episode_steps=2)[:]
     assert transitions(rows) == [(0, 1, 10, 1), (1, 2, 20, 2)] * 2
     assert rows["next", "truncated"].flatten().tolist() == [False, True] * 2
 
@@ -327,6 +336,14 @@ def test_flags_that_cut_a_file_into_single_steps_bring_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="2 rows .* ignore_terminals=True"):
         assert lengths(load_dataset(folder)) == (4, 1, 1)
     assert lengths(load_dataset(folder, ignore_terminals=True)) == (6,)
+
+
+def test_an_import_that_starts_over_to_widen_a_column_counts_each_row_once(tmp_path):
+    paths = [tmp_path / f"episode_{number}.npz" for number in range(2)]
+    for path, dtype in zip(paths, (np.float32, np.float64), strict=True):
+        np.savez(path, obs=np.arange(3, dtype=dtype), action=np.arange(3), reward=np.ones(3))
+    with pytest.warns(UserWarning, match=": 2 rows that neither terminated"):
+        assert lengths(load_dataset(paths, drop_unobserved=True)) == (2, 2)
 
 
 def test_an_empty_split_is_called_that(tmp_path):

@@ -39,12 +39,28 @@ def test_a_minari_dataset_comes_back_equal(babyai, tmp_path):
 
 def test_images_and_text_are_kept_without_loss(tmp_path):
     folder = write_lerobot(tmp_path / "robot")
-    with pytest.warns(UserWarning, match="no rewards|repeats its last"):
+    with pytest.warns(UserWarning) as caught:
         export_minari(load_dataset(folder), "robot-v0")
+    notes = " ".join(str(warning.message) for warning in caught)
+    assert "no rewards" in notes and "repeats its last" in notes
     episode = minari.load_dataset("robot-v0")[1]
     assert np.array_equal(episode.observations["images"]["top"][:-1], all_frames(folder)[20:32])
     assert episode.truncations.tolist() == [False] * 11 + [True]
     assert set(episode.infos["task"]) == {TASKS[1].encode()}
+
+
+def test_a_next_action_is_kept_as_an_info():
+    step = torch.arange(3.0)
+    outcome = {"observation": step + 1, "action": step + 5, "reward": step}
+    export_minari(filled({"observation": step, "action": step, "next": outcome}), "sarsa-v0")
+    assert minari.load_dataset("sarsa-v0")[0].infos["next"]["action"].tolist() == [5, 6, 7]
+
+
+def test_a_ragged_field_is_refused_by_name():
+    buffer = ReplayBuffer(storage=LazyTensorStorage(2, ragged=["observation"]))
+    buffer.extend({"observation": [torch.ones(2), torch.ones(3)], "action": torch.ones(2)})
+    with pytest.raises(TypeError, match="ragged rows, as in 'observation'"):
+        export_minari(buffer, "tokens-v0")
 
 
 def test_a_refused_export_leaves_nothing_and_replaces_nothing(tmp_path):

@@ -85,13 +85,15 @@ def test_chosen_episodes_have_the_windows_that_they_have_in_the_whole(folder):
     ours, theirs = part.read(torch.arange(30)), whole.read(torch.arange(32, 62))
     assert plain(ours.exclude("index", "row_id")) == plain(theirs.exclude("index", "row_id"))
     assert ours["action_is_pad"][[0, -1]].tolist() == [[1, 0, 0, 0], [0, 0, 1, 1]]
+
+
+def test_a_split_is_a_range_of_episodes(folder):
     assert load_dataset(folder, split="val")[:][STATE].tolist() == all_states([2]).tolist()
-    assert (
-        sum(
-            map(len, load_dataset(folder, views=Window({"action": [0]}, skip_last=7), batch_size=8))
-        )
-        == 41
-    )
+
+
+def test_an_epoch_leaves_out_the_rows_that_a_window_skips(folder):
+    dataset = load_dataset(folder, views=Window({"action": [0]}, skip_last=7), batch_size=8)
+    assert sum(map(len, dataset)) == sum(length - 7 for length in LENGTHS)
 
 
 @pytest.mark.parametrize("context", ["fork", *FRESH_STARTS])

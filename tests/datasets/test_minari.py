@@ -1,4 +1,3 @@
-import json
 import pickle
 import string
 import subprocess
@@ -222,7 +221,7 @@ def test_a_dataset_is_found_by_folder_or_under_another_root(make_minari, tmp_pat
 
 
 @only_hdf5
-def test_the_preset_pickles_and_samples_without_end(make_minari):
+def test_minari_experience_replay_pickles_and_samples_without_end(make_minari):
     buffer = MinariExperienceReplay(make_minari({}, {}).id, batch_size=4, seed=0)
     copy = pickle.loads(pickle.dumps(buffer))
     assert type(copy) is MinariExperienceReplay
@@ -261,7 +260,9 @@ def test_a_cut_off_file_is_named(make_minari, data_format, cut_off, cache_entrie
         ({"total_episodes": 3}, "episode 2"),
     ],
 )
-def test_totals_that_disagree_with_the_metadata(make_minari, claim, fault, cache_entries):
+def test_totals_that_disagree_with_the_metadata_are_refused(
+    make_minari, claim, fault, cache_entries
+):
     dataset = make_minari({}, {})
     dataset.storage.update_metadata(claim)
     with pytest.raises(ValueError, match=f"data-v0.*{fault}"):
@@ -269,7 +270,7 @@ def test_totals_that_disagree_with_the_metadata(make_minari, claim, fault, cache
     assert cache_entries() == []
 
 
-def test_an_episode_length_that_disagrees_with_the_metadata(make_minari):
+def test_an_episode_length_that_disagrees_with_the_metadata_is_refused(make_minari):
     dataset = make_minari({}, {})
     dataset.storage.update_episode_metadata([{"total_steps": 5}], [1])
     with pytest.raises(ValueError, match="episode 1 gave 3 steps, but its metadata says 5"):
@@ -287,7 +288,7 @@ def test_an_episode_that_minari_splits_is_refused(make_minari, cache_entries):
 @only_hdf5
 def test_damaged_metadata_is_named(make_minari):
     file = make_minari({}).storage.data_path / "metadata.json"
-    file.write_text(json.dumps(json.loads(file.read_text()))[:50])
+    file.write_text(file.read_text()[:50])
     with pytest.raises(ValueError, match=r"data-v0.*metadata\.json"):
         load_dataset("tests/data-v0")
 
@@ -327,7 +328,7 @@ def test_opening_the_cache_loads_no_optional_package(make_minari):
 
 
 @pytest.mark.filterwarnings("error:.*go on after an end flag")
-@pytest.mark.parametrize("data_format", ["hdf5"])
+@only_hdf5
 def test_a_flag_may_have_an_element_for_each_agent(make_minari):
     terminations = np.array([[False, False], [True, False], [True, True]])
     rows = load_dataset(make_minari({"terminations": terminations}).id)[:]

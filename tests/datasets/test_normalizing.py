@@ -40,6 +40,14 @@ def test_large_fields_are_ranked_on_rows_that_miss_no_step_of_an_episode(monkeyp
         assert [stats["action", q].item() for q in ("q10", "q90")] == pytest.approx([10, 89], abs=2)
 
 
+@pytest.mark.parametrize("stats_of", [field_stats, rbpipe.observation_stats])
+def test_statistics_of_a_ragged_field_are_refused_by_name(stats_of):
+    buffer = rbpipe.ReplayBuffer(storage=rbpipe.LazyTensorStorage(2, ragged=["observation"]))
+    buffer.extend({"observation": [torch.ones(2), torch.ones(3)], "action": torch.ones(2)})
+    with pytest.raises(TypeError, match=r"'observation'.*not ragged"):
+        stats_of(buffer)
+
+
 @pytest.mark.parametrize("mode", ["mean_std", "min_max", "quantiles"])
 def test_a_stage_scales_fields_and_twins_and_undoes_it(mode):
     values = (

@@ -68,7 +68,7 @@ def test_a_reward_with_a_dotted_name_gives_returns(inspect, tmp_path):
 
 
 @pytest.mark.parametrize("data_format", ["hdf5"])
-def test_a_minari_id_with_text(inspect, babyai):
+def test_a_minari_id_is_reported_with_its_returns_and_text_fields(inspect, babyai):
     report = json.loads(inspect(babyai.id, "--json"))
     assert report["returns"]["mean"] == pytest.approx(np.mean([sum(e.rewards) for e in babyai]))
     types = {tuple(field["key"]): field["dtype"] for field in report["fields"]}

@@ -24,7 +24,7 @@ def runs(buffer):
     return [buffer[slots]["value"].tolist() for slots in buffer.episodes()]
 
 
-def test_a_wrapped_checkpoint_is_read_oldest_first_and_outlived(tmp_path):
+def test_a_wrapped_checkpoint_is_read_oldest_first_and_can_then_be_deleted(tmp_path):
     buffer = ReplayBuffer(storage=LazyTensorStorage(8), sampler=PrioritizedSampler(alpha=1, beta=1))
     for value in range(11):
         buffer.add(rows(value).set("word", f"wört {value}"))
@@ -53,6 +53,15 @@ def test_a_checkpoint_of_bare_tensors_gives_bare_tensors(tmp_path):
     assert torch.equal(load_dataset(tmp_path / "saved")[:], torch.eye(3))
 
 
+def test_a_return_sums_every_item_of_a_ragged_reward(tmp_path):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(2, ragged=["reward"]))
+    buffer.extend({"reward": [torch.ones(2), torch.full([3], 3.0)], "episode": torch.arange(2)})
+    buffer.dumps(tmp_path / "saved")
+    for number, expected in enumerate([2, 9]):
+        chosen = load_dataset(tmp_path / "saved", episodes=lambda _, total, x=expected: total == x)
+        assert chosen[:]["episode"].tolist() == [number]
+
+
 def test_a_cut_off_checkpoint_is_refused(tmp_path, cut_off, cache_entries):
     buffer = ReplayBuffer(storage=LazyTensorStorage(1000))
     buffer.extend(rows(range(1000)))
@@ -63,7 +72,7 @@ def test_a_cut_off_checkpoint_is_refused(tmp_path, cut_off, cache_entries):
     assert cache_entries() == []
 
 
-def test_a_checkpoint_of_ragged_rows_is_refused(tmp_path):
+def test_a_list_storages_checkpoint_with_rows_of_several_shapes_is_refused(tmp_path):
     buffer = ReplayBuffer(storage=ListStorage(4))
     buffer.extend([{"value": torch.ones(2)}, {"value": torch.ones(3)}])
     buffer.dumps(tmp_path / "saved")

@@ -142,7 +142,7 @@ def test_keys_name_unusual_arrays_and_groups(make_table):
 
 
 @one_format
-def test_column_major_big_endian_and_text_arrays(make_table, monkeypatch):
+def test_column_major_big_endian_and_text_arrays_keep_their_values(make_table, monkeypatch):
     monkeypatch.setattr(common, "RUN_BYTES", 100)
     grid = np.arange(42, dtype=">f4").reshape(7, 2, 3)
     words = np.array(["go", "stop", "左", "a", "b", "c", ""])
@@ -268,7 +268,7 @@ def numbered(pattern, values):
     return {pattern.format(number): values for number in range(200)}
 
 
-def test_a_file_of_many_demos_is_refused_in_a_few_lines(make_table):
+def test_a_file_of_many_arrays_with_no_role_is_refused_in_a_few_lines(make_table):
     path = make_table(**numbered("runs/take_{}/actions", np.zeros(3)))
     with pytest.raises(ValueError, match=r"'runs/take_0/actions', .* and 19\d more\.") as caught:
         load_dataset(path)

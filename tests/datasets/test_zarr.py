@@ -71,5 +71,6 @@ def test_nothing_is_unpickled(tmp_path, monkeypatch, change, dtype):
     described = path / "data/state/.zarray"
     described.write_text(json.dumps(json.loads(described.read_text()) | change | {"dtype": dtype}))
     monkeypatch.setattr(numcodecs.Pickle, "decode", lambda *_: pytest.fail("unpickled"))
-    with pytest.raises(ValueError, match="pickle"):
+    with pytest.raises(ValueError) as caught:
         load_dataset(path)
+    assert "pickle" in str(caught.value).replace(str(path), "")  # the path has the test's name

@@ -10,8 +10,8 @@ import numpy as np
 from rbpipe.datasets.extras import require
 from rbpipe.datasets.faults import Damaged
 
-# A packet is a line of these: where it is in the file, and when its frame is shown.
-OFFSET, SIZE, STAMP = range(3)
+# A table of packets has three columns: offset in the file, size, and the frame's time stamp.
+STAMP = 2
 _COLOUR = ("color_range", "colorspace", "color_primaries", "color_trc")
 _MOST_IDLE = 32
 

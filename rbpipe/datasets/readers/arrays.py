@@ -23,7 +23,7 @@ class Table:
         names: dict[Key, str],
         bar: Path | None = None,
     ) -> None:
-        """``path`` says in messages where it is. With ``bar``, reading it shows its progress."""
+        """``path`` names the table in messages. ``bar`` names its progress bar, if it has one."""
         self.path, self._arrays, self.names, self._bar = path, arrays, names, bar
         used = [arrays[name] for name in names.values()]
         self.rows: int = used[0].shape[0]

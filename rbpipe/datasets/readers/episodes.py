@@ -59,7 +59,7 @@ class Stretch:
 
 
 def _nested_names(names: Iterable[str]) -> dict[str, str]:
-    """Dots nest like slashes, but for those that would put one array inside another."""
+    """Dots nest like slashes, except where that would put one array inside another."""
     paths = {name: name.replace(".", "/") for name in names}
     leaves = set(paths.values())
     for name, path in paths.items():
@@ -112,12 +112,13 @@ def _runs(episode: Episode, options: Options, notes: Notes) -> Iterator[Run]:
     has_rewards = ("next", "reward") in table.names
     own_notes = notes if has_rewards else Notes()
     steps = tables.find_steps(table, marks, are_all_marked, options, own_notes)
-    flags: Fields = {("next", "done"): steps.endings.done}
-    flags = tables.flags_of(steps) if has_rewards else flags
+    flags: Fields = (
+        tables.flags_of(steps) if has_rewards else {("next", "done"): steps.endings.done}
+    )
     if not (has_rewards or options.alignment):
         steps = steps._replace(observed=None)
     elif not has_rewards:
-        table.observations = []
+        table.observations = []  # an alignment still moves actions, but adds no next observation
     extras: dict[Key, Any] = {
         ("episode",): np.full(table.rows, episode.id),
         **episode.extras,

@@ -39,7 +39,7 @@ def has_suffix(path: Path) -> bool:
 
 
 def among(paths: Iterable[Path]) -> list[Path]:
-    """Those that can be read. A hidden one is what macOS or a download leaves beside a file."""
+    """The hdf5 and npz files, but for hidden ones, which macOS and downloads leave behind."""
     return [path for path in paths if has_suffix(path) and not path.name.startswith(".")]
 
 
@@ -112,7 +112,8 @@ def listed(paths: list[Path], options: Options) -> list[Path]:
 
 def read(paths: list[Path], options: Options, notes: Notes) -> Iterator[Episode]:
     ids = _ids_of(paths)
-    first = min(ids.keys() & options.episodes if options.episodes else ids, default=min(ids))
+    # The layout is taken from a chosen file, since one that is left out may be damaged.
+    first = min(ids.keys() & (options.episodes or ()), default=min(ids))
     with in_episode(first):
         has_several = layout_of(ids[first])[1] is not None
     if has_several:
@@ -146,4 +147,4 @@ def _from_files_of_several(paths: list[Path], options: Options, notes: Notes) ->
                         found = replace(episode(), id=number)
                     yield found
             first += max(_episodes_in(path, file, replace(options, split=None)), default=-1) + 1
-    options.chosen(ids, paths[0].parent)
+    options.chosen(ids, paths[0].parent)  # raises if a wanted episode was in no file

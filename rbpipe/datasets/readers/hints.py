@@ -13,7 +13,8 @@ class _Hint(NamedTuple):
     is_set: Callable[[np.ndarray], np.ndarray] = lambda values: values != 0
 
 
-# Of dm_env and its heirs, where a row is what a step returned. For each mark, the first counts.
+# The arrays of dm_env and its heirs, where a row is what a step returned. Of several arrays that
+# give the same mark, the first counts.
 _OF_TIME_STEPS = {
     "is_last": _Hint("done"),
     "step_type": _Hint("done", lambda values: values == 2),

@@ -39,8 +39,10 @@ def files(folder: Folder, options: Options) -> list[Path]:
         name = min(absent, key=lambda name: (needed[name], name))
         whole = [str(n) for n in reader.chosen if absent.isdisjoint(names_for(n))]
         mends = ["Finish the download"]
-        mends += [f"pass the whole ones as episodes=[{listed(whole)}]"] * bool(whole)
-        mends += ["leave out its camera with fields="] * (name != meta.episodes[needed[name]].data)
+        if whole:
+            mends.append(f"pass the whole ones as episodes=[{listed(whole)}]")
+        if name != meta.episodes[needed[name]].data:
+            mends.append("leave out its camera with fields=")
         raise FileNotFoundError(
             f"{paths[name]} is missing, and episode {needed[name]} needs it. Of the "
             f"{len(reader.chosen):,} episodes, {len(reader.chosen) - len(whole):,} lack a file. "
@@ -53,7 +55,7 @@ def read(folder: Folder, options: Options, notes: Notes) -> Iterator[Episode]:
     reader = _Reader(folder, options)
     for number in progress(reader.chosen, folder.path, " episodes"):
         with in_episode(number):
-            reader.rows_of(number)
+            reader.rows_of(number)  # raises if its file and the metadata disagree
         yield reader.episode(number)
 
 
@@ -75,10 +77,8 @@ class _Reader:
     def wanted_cameras(self) -> list[str]:
         if not self.chosen:
             return []
-        names, wants = (
-            field_names(self.episode(self.chosen[0]), self._options, Notes()),
-            self._options.wants,
-        )
+        names = field_names(self.episode(self.chosen[0]), self._options, Notes())
+        wants = self._options.wants
         wanted = {name for key, name in names.items() if wants(key) or wants(("next", *key))}
         return [camera for camera in self.meta.cameras if camera in wanted]
 
@@ -97,7 +97,8 @@ class _Reader:
         }
         if ("task_index",) in extras and "task" not in arrays:
             extras["task",] = lazy(self._tasks)
-        return Episode(number, self._folder.path / entry.data, arrays, True, True, extras)
+        path = self._folder.path / entry.data
+        return Episode(number, path, arrays, keeps_names=True, extras=extras)
 
     def _open_data(self, name: str) -> tuple[Columns, dict[int, range]]:
         """A file, and which of its rows each episode has."""
@@ -109,7 +110,7 @@ class _Reader:
         return columns, {int(ids[a]): range(a, b) for a, b in itertools.pairwise(bounds)}
 
     def rows_of(self, number: int) -> tuple[Columns, int]:
-        """Its file, and its first row there."""
+        """The episode's file, and its first row there."""
         entry = self.meta.episodes[number]
         columns, places = self._data(entry.data)
         rows = places.get(number, range(0)) if self.meta.shares_files else range(columns.rows)

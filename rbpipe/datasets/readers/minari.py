@@ -40,9 +40,8 @@ def read(path: Path, options: Options, notes: Notes) -> Iterator[Run]:
             raise ValueError(f"{path}: {place} {_length_fault(dataset, steps, stated_steps)}")
         total_steps += steps
         if steps:
-            fields = _transitions(episode, steps, f"{path}: {place}") | _infos(
-                episode, steps, notes
-            )
+            fields = _transitions(episode, steps, f"{path}: {place}")
+            fields |= _infos(episode, steps, notes)
             if all_set(fields["next", "done"])[:-1].any():
                 notes.add("Some episodes go on after an end flag, and count as several episodes.")
             yield Run(fields, place, ends_episode=True)

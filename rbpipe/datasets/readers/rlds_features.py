@@ -27,7 +27,7 @@ class _Feature(NamedTuple):
 
     @property
     def entries(self) -> int:
-        """How many of them one step has in an example."""
+        """How many entries of an example's list belong to one step."""
         return math.prod(self.shape) if self.encoding == "none" else 1
 
     def values(self, entries: Any, rows: slice) -> np.ndarray:
@@ -71,7 +71,7 @@ def _leaves(node: Mapping[str, Any], name: str) -> Iterator[tuple[str, _Feature 
 
 
 def _entries(example: Mapping[str, Any], name: str) -> Any:
-    if name not in example:
+    if name not in example:  # a protobuf map would make up an empty feature
         raise KeyError(name)
     kind = example[name].WhichOneof("kind")
     return getattr(example[name], kind).value if kind else []

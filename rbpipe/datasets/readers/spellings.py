@@ -25,7 +25,7 @@ _SPELLINGS = {
 }
 _NESTED = {"next_observation": ("next", "observation"), "reward": ("next", "reward")}
 _MAY_BE_GROUPS = ("observation", "action", "next_observation")
-# No array with another role or none may stay at or under these.
+# Keys that rows and batches use. An array whose own name lies at or under one goes under "info".
 _TAKEN: set[Key] = {
     *((name,) for name in (*BOOKKEEPING, *MARKS, "episode", "infos", "observation", "action")),
     *(("next", name) for name in (*END_FLAGS, "reward", "observed")),
@@ -33,7 +33,7 @@ _TAKEN: set[Key] = {
 
 
 class Naming(Enum):
-    """Where the arrays that have no role go. If none is the observation, they may be that."""
+    """Where arrays with no role go, unless they stand in for an observation that is missing."""
 
     TABLE = auto()  # under "info"
     EPISODE = auto()  # likewise, and so do the source's own flags

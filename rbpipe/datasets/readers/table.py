@@ -144,6 +144,7 @@ def _cut_short(endings: Endings, kept: np.ndarray) -> Endings:
 
 def flags_of(steps: Steps) -> Fields:
     flags = outcome(steps.endings.terminated, steps.endings.truncated, steps.endings.done)
+    # Under an alignment the two are one array: every row kept is observed, so no flag is needed.
     if steps.observed is None or steps.observed is steps.kept:
         return flags
     return {OBSERVED: steps.observed[:, None]} | flags
@@ -167,10 +168,8 @@ def transitions(table: Table, steps: Steps, extras: Fields, options: Options) ->
         for key, origin in later.items():
             assert steps.observed is not None
             # One row is carried from span to span, since a compressed archive cannot step back.
-            values, following = (
-                upcoming[origin],
-                slice(span.start + 1, min(span.stop + 1, table.rows)),
-            )
+            values = upcoming[origin]
+            following = slice(span.start + 1, min(span.stop + 1, table.rows))
             if following.stop > following.start:
                 values = np.concatenate([values, table.read(origin, following)])
             upcoming[origin], observed = values[-1:].copy(), steps.observed[span]
@@ -187,4 +186,5 @@ def transitions(table: Table, steps: Steps, extras: Fields, options: Options) ->
 
 
 def _led_here(key: Key) -> bool:
+    """Whether, under "previous_action", the field describes the step before its row."""
     return key[0] in ("action", "next") or key in (("info", "discount"), ("discount",))
