@@ -28,9 +28,11 @@ def on_two_ranks(function, *args, method="fork"):
 
 
 def on_ranks(world, function, *args, method="fork"):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with ProcessPoolExecutor(world, multiprocessing.get_context(method)) as pool:
-        common = world, port, dict(os.environ), function, args
+    context = multiprocessing.get_context(method)
+    with socket.socket() as reserved, ProcessPoolExecutor(world, context) as pool:
+        # While it is bound and does not listen, rank 0 can have the port and nobody is given it.
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        common = world, reserved.getsockname()[1], dict(os.environ), function, args
         ranks = [pool.submit(_as_rank, rank, *common) for rank in range(world)]
         return [rank.result() for rank in ranks]

@@ -38,8 +38,8 @@ class Bucket:
             raise OSError("The connection was reset.")
         self.maybe_fail()
 
-    def names(self, under=""):
-        return {path.partition("/")[2] for path in self.files if f"/{under}" in path}
+    def names(self):
+        return {path.partition("/")[2] for path in self.files}
 
 
 class Upload(io.BytesIO):

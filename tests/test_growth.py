@@ -1,7 +1,9 @@
 """Work and memory grow no faster than the job needs. Counted, never timed."""
 
+import gc
 import os
 import sys
+import weakref
 from types import SimpleNamespace
 
 import psutil
@@ -10,6 +12,7 @@ import torch
 
 import rbpipe
 from rbpipe import LazyTensorStorage, ReplayBuffer, ReplayLoader
+from rbpipe.storage import arena
 from tests.support import filled, transitions
 
 
@@ -20,6 +23,7 @@ def lines_run(call):
         lines.append(event)
         return trace if "rbpipe" in frame.f_globals.get("__name__", "") else None
 
+    gc.collect()  # or the finalizers of earlier garbage would count
     sys.settrace(trace)
     try:
         call()
@@ -75,6 +79,8 @@ def test_shared_memory_stays_level_under_ever_new_strings():
 
 
 def test_storages_that_will_not_all_fit_once_full_bring_a_warning(monkeypatch):
+    # Earlier tests' storages count until they are collected.
+    monkeypatch.setattr(arena, "_large_arrays", weakref.WeakSet())
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=250 << 20))
     monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=0))
     row = {"x": torch.zeros(1, 1 << 20, dtype=torch.uint8)}

@@ -70,7 +70,7 @@ def test_the_ratio_holds_and_finish_ends_iteration(awaited, actor, prefetch):
 @pytest.mark.parametrize(
     ("rows", "call"), [(0, ReplayBuffer.sample), (5, lambda b: b.add({"x": 0}))]
 )
-def test_finish_and_close_wake_every_waiter(rows, call, end):
+def test_finish_and_close_wake_a_sampler_or_a_writer_that_waits(rows, call, end):
     buffer, errors = limited(RateLimiter(1, 1, 4)), []
     buffer.extend(numbered(rows))
 

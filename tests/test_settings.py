@@ -160,24 +160,21 @@ def test_what_lays_out_the_rows_is_set_until_the_first_write():
     assert buffer.sample()["observation"].shape == (2, 3, 1)
 
 
-LIVE = {
-    *("alpha", "beta", "n", "gamma", "num_slices", "slice_len", "weights"),
-    *("samples_per_insert", "min_size", "tolerance", "timeout", "fn", "concurrency", "rng"),
-}
+LIVE = {"alpha", "beta", "n", "gamma", "num_slices", "slice_len", "weights"}
 OTHER_VALUES = {
     "output_layout": "batch_time",
     "device": "meta",
     "scratch_dir": "elsewhere",
     **dict.fromkeys(("key", "traj_key", "end_key", "truncated_key", "init_key"), "other"),
     **dict.fromkeys(("discount_key", "reward_key", "next_keys"), "other"),
-    **dict.fromkeys(("terminated_key", "truncated_key", "done_key"), "other"),
+    **dict.fromkeys(("terminated_key", "done_key"), "other"),
     "max_fraction": 0.5,
     **{name: ["other"] for name in ("compress", "ragged")},
 }
 
 
 def in_use():
-    """Each public class of the core, in a buffer that holds rows."""
+    """Samplers, storages and views in buffers that hold rows, those buffers, and a mixture."""
     samplers = [rbpipe.RandomSampler(), SamplerWithoutReplacement(), rbpipe.PrioritizedSampler()]
     kinds = SliceSampler, rbpipe.SliceSamplerWithoutReplacement, rbpipe.PrioritizedSliceSampler
     samplers += [kind(slice_len=2) for kind in kinds]

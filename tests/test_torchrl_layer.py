@@ -43,8 +43,8 @@ def test_a_few_long_episodes_are_found_among_many_short_ones():
     buffer = rl.ReplayBuffer(
         storage=rl.LazyTensorStorage(999), sampler=rl.SliceSampler(slice_len=3)
     )
+    buffer.extend(episodes_of(*[1] * 500))
     with pytest.raises(rbpipe.NothingToSample):
-        buffer.extend(episodes_of(*[1] * 500))
         buffer.sample(6)
     buffer.extend(episodes_of(3))
     assert buffer.sample(6)["x"].tolist() == [0, 1, 2] * 2

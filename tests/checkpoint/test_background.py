@@ -281,7 +281,9 @@ def test_a_handler_can_wait_for_the_future_while_the_interrupted_call_holds_the_
         held.enter_context(held_up(tmp_path))
         saving = buffer.dumps(tmp_path, wait=False)
         buffer.internals.feed.saver.hold(handler, held.close)
+    buffer.empty()
     buffer.loads(tmp_path)
+    assert buffer[:]["x"].tolist() == list(range(9))
 
 
 @pytest.mark.parametrize("where", ["targets.py", "locking.py"])

@@ -1,3 +1,4 @@
+import gc
 import shutil
 import warnings
 from pathlib import Path
@@ -32,6 +33,7 @@ def test_a_memmap_saved_twice_loads_into_a_new_buffer(tmp_path):
         )
 
     rows = torch.arange(1000, dtype=torch.int32).view(10, 10, 10)
+    gc.collect()  # or earlier garbage could add a ResourceWarning
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         buffer = make()

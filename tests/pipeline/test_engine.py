@@ -214,19 +214,30 @@ def test_closing_or_dropping_a_buffer_ends_the_threads_of_sample():
 
 
 def test_ctrl_c_stops_the_threads_and_loses_no_batch():
-    interrupted = []
+    sent, raised = [], []
+
+    def raise_once(*_):
+        if not raised:
+            raised.append(True)
+            raise KeyboardInterrupt
 
     async def interrupt_once(batch):
-        if not interrupted:
-            interrupted.append(True)
-            os.kill(os.getpid(), signal.SIGINT)
+        if not sent:
+            sent.append(True)
+            while not raised:  # a signal that comes just before a wait begins does not end it
+                os.kill(os.getpid(), signal.SIGINT)
+                await asyncio.sleep(0.05)
             await asyncio.Event().wait()
         return batch
 
     batches = iter(counting(4, prefetch=2, transform=interrupt_once))
-    with pytest.raises(KeyboardInterrupt):
-        next(batches)
-    eventually(lambda: not leftovers())
+    before = signal.signal(signal.SIGINT, raise_once)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            next(batches)
+        eventually(lambda: not leftovers())
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert flat(batches) == [0, 1, 2, 3]
 
 

@@ -1,5 +1,6 @@
 """Views over flat keys, over agents, and over rows that mix several environments."""
 
+import gc
 import warnings
 
 import pytest
@@ -148,6 +149,7 @@ def environments(named):
 )
 def test_environments_that_take_turns_in_one_stream_are_pointed_to_ndim_2(keywords, turn, named):
     buffer = ReplayBuffer(storage=LazyTensorStorage(999), batch_size=2, **keywords())
+    gc.collect()  # or earlier garbage could add a ResourceWarning
     with pytest.warns(UserWarning, match=r"several environments.*ndim=2") as caught:
         for steps in environments(named).split(turn, dim=1):
             buffer.extend(steps.reshape(-1))
