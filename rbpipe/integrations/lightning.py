@@ -177,14 +177,14 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        # Lightning does this at the start of each run. A hook might be overridden.
+        # Lightning assigns the trainer as each run starts. Unlike setup(), no subclass hides that.
         if name == "trainer" and isinstance(value, Trainer):
             attach(value, self._supply)
         elif name == "trainer" and _is_of_old_package(value):
             raise TypeError(_OLD_PACKAGE)
 
     def __iter__(self) -> NoReturn:
-        # That trainer takes it for a loader, and would replace a TypeError with its own.
+        # pytorch_lightning's trainer takes this for a loader, and would hide a TypeError's text.
         raise ValueError(f"A ReplayDataModule is no loader: pass it as datamodule=. {_OLD_PACKAGE}")
 
     def __copy__(self) -> Self:
@@ -279,7 +279,7 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from what ``state_dict`` gave."""
-        # The state of a subclass is not for this method. Checkpoints hold rbpipe's apart too.
+        # On a resume, this may be a subclass's own state. rbpipe's then comes from its own key.
         has_own_state = type(self).state_dict is not ReplayDataModule.state_dict
         resuming = self.trainer is not None and self.trainer.ckpt_path is not None
         if state_dict and (is_state(state_dict) or not (has_own_state and resuming)):

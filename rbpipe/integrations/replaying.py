@@ -63,6 +63,7 @@ class Recorder:
     def write_to(self, buffer: Any) -> None:
         """Call this once the buffer's episodes are either ended or the recorded ones."""
         assert self.record is not None
+        # In this order, no interrupt leaves one buffer's count beside another buffer.
         self.record = self.record._replace(written=None)
         self._buffer = buffer
         self.record = self.record._replace(written=_written(buffer))

@@ -5,6 +5,7 @@ In Ray 2.61 only a head's API server asks cloud metadata addresses, or a node th
 """
 
 import contextlib
+import ipaddress
 import uuid
 
 import psutil
@@ -55,6 +56,16 @@ class Nodes:
     def close(self):
         for node_id in list(self._running):
             self.kill(node_id)
+
+
+def commands_and_addresses():
+    """Of this process's descendants: their command lines, and both ends of their sockets."""
+    commands, ends = [], []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends idle workers
+            commands.append(" ".join(process.cmdline()))
+            ends += [end for each in process.net_connections() for end in (each.laddr, each.raddr)]
+    return commands, [ipaddress.ip_address(end.ip.removeprefix("::ffff:")) for end in ends if end]
 
 
 def on_each_shard(buffer, function):

@@ -95,20 +95,20 @@ CUTS = ["batch 1", "batch 2", "batch 4", "epoch 4", "batch 6"]
 
 
 @pytest.mark.parametrize("end", [{"max_epochs": 3}, {"max_steps": 12}])
-@pytest.mark.parametrize("setup", list(SETUPS)[:-1])
+@pytest.mark.parametrize("setup", [name for name in SETUPS if name != "endless"])
 def test_a_resumed_fit_ends_with_the_same_weights(tmp_path, setup, end):
     assert_resumes(tmp_path, setup, CUTS, **end)
 
 
 @pytest.mark.parametrize("end", [{"max_epochs": 3}, {"max_steps": 9}])
 @pytest.mark.parametrize("kind", [Learner, Validated])
-def test_it_also_does_with_validation_and_epochs_that_the_trainer_cuts_short(tmp_path, kind, end):
+def test_a_resume_is_exact_in_epochs_that_the_trainer_cuts_short(tmp_path, kind, end):
     cuts = ["batch 1", "batch 3", "epoch 3", "batch 5"]
     assert_resumes(tmp_path, "epochs", cuts, kind=kind, limit_train_batches=3, **end)
 
 
 @pytest.mark.parametrize("interval", [2, 4])
-def test_it_also_does_from_the_end_of_a_validation(tmp_path, interval):
+def test_a_resume_is_exact_from_the_end_of_a_validation(tmp_path, interval):
     settings = {"kind": Validated, "val_check_interval": interval, "max_epochs": 2}
     assert_resumes(tmp_path, "epochs", [f"epoch {interval}"], **settings)
 
@@ -128,7 +128,7 @@ def test_a_fit_that_ran_to_max_steps_can_be_saved_and_taken_further(tmp_path, se
     assert resumed[1] == weights
 
 
-def test_it_also_does_without_epochs(tmp_path):
+def test_a_resume_is_exact_with_a_sampler_that_never_runs_out(tmp_path):
     assert_resumes(tmp_path, "endless", ["batch 1", "batch 5"], max_steps=9)
 
 
@@ -377,7 +377,7 @@ def test_list_batches_keep_their_index_and_weights(tmp_path, precision, dtype, t
     assert_whole(model.seen, dtype)
 
 
-def test_list_batches_of_a_bare_loader_keep_them_or_say_why_not(tmp_path):
+def test_list_batches_of_a_bare_loader_keep_their_index_or_say_why_not(tmp_path):
     model = ListLearner()
     trainer_for(tmp_path, max_steps=2).fit(model, ReplayLoader(listed()))
     assert_whole(model.seen)
@@ -406,5 +406,5 @@ def lists_under_ddp(rank, folder):
     return len(model._forward_pre_hooks)
 
 
-def test_list_batches_keep_them_under_ddp_which_leaves_no_hook_on_the_module(tmp_path):
+def test_list_batches_keep_their_index_under_ddp_and_no_hook_stays_on_the_module(tmp_path):
     assert on_two_ranks(lists_under_ddp, tmp_path, method="forkserver") == [0, 0]

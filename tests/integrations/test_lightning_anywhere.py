@@ -23,7 +23,7 @@ from rbpipe import (
     ReplayLoader,
     SamplerWithoutReplacement,
 )
-from tests.integrations.training import Learner, StartedElsewhere, fit, trainer_for
+from tests.integrations.training import Learner, StartedElsewhere, TensorParallel, fit, trainer_for
 from tests.ranks import on_ranks, on_two_ranks
 from tests.stores import Bucket
 from tests.support import epochs_of, filled, flat, leftovers, numbered, transitions
@@ -105,16 +105,11 @@ def tensor_parallel_fits(rank, folder):
     return seen
 
 
-class InPairs(DDPStrategy):
-    """Says what ModelParallelStrategy does, which cannot load a model that is not split."""
-
-    @property
-    def distributed_sampler_kwargs(self):
-        return {"num_replicas": 1, "rank": 0}
-
-
 def in_layout(rank, folder, layout, resume, kind):
-    """Without a checkpoint to resume, it saves in the middle of accumulating, and stops."""
+    """``layout`` counts the data-parallel ranks and the tensor-parallel ones.
+
+    Without a checkpoint to resume, it saves in the middle of accumulating, and stops.
+    """
 
     def save_and_stop(trainer, *_):
         if resume is None and trainer.fit_loop.total_batch_idx == 5:
@@ -131,7 +126,8 @@ def in_layout(rank, folder, layout, resume, kind):
         )
     keywords = {"callbacks": [LambdaCallback(on_train_batch_start=save_and_stop)]}
     if layout != (1, 1):
-        keywords |= {"strategy": (InPairs if layout == (1, 2) else DDPStrategy)(), "devices": 2}
+        strategy = TensorParallel() if layout == (1, 2) else DDPStrategy()
+        keywords |= {"strategy": strategy, "devices": 2}
     model, keywords["plugins"] = Parallel(), [StartedElsewhere()]
     trainer = trainer_for(
         folder, max_epochs=1, accumulate_grad_batches=4, enable_checkpointing=False, **keywords

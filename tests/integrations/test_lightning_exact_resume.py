@@ -26,7 +26,7 @@ from rbpipe.recipes.networks import MLP
 from rbpipe.recipes.ppo import PPO
 from tests.integrations.games import Walk
 from tests.integrations.kills import assert_survives_three_kills
-from tests.integrations.training import StartedElsewhere, savers, trainer_for
+from tests.integrations.training import StartedElsewhere, TensorParallel, savers, trainer_for
 from tests.ranks import on_two_ranks
 from tests.support import plain
 
@@ -156,12 +156,6 @@ def test_episodes_that_the_collector_does_not_write_are_ended(tmp_path, streams)
 
     assert train(1) == ([5], [2, 3, 3])
     assert train(2, ckpt_path=tmp_path / "epoch-step=3.ckpt") == ([5, 1], [2, 6, 3, 1])
-
-
-class TensorParallel(DDPStrategy):
-    @property
-    def distributed_sampler_kwargs(self):
-        return {"num_replicas": 1, "rank": 0}
 
 
 def resume_on_a_rank(rank, folder, kind):

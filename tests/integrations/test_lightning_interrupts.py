@@ -236,7 +236,7 @@ def test_an_exception_at_any_hook_of_a_step_loses_no_batch_or_validation(tmp_pat
 
 @pytest.mark.parametrize("end", [{}, {"max_steps": 15}])
 @pytest.mark.parametrize("hook", EPOCH_HOOKS)
-def test_nor_does_one_around_an_epoch_or_in_its_validation(tmp_path, hook, end):
+def test_an_exception_around_an_epoch_or_in_its_validation_loses_nothing(tmp_path, hook, end):
     assert_resumes_after([Trap(hook, 2)], tmp_path, by_epochs, **end)
 
 
@@ -311,11 +311,9 @@ def test_a_second_ctrl_c_does_not_wait_and_neither_does_one_that_saves_nothing(t
     def saver():
         return [ModelCheckpoint(tmp_path, save_on_exception=True)]
 
-    assert [steps_finished(1, saver()), steps_finished(2, saver()), steps_finished(1, [])] == [
-        1,
-        0,
-        0,
-    ]
+    assert steps_finished(1, saver()) == 1
+    assert steps_finished(2, saver()) == 0
+    assert steps_finished(1, []) == 0
 
 
 def test_a_fit_leaves_ctrl_c_as_it_found_it(tmp_path):

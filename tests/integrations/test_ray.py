@@ -1,6 +1,5 @@
 """RayReplayBuffer on one real, local Ray. Shards are slow to start, so tests share buffers."""
 
-import ipaddress
 import itertools
 import multiprocessing
 import os
@@ -47,6 +46,7 @@ from rbpipe.integrations.ray.layout import Layout
 from rbpipe.integrations.ray.runtime import connect
 from rbpipe.recipes.dqn import DQN
 from rbpipe.recipes.networks import MLP
+from tests.integrations.ray_nodes import commands_and_addresses
 from tests.support import batches_of, flat, plain, transitions, values
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -157,13 +157,11 @@ def kill_shard(buffer, shard):
 
 
 def test_the_local_ray_listens_on_loopback_and_has_no_api_server():
-    processes = psutil.Process().children(recursive=True)
-    commands = " ".join(" ".join(process.cmdline()) for process in processes)
-    assert "raylet" in commands
-    assert "dashboard.py" not in commands
-    ends = [end.ip for p in processes for c in p.net_connections() for end in c[3:5] if end]
-    assert ends
-    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in ends)
+    commands, addresses = commands_and_addresses()
+    assert any("raylet" in command for command in commands)
+    assert not any("dashboard.py" in command for command in commands)
+    assert addresses
+    assert all(address.is_loopback for address in addresses)
 
 
 def test_a_wrong_schema_fails_even_on_a_shard_that_is_still_empty(prioritized):
@@ -518,7 +516,7 @@ def test_a_limiter_holds_all_clients_to_one_ratio_until_the_end():
             writer.extend(torch.arange(start, start + 5))
         writer.finish()
 
-    thread = threading.Thread(target=write)
+    thread = threading.Thread(target=write, daemon=True)
     thread.start()
     taken = 12
     for _ in buffer:

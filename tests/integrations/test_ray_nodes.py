@@ -1,12 +1,9 @@
 """RayReplayBuffer on several real Ray nodes on loopback. Shards take seconds to start."""
 
-import contextlib
-import ipaddress
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 import ray
 import torch
@@ -27,7 +24,7 @@ from rbpipe.integrations.ray import link, placement
 from rbpipe.integrations.ray.runtime import connect
 from rbpipe.recipes.dqn import DQN
 from rbpipe.recipes.networks import MLP
-from tests.integrations.ray_nodes import Nodes, nodes_of, on_each_shard
+from tests.integrations.ray_nodes import Nodes, commands_and_addresses, nodes_of, on_each_shard
 from tests.integrations.training import Learner, StartedElsewhere, savers, trainer_for
 from tests.ranks import on_two_ranks
 from tests.support import flat, numbered
@@ -87,15 +84,11 @@ def test_shards_are_spread_over_the_nodes_and_an_epoch_has_each_row_once(spread)
 
 
 def test_every_node_keeps_to_loopback_and_none_has_an_api_server(spread):
-    commands, ends = [], []
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends idle workers
-            commands.append(" ".join(process.cmdline()))
-            ends += [end.ip for each in process.net_connections() for end in each[3:5] if end]
+    commands, addresses = commands_and_addresses()
     assert sum("--raylet_socket_name=" in command for command in commands) == 2
     assert not any("dashboard.py" in command for command in commands)
-    assert ends
-    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in ends)
+    assert addresses
+    assert all(address.is_loopback for address in addresses)
 
 
 def loading_in_turn(buffer):

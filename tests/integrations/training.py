@@ -4,6 +4,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import DDPStrategy
 
 from rbpipe import PrioritizedSampler, ReplayDataModule
 from tests.support import epochs_of, filled, numbered
@@ -103,6 +104,14 @@ def savers(folder):
 
 class StartedElsewhere(LightningEnvironment):
     creates_processes_externally = True
+
+
+class TensorParallel(DDPStrategy):
+    """Reports one data-parallel rank, like ModelParallelStrategy, but loads an unsplit model."""
+
+    @property
+    def distributed_sampler_kwargs(self):
+        return {"num_replicas": 1, "rank": 0}
 
 
 def rows_needed(folder):

@@ -24,7 +24,7 @@ from rbpipe.state.setup import Setup
 
 @kernel
 def _choose_shards(key: int, masses: np.ndarray, shards: np.ndarray) -> None:
-    """Each anchor's shard, in proportion to mass. With a shard's own draw, that is one buffer's."""
+    """Each anchor's shard, in proportion to mass, so that all shards sample as one buffer."""
     ends, last = np.cumsum(masses), np.flatnonzero(masses)[-1]
     for i in range(len(shards)):
         shards[i] = min(np.searchsorted(ends, random_fraction(key, i) * ends[-1], "right"), last)
@@ -116,9 +116,9 @@ class ShardedFeed(Feed):
         return Ask(shards, asks, None)
 
     def _place(self, request: Request) -> tuple[Bundle, int]:
-        """Hold the order back for company, until as many wait here as are on their way.
+        """Add the order to a bundle, which leaves once as many wait in it as are on their way.
 
-        Any other call sends it first, so it still sees the rows as this client left them.
+        Any other call sends the bundle first, so it still sees the rows as this client left them.
         """
         order, link = self._ask(request), self.link
         with link.lock:

@@ -71,7 +71,9 @@ class Link:
                     ray.kill(each)
             raise
         self.created = [shard for shard, by in enumerate(creators) if by == setup.creator]
-        self.lane, self.is_copy = 0 if 0 in self.created else self.lane, False
+        self.is_copy = False
+        if 0 in self.created:
+            self.lane = 0
         self._recovery_folders = list(filter(None, map(setup.recovery_folder, self.created)))
         if other := set(descriptions) - {setup.description}:
             self.close()
@@ -146,7 +148,7 @@ class Link:
         self.placement.heard_from(shard)
         with self.lock:
             before = self.heard.get(shard, status)
-            if status[:2] < before[:2]:
+            if (status.life, status.version) < (before.life, before.version):
                 return
             self.heard[shard], self._heard_at[shard] = status, time.monotonic()
             self.era = max(self.era, status.era)

@@ -22,7 +22,7 @@ class ShardedSaver:
         self.after_restore: Callable[[int], None] | None = None  # gets the count of rows written
 
     def check_not_interrupting(self) -> None:
-        """Each shard's calls come one at a time."""
+        """Nothing to check, as each shard runs its calls one at a time."""
 
     def is_held_here(self) -> bool:
         return self._lock.is_held_here()
@@ -59,11 +59,9 @@ class ShardedSaver:
     def parts(
         self, prefix: str, rows: SavedRows, priorities: bool, loan: Loan | None = None
     ) -> Iterator[tuple[str, Any]]:
-        with_rows, sampler = (
-            rows == "all" or (rows == "live" and self.live),
-            self._setup.prioritized,
-        )
-        self._tuning.statuses(None)
+        with_rows = rows == "all" or (rows == "live" and self.live)
+        sampler = self._setup.prioritized
+        self._tuning.statuses(None)  # so that the shards and this client agree on alpha
         for shard in range(self._link.shards):
             for name, blob in self._link.ask_one(shard, "snapshot", with_rows, priorities).items():
                 yield f"{prefix}{shard}/{name}", unpack(blob)

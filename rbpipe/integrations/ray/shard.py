@@ -238,9 +238,8 @@ class Shard:
             request = Request(0, 0, len(ids), window, order)
         else:
             request = Request(ask[0], self._number, ask[1], window)
-        with contextlib.suppress(
-            NothingToSample, Overwritten
-        ):  # emptied since the client last heard
+        # The shard may have been emptied since the client last heard from it.
+        with contextlib.suppress(NothingToSample, Overwritten):
             return self._store.plan(request) if request.anchors else None
         return None
 

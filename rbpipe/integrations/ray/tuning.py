@@ -10,6 +10,7 @@ from rbpipe.sampling.samplers import PrioritizedSampler
 class Tuning:
     def __init__(self, link: Link, sampler: PrioritizedSampler | None) -> None:
         self._link, self._prioritized = link, sampler
+        # With the count of restarts seen by then, since a restarted shard must be told again.
         self._agreed_alpha = sampler and sampler.alpha, 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:

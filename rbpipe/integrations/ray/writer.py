@@ -111,10 +111,8 @@ class ShardedWriter:
 
     def _ids_in(self, slots: np.ndarray) -> np.ndarray:
         shards, local = self._layout.local_slots(slots)
-        shares, ids = (
-            self._split(np.where(slots < 0, PADDING, shards)),
-            np.full_like(slots, PADDING),
-        )
+        shares = self._split(np.where(slots < 0, PADDING, shards))
+        ids = np.full_like(slots, PADDING)
         found = self._link.ask("ids_in", {shard: (local[own],) for shard, own in shares.items()})
         for shard, own in shares.items():
             ids[own] = found[shard]

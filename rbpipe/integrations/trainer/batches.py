@@ -33,7 +33,7 @@ class Batches:
         self.loader, self.epochs, self.journal = loader, epochs, journal
         self.planned_length: int | None = None  # as Lightning was last told
         self.resumed_length: int | None = None  # of a saved epoch, which writes do not lengthen
-        self.tells_epoch = False  # a user's own loader goes by the trainer's, as a bare one does
+        self.tells_epoch = False  # whether the loader is a subclass's own, and is told each epoch
         self._endless_length, self._on_set_epoch = endless_length, on_set_epoch
         self._iterator: Any = None
 

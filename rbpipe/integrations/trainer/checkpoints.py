@@ -29,7 +29,7 @@ class Checkpoints:
         self._write_rows: WriteRows | None = None  # for the checkpoint put together last
         self._last_rows: Place | None = None
         self._unfinished: dict[Place, str | None] = {}  # saves that the plugin began, with tokens
-        self._unwritten_rows: dict[str, Callable[[], None]] = {}  # by token, what waits for them
+        self._unwritten_rows: dict[str, Callable[[], None]] = {}  # by token, a call that waits
 
     def add_state(self, checkpoint: dict[str, Any]) -> None:
         snapshot = self._supply.end_checkpoint()

@@ -165,7 +165,7 @@ class RolloutPerEpoch(NamedTuple):
         buffer: Any = loader.buffer
         buffer.empty()
         buffer.extend(rollout if buffer.storage.ndim == 2 else rollout.reshape(-1))
-        if trainer is not None:  # or later passes would have the orders of the next rollouts' first
+        if trainer is not None:  # each pass gets a number, and so an order, that no other has
             loader.sampler.set_epoch(trainer.current_epoch * self.passes)
 
     def before_batch(self, collector: GymCollector) -> None:

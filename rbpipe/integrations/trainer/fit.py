@@ -116,7 +116,7 @@ class Fit:
         assert self.batches is not None
         if self.collector is None:
             return
-        if (share := self.batches.epochs.share).has_peers:  # who must play the same episodes
+        if (share := self.batches.epochs.share).has_peers:  # peers must play the same episodes
             self.collector.load_state_dict(share.from_first_peer(self.collector.state_dict()))
         self._pace.start(self.collector, self.batches.loader, self._trainer)
 
@@ -211,7 +211,8 @@ class Fit:
         elif not loaded.same_ranks:
             raise CheckpointError(
                 f"The checkpoint holds the live buffers of {len(loaded.state['ranks'])} rank(s), "
-                f"and this run has {rank_and_world()[1]}. Resume with as many, split alike."
+                f"and this run has {rank_and_world().world_size}. Resume with as many, split "
+                "alike."
             )
         elif loaded.checkpoint is None:
             raise CheckpointError("A live buffer is restored by trainer.fit(ckpt_path=...).")

@@ -42,7 +42,7 @@ def checkpoint_path(checkpoint: str | Path) -> Place:
 
 
 def own_part(rows: Place) -> Place:
-    return rows / f"rank{rank_and_world()[0]}"
+    return rows / f"rank{rank_and_world().rank}"
 
 
 def find_rows(checkpoint: str | Path, token: str) -> Place:
@@ -70,16 +70,15 @@ class SavedRows:
     """One trainer's saves. Every rank calls ``write``, and only the first the other methods."""
 
     def __init__(self) -> None:
-        self._awaited: dict[
-            Place, dict[str, Any]
-        ] = {}  # locks by checkpoint and token, oldest first
+        # The locks of saves that are not yet seen on disk, by checkpoint and token, oldest first.
+        self._awaited: dict[Place, dict[str, Any]] = {}
         self._written: dict[Place, str | None] = {}  # what the plugin says that each one holds
         self._swept: set[Place] = set()
 
     def write(self, checkpoint: Place, token: str, write_part: Callable[[Place], None]) -> Place:
         rows, failure = _beside(checkpoint) / token, None
         try:
-            if rank_and_world()[0] == 0:
+            if rank_and_world().rank == 0:
                 rows.parent.mkdir(parents=True, exist_ok=True)
                 lock = _lock_of(rows) if isinstance(rows, Path) else threading.Lock()
                 self._awaited.setdefault(checkpoint, {})[token] = lock
