@@ -18,9 +18,12 @@ from rbpipe.torchrl.storages import UNBOUNDED, ListStorage, Storage
 from rbpipe.torchrl.transforms import Transforming
 from rbpipe.torchrl.writers import RoundRobinWriter
 
-_FORGOTTEN, _HIGHEST = range(2)  # writes that empty() took off the count; the top priority so far
+# Places in _counts, which is a tensor so that processes can share it.
+_FORGOTTEN = 0  # the writes that empty() took off write_count
+_HIGHEST = 1  # the highest priority so far
 _WEIGHT, _SIDE_FILE, _POLL_SECONDS = "priority_weight", "torchrl.pt", 0.002
-_turns = threading.RLock()  # of samplers that run out, whose draw says how much of a batch counts
+# Held from a draw until its sampler's share_delivered is read, which the next draw overwrites.
+_epoch_lock = threading.RLock()
 
 
 class Drawn(NamedTuple):
@@ -94,8 +97,10 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
         self._runs_out = isinstance(sampler, samplers.InEpochs)
         self._consumes = isinstance(sampler, samplers.ConsumingSampler)
         needs_unmarking = self._slices and not (self._adds_keys and self._slices.strict_length)
-        is_stale = isinstance(sampler, samplers.StalenessAwareSampler)
-        self._has_extras = bool(needs_unmarking or is_stale or self._views() or storage.ndim == 2)
+        adds_staleness = isinstance(sampler, samplers.StalenessAwareSampler)
+        self._has_extras = bool(
+            needs_unmarking or adds_staleness or self._views() or storage.ndim == 2
+        )
         self._is_staged = bool(self._prefetch) and not (self._runs_out or self._consumes)
         self._is_marked: bool | None = None
         if self._slices is not None and not self._adds_keys:
@@ -111,7 +116,7 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
             retention=[*rules, sampler.rule] if self._consumes else rules,
             prefetch=self._prefetch if self._is_staged else None,
             transform=self._finished if self._is_staged else None,
-            priority_key="<no field>",
+            priority_key="<no field>",  # this class reads priorities from the rows itself
             **self._options,
         )
         if self.shared:
@@ -122,7 +127,7 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
                 self.load_state_dict(state)
         elif storage.first_rows is not None:
             rows, storage.first_rows = storage.first_rows, None
-            self._write(rows, 1, False)
+            self._write(rows, time_axes=1, reads_priorities=False)
 
     storage = property(lambda self: self._storage)
     sampler = property(lambda self: self._sampler)
@@ -164,13 +169,14 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
     # Writing
 
     def add(self, data: Any) -> Any:
-        index = self._write(self._on_write(data), 0, True)
+        index = self._write(self._on_write(data), time_axes=0, reads_priorities=True)
         return None if type(index) is int and index < 0 else index
 
     def extend(self, data: Any, *, update_priority: bool | None = None) -> torch.Tensor:
         if isinstance(data, list) and data and not self._storage.holds_objects:
             data = containers.stacked(data)
-        return self._write(self._on_write(data), 1, update_priority is not False)
+        reads_priorities = update_priority is not False
+        return self._write(self._on_write(data), time_axes=1, reads_priorities=reads_priorities)
 
     def _write(self, data: Any, time_axes: int, reads_priorities: bool) -> Any:
         storage, axes = self._storage, time_axes + self._storage.ndim - 1
@@ -180,7 +186,7 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
         if self._adds_keys and isinstance(data, TensorDictBase):
             data = containers.without_bookkeeping(data)
         if storage.holds_objects:
-            rows = [_on(row, storage.device) for row in (data if time_axes else [data])]
+            rows = [_on_device(row, storage.device) for row in (data if time_axes else [data])]
             if storage.max_size == UNBOUNDED < len(self) + len(rows):
                 raise ValueError(
                     f"A ListStorage with no max_size holds {UNBOUNDED:,} rows at most."
@@ -236,7 +242,7 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
             self._set_priorities(index, priority)
 
     def __setitem__(self, index: Any, rows: Any) -> None:
-        if isinstance(index, str):
+        if _is_key(index):
             self.set_(index, rows)
         else:
             self._update(self._slots(index), self._on_write(rows))
@@ -288,14 +294,14 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
         )
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index[0] if isinstance(index, tuple) and index else index, str):
+        if _is_key(index):
             return self[:][index]
         rows, slots = self._storage.read(self._slots(index))
         if slots.ndim and type(index) is not int:
             rows = (self._collate_fn or self._storage.collate)(rows)
         if self._adds_keys and is_tensor_collection(rows):
             rows.set("index", _spread(self._storage.coordinates(slots)[0], rows))
-        return self.transform(rows) if self._transforms else rows
+        return self.transform(rows) if self._has_transforms else rows
 
     def sample(
         self,
@@ -313,7 +319,7 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
         if wait and not self.wait_until_sampleable(size, timeout, cancel_event):
             raise TimeoutError(f"The buffer still has fewer than {size} rows.")
         if self._runs_out:
-            with _turns:
+            with _epoch_lock:
                 batch, share = self._native.sample(size), self._sampler.share_delivered
             drawn = self._finished(containers.first(batch, share), return_info, size)
         else:
@@ -332,13 +338,13 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
         if self._is_marked is None:
             self._is_marked = containers.is_marked(batch)
         has_more = self._has_extras or self._is_marked or self._collate_fn
-        if adds_keys and not (with_info or has_more or self._transforms):
+        if adds_keys and not (with_info or has_more or self._has_transforms):
             if self._slices is not None:
                 entries["index"] = entries["index"].unsqueeze(-1)
             return (batch,)
         info = {key: entries.pop(key) for key in (_WEIGHT, "index") if key in entries}
         if not (with_info or has_more or adds_keys):
-            return (self.transform(batch) if self._transforms else batch,)
+            return (self.transform(batch) if self._has_transforms else batch,)
         axes = 2 if self._slices and self._slices.output_layout == "batch_time" else 1
         if batch.ndim > axes:  # they repeat along the rows' own axes
             info = {key: value.flatten(axes)[..., 0] for key, value in info.items()}
@@ -356,7 +362,7 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
         if self._slices is not None or self._storage.ndim == 2:
             info["index"] = self._storage.coordinates(info["index"])
             added["index"] = torch.stack(info["index"], dim=-1)
-        if self._transforms:
+        if self._has_transforms:
             batch = self.transform(self._with_keys(batch, added))
         return Drawn(self._with_keys(batch, added), info)
 
@@ -376,6 +382,8 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
                 return
 
     def can_sample(self, batch_size: int | None = None) -> bool:
+        if isinstance(self._sampler, samplers.SamplerWithoutReplacement):
+            return len(self) >= self._sampler.smallest_draw(batch_size or self._batch_size or 1)
         return len(self) > 0
 
     def wait_until_sampleable(
@@ -396,7 +404,7 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
             "counts": self._counts.clone(),
             "streams": self._storage.streams.clone(),
             "compress": list(storage.compress),
-            "transforms": self.transform.state_dict() if self._transforms else {},
+            "transforms": self.transform.state_dict() if self._has_transforms else {},
         }
 
     def _load(self, state: Mapping[str, Any], load_rows: Any) -> None:
@@ -444,7 +452,11 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
         return f"{type(self).__name__}({parts})"
 
 
-def _on(row: Any, device: Any) -> Any:
+def _is_key(index: Any) -> bool:
+    return isinstance(index[0] if isinstance(index, tuple) and index else index, str)
+
+
+def _on_device(row: Any, device: Any) -> Any:
     return row.to(device) if device not in (None, "auto") and hasattr(row, "to") else row
 
 

@@ -1,7 +1,7 @@
 """Tuples, dicts, tensors and tensorclasses as named fields, and back.
 
-A field with no elements says in its name which container each node was. So that is known to every
-process that shares the rows, and to their checkpoints.
+Each node gets a mark: a field with no elements, whose name says which container the node was. Being
+a field, it reaches every process that shares the rows, and their checkpoints.
 """
 
 import functools
@@ -16,7 +16,7 @@ from torch.utils import _pytree
 from rbpipe.batch import BOOKKEEPING, RowList
 
 KIND = "<kind> "
-_OWN = "<own> "  # before a user's field that has such a name
+_OWN = "<own> "  # the prefix of a user's field that is named like bookkeeping, such as index
 _PLAIN = {"dict": dict, "tuple": tuple, "list": list}
 _classes: dict[str, Any] = {}
 _CPU = torch.device("cpu")
@@ -70,7 +70,7 @@ def device_of(fields: Any) -> torch.device:
 
 
 def first(batch: Any, share: float) -> Any:
-    """That share of one of rbpipe's batches."""
+    """The leading ``share`` of the rows of one of rbpipe's batches."""
     count = round(share * len(batch))
     if isinstance(batch, RowList):
         return RowList(batch[:count], {key: own[:count] for key, own in batch.info.items()})

@@ -39,9 +39,9 @@ class PrioritizedSampler(rbpipe.PrioritizedSampler):
 
 
 class InEpochs(rbpipe.Sampler):
-    """Goes through some numbered things. An epoch begins again when their count changes.
+    """Draws each row or episode, by its number, once an epoch. A new count begins a new epoch.
 
-    Its last draw is filled up with repeats, of which the buffer keeps only ``share_delivered``.
+    An epoch's last draw is filled up with repeats. The buffer keeps only ``share_delivered``.
     """
 
     share_delivered, ran_out = 1.0, False
@@ -50,15 +50,18 @@ class InEpochs(rbpipe.Sampler):
         self._drop_last, self._shuffle = drop_last, shuffle
         self._total, self._left = 0, np.zeros(0, np.int64)
 
+    def smallest_draw(self, count: int) -> int:
+        return count if self._drop_last else 1
+
     def next_numbers(self, total: int, count: int, rng: Rng) -> np.ndarray:
         if self._drop_last and total < count:
             raise ValueError(f"drop_last=True leaves no batch of {count} among {total}.")
-        if total != self._total or len(self._left) < (count if self._drop_last else 1):
+        if total != self._total or len(self._left) < self.smallest_draw(count):
             self._total = total
             self._left = rng.permutation(total) if self._shuffle else np.arange(total)
         numbers, self._left = self._left[:count], self._left[count:]
         self.share_delivered = len(numbers) / count
-        self.ran_out = len(self._left) < (count if self._drop_last else 1)
+        self.ran_out = len(self._left) < self.smallest_draw(count)
         return numbers if len(numbers) == count else np.resize(numbers, count)
 
     def state_dict(self) -> dict[str, Any]:
@@ -153,7 +156,7 @@ class PromptGroupSampler(rbpipe.Sampler):
         self._listed: tuple[Any, list[np.ndarray]] = None, []
 
     def _groups(self, rows: Rows) -> list[np.ndarray]:
-        """Each one's rows, oldest first."""
+        """The ids of each group's rows, oldest first."""
         ids = rows.ids(np.arange(len(rows)))
         if not (self.cache_groups and np.array_equal(ids, self._listed[0])):
             names = rows.read(self.group_key, ids).reshape(len(ids))

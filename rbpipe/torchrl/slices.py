@@ -35,7 +35,14 @@ def _without(batch: Any, *keys: tuple[str, str]) -> Any:
 @namesake
 class SliceSampler(rbpipe.SliceSampler):
     def __new__(cls, *_: Any, replacement: bool = True, **options: Any) -> Any:
-        return super().__new__(cls if replacement else SliceSamplerWithoutReplacement)
+        if replacement or issubclass(cls, SliceSamplerWithoutReplacement):
+            return super().__new__(cls)
+        if cls is not SliceSampler:
+            raise TypeError(
+                f"{cls.__name__} always draws with replacement. Leave out replacement=False, or "
+                "use SliceSamplerWithoutReplacement."
+            )
+        return super().__new__(SliceSamplerWithoutReplacement)
 
     def __init__(
         self,
@@ -104,7 +111,7 @@ class SliceSampler(rbpipe.SliceSampler):
         firsts, lasts = rows.episodes(np.arange(rows.episode_count()))
         spare = self._spare(rows, firsts, lasts)
         if not (is_long := spare >= 0).any():
-            rows.weighted_ids(1)  # which says why there is none
+            rows.weighted_ids(1)  # raises, with the reason that no episode can give a slice
         return firsts[is_long], spare[is_long]
 
     def _spare(self, rows: Rows, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
@@ -120,33 +127,34 @@ class SliceSampler(rbpipe.SliceSampler):
             chosen = rng.integers(len(firsts), size=count)
         return _within(rows, firsts[chosen], spare[chosen], rng)
 
-    def finish(self, batch: Any, info: dict[Any, Any], steps: int, is_marked: bool) -> Any:
-        """Add the marks to ``info``. The batch keeps them only if it ``is_marked``."""
+    def finish(self, batch: Any, info: dict[Any, Any], steps: int, adds_keys: bool) -> Any:
+        """Add the marks to ``info``. The batch keeps them only if its buffer ``adds_keys``."""
         index = info["index"]
         is_real = (index >= 0).view(-1, steps)
         last = is_real.sum(1, keepdim=True) - 1
         info |= {key: batch.get(key) for key in (SLICE_END, MASK) if key in batch.keys(True)}
-        info |= self._marks_of(batch, last, steps, is_marked)
+        info |= self._marks_of(batch, last, steps, adds_keys)
         if not (self.strict_length or self.pad_output or self.output_layout == "batch_time"):
             del info[MASK]
             info.update({key: value[index >= 0] for key, value in info.items()})
             return _without(batch, MASK, SLICE_END)[index >= 0]
         by_slice = index.view(-1, steps)
         info["index"] = torch.where(is_real, by_slice, by_slice.gather(1, last)).view_as(index)
-        return batch if is_marked else _without(batch, MASK, SLICE_END)
+        return batch if adds_keys else _without(batch, MASK, SLICE_END)
 
-    def _marks_of(self, batch: Any, last: Any, steps: int, is_marked: bool) -> dict[Any, Any]:
+    def _marks_of(self, batch: Any, last: Any, steps: int, adds_keys: bool) -> dict[Any, Any]:
         (truncated, init), time = self.marks, torch.arange(steps, device=last.device)
-        marks = {init: time == 0 * last} if init and init in batch.keys(True) else {}
+        is_last = time == last
+        marks = {init: time == torch.zeros_like(last)} if init and init in batch.keys(True) else {}
         if truncated:
             *node, _ = as_key(truncated)
-            marks |= {truncated: time == last, (*node, "done"): time == last}
-            marks[*node, "terminated"] = time < 0 * last
+            marks |= {truncated: is_last, (*node, "done"): is_last.clone()}
+            marks[*node, "terminated"] = torch.zeros_like(is_last)
         found = {}
         for key, mark in marks.items():
             mark, stored = mark.view(*batch.shape, 1), batch.get(key, None)
             found[key] = (
-                mark if stored is None else stored if is_marked else stored | mark.view_as(stored)
+                mark if stored is None else stored if adds_keys else stored | mark.view_as(stored)
             )
         return found
 
@@ -181,6 +189,7 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
         max_priority_within_buffer: bool = False,
         **slices: Any,
     ) -> None:
-        exponents = max_capacity, alpha, beta, eps, dtype, reduction, max_priority_within_buffer
-        PrioritizedSampler.__init__(self, *exponents)
+        PrioritizedSampler.__init__(
+            self, max_capacity, alpha, beta, eps, dtype, reduction, max_priority_within_buffer
+        )
         SliceSampler.__init__(self, **slices)

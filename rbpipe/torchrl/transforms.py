@@ -9,7 +9,8 @@ class Transforming:
     def __init__(self, transform: Any, factory: Any) -> None:
         if transform is not None and factory is not None:
             raise TypeError("Give transform or transform_factory, not both.")
-        self._composed, self._factory, self._transforms = None, factory, factory is not None
+        self._composed, self._factory = None, factory
+        self._has_transforms = factory is not None
         if transform is not None:
             self._compose(transform)
 
@@ -18,7 +19,7 @@ class Transforming:
 
         given = [] if transform is None else [transform]
         self._composed = (transform if isinstance(transform, Compose) else Compose(*given)).eval()
-        self._transforms = True
+        self._has_transforms = True
 
     @property
     def transform(self) -> Any:
@@ -40,8 +41,8 @@ class Transforming:
         return self
 
     def _on_write(self, rows: Any) -> Any:
-        """None if a transform holds the rows back."""
-        if not (self._transforms and len(self.transform)):
+        """The rows to store, or None if a transform holds them back."""
+        if not (self._has_transforms and len(self.transform)):
             return rows
         if is_tensor_collection(rows):
             return self.transform.inv(rows)

@@ -28,7 +28,7 @@ class TensorDictReplayBuffer(ReplayBuffer, base_like("TensorDictReplayBuffer")):
             return None
         priorities = reduced(errors.detach(), axes, self._sampler.reduction)
         if not (priorities.isfinite() & (priorities >= 0)).all():
-            raise ValueError(f"{self.priority_key} has a negative or endless value, or a NaN.")
+            raise ValueError(f"{self.priority_key} has a negative or infinite value, or a NaN.")
         return priorities
 
     def update_tensordict_priority(self, data: Any) -> None:
@@ -85,4 +85,9 @@ class TensorDictPrioritizedReplayBuffer(
         compilable: bool = False,
         **options: Any,
     ) -> None:
+        if options.get("sampler") is not None:
+            raise TypeError(
+                "TensorDictPrioritizedReplayBuffer makes its own sampler from alpha and beta. "
+                "Give yours to a TensorDictReplayBuffer."
+            )
         super().__init__(**_prioritized(alpha, beta, eps, reduction, options))

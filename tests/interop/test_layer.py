@@ -111,7 +111,7 @@ STORAGES = {
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("storage", STORAGES)
-def test_writes_reads_and_counts(both, kind, storage):
+def test_writes_and_reads_give_the_same_slots_rows_and_counts(both, kind, storage):
     def program(rl):
         buffer = getattr(rl, kind)(storage=STORAGES[storage](rl), batch_size=2)
         yield (
@@ -170,7 +170,7 @@ def test_rows_come_back_as_the_kind_that_was_written(both, rows):
     assert_alike(both, program)
 
 
-def test_the_default_storage_and_collate_fn(both):
+def test_the_default_storage_a_collate_fn_and_a_tensor_storage_give_the_same_rows(both):
     def program(rl):
         buffer = rl.ReplayBuffer()
         buffer.extend(torch.ones(3, 2))
@@ -208,7 +208,7 @@ def test_two_axes_have_coordinates(both, kind):
     assert_alike(both, program)
 
 
-def test_rows_with_axes_of_their_own(both):
+def test_rows_with_axes_of_their_own_have_the_same_batches_and_priorities(both):
     def program(rl):
         buffer = holding(
             rl, numbered(4).view(2, 2), "TensorDictPrioritizedReplayBuffer", alpha=1, beta=1
@@ -231,7 +231,7 @@ def weights_by_row(buffer):
 
 
 @pytest.mark.parametrize("reduction", ["max", "min", "mean", "median"])
-def test_priorities_from_writes_and_updates(both, reduction):
+def test_writes_and_updates_give_the_same_priorities(both, reduction):
     def program(rl):
         options = {"alpha": 0.7, "beta": 0.5, "reduction": reduction, "sync": True}
         buffer = holding(rl, numbered(3), "TensorDictPrioritizedReplayBuffer", **options)
@@ -264,7 +264,7 @@ def test_only_a_tensordict_buffer_reads_td_error(both, kind):
     assert_alike(both, program)
 
 
-def test_priorities_with_two_axes(both):
+def test_priorities_reach_the_same_rows_of_a_storage_with_two_axes(both):
     def program(rl):
         options = {"alpha": 1, "beta": 1, "size": 4, "ndim": 2}
         buffer = holding(rl, numbered(4).view(2, 2), "TensorDictPrioritizedReplayBuffer", **options)
@@ -337,7 +337,7 @@ def test_prioritized_slices_have_the_same_odds(both):
     def draw(rl):
         sampler = rl.PrioritizedSliceSampler(99, 1, 1, slice_len=2)
         buffer = holding(rl, steps(4, 3).set("td_error", torch.arange(1.0, 8)), sampler=sampler)
-        assert form(buffer.sample(4))[4]["index"][1] == (4, 1)
+        assert buffer.sample(4)["index"].shape == (4, 1)
         return buffer.sample(8000)["x"][::2].tolist()
 
     assert_same_odds(both, draw)
@@ -371,6 +371,34 @@ def test_epochs_go_on_after_a_sample_and_begin_again_when_the_count_changes(
         yield isinstance(sampler, both[0].SamplerWithoutReplacement)
 
     assert_alike(both, program)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_only_drop_last_needs_a_whole_batch_before_it_can_sample(both, drop_last):
+    for rl in both:
+        sampler = rl.SamplerWithoutReplacement(drop_last=drop_last)
+        buffer = holding(rl, numbered(4), sampler=sampler, batch_size=5)
+        assert buffer.can_sample(4)
+        assert buffer.can_sample(5) == buffer.can_sample() == (not drop_last)
+
+
+def test_prioritized_slices_refuse_to_draw_without_replacement(both):
+    for rl in both:
+        with pytest.raises(TypeError, match="replacement=False"):
+            rl.PrioritizedSliceSampler(9, 1, 1, slice_len=2, replacement=False)
+
+
+def test_a_tensordict_prioritized_buffer_refuses_a_sampler_that_would_override_its_alpha(both):
+    for rl in both:
+        with pytest.raises(TypeError, match="sampler"):
+            rl.TensorDictPrioritizedReplayBuffer(alpha=1, beta=1, sampler=rl.RandomSampler())
+
+
+def test_a_nested_field_can_be_assigned(both):
+    _, ours = both  # TorchRL assigns to a copy
+    buffer = holding(ours, steps(3))
+    buffer["next", "reward"] = torch.full((3, 1), 7.0)
+    assert buffer["next", "reward"].tolist() == [[7]] * 3
 
 
 def test_shuffled_epochs_have_each_row_once_in_a_new_order(both):
@@ -540,7 +568,7 @@ def test_a_saved_buffer_comes_back_with_its_count_and_priorities(both, by_folder
     assert_alike(both, program)
 
 
-def test_numpy_priorities_and_indices(both):
+def test_priorities_and_indices_may_be_numpy_arrays_numbers_or_masks(both):
     def program(rl):
         buffer = holding(rl, numbered(3), "PrioritizedReplayBuffer", alpha=1, beta=1)
         buffer.update_priority(np.array([0, 2]), np.array([2, 4], np.float32))

@@ -38,7 +38,9 @@ def greedy(rl, environment):
 
 @pytest.mark.parametrize("writes_itself", [False, True])
 @pytest.mark.parametrize("extend_buffer", [False, True])
-def test_a_collector_with_random_frames_first(rl, writes_itself, extend_buffer):
+def test_a_field_that_a_collectors_first_random_frames_lack_is_zeros_there(
+    rl, writes_itself, extend_buffer
+):
     environment = cartpole(rl)
     buffer = rl.data.TensorDictReplayBuffer(storage=rl.data.LazyTensorStorage(500))
     own = {"replay_buffer": buffer, "extend_buffer": extend_buffer} if writes_itself else {}
@@ -73,8 +75,8 @@ def test_a_collector_of_several_processes_writes_to_a_prioritized_buffer(rl, kin
     assert (buffer["next", "step_count"] == buffer["step_count"] + 1).all()
 
 
-def trained(rl, kind, environment, policy, loss, buffer, **options):
-    """Whether the weights have moved, and how many rows were sampled."""
+def rows_trained_on(rl, kind, environment, policy, loss, buffer, **options):
+    """Trains, and checks that the weights have moved."""
     before = [each.detach().clone() for each in policy.parameters()]
     collector = rl.collectors.Collector(environment, policy, frames_per_batch=32, total_frames=96)
     getattr(rl.algorithms, kind)(
@@ -95,19 +97,20 @@ def trained(rl, kind, environment, policy, loss, buffer, **options):
 
 @pytest.mark.parametrize(("kind", "agent"), [("DQNTrainer", dqn), ("SACTrainer", sac)])
 @pytest.mark.parametrize("prioritized", [False, True])
-def test_the_off_policy_trainers(rl, kind, agent, prioritized):
+def test_the_off_policy_trainers_fill_the_buffer_and_learn_from_it(rl, kind, agent, prioritized):
     environment, loss = agent(rl)
     policy = loss.value_network if agent is dqn else loss.actor_network
     sampler = rl.data.PrioritizedSampler(200, 1, 1) if prioritized else None
     storage = rl.data.LazyMemmapStorage(200, device="cpu")
     buffer = rl.data.TensorDictReplayBuffer(storage=storage, sampler=sampler, batch_size=8)
     updater = rl.objectives.SoftUpdate(loss, tau=0.1)
-    assert trained(rl, kind, environment, policy, loss, buffer, target_net_updater=updater) == 96
+    rows = rows_trained_on(rl, kind, environment, policy, loss, buffer, target_net_updater=updater)
+    assert rows == 96
     assert len(buffer) == 96
     assert not prioritized or len(buffer.sample(99)["priority_weight"].unique()) > 9
 
 
-def test_the_ppo_trainer(rl, recwarn):
+def test_the_ppo_trainer_learns_and_takes_the_sampler_for_torchrls_own(rl, recwarn):
     environment = cartpole(rl)
     policy = rl.modules.ProbabilisticActor(
         TensorDictModule(nn.Linear(4, 2), ["observation"], ["logits"]),
@@ -118,7 +121,7 @@ def test_the_ppo_trainer(rl, recwarn):
     loss = rl.objectives.ClipPPOLoss(policy, rl.modules.ValueOperator(nn.Linear(4, 1)))
     storage, sampler = rl.data.LazyTensorStorage(32), rl.data.SamplerWithoutReplacement()
     buffer = rl.data.TensorDictReplayBuffer(storage=storage, sampler=sampler, batch_size=8)
-    assert trained(rl, "PPOTrainer", environment, policy, loss, buffer, num_epochs=2) >= 96
+    assert rows_trained_on(rl, "PPOTrainer", environment, policy, loss, buffer, num_epochs=2) >= 96
     assert not [each for each in recwarn if "SamplerWithoutReplacement" in str(each.message)]
 
 

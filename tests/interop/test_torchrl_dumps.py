@@ -103,26 +103,26 @@ def test_text_stays_with_its_row(data, reread):
     assert list(reread(theirs)[:]["mission"]) == list("ab門xyz")
 
 
-def test_a_storage_made_from_existing_rows(data, reread):
+def test_a_storage_made_from_existing_rows_is_read_whole(data, reread):
     theirs = data.ReplayBuffer(storage=data.TensorStorage(rows(torch.arange(3)).set("task", "go")))
     ours = reread(theirs)
     assert runs(ours) == [[0, 1, 2]] and list(ours[:]["task"]) == ["go"] * 3
 
 
-def test_bare_tensors(data, reread):
+def test_bare_tensors_come_back_bare(data, reread):
     theirs = data.ReplayBuffer(storage=data.LazyTensorStorage(10))
     theirs.extend(torch.eye(3))
     assert torch.equal(reread(theirs)[:], torch.eye(3))
 
 
-def test_plain_dicts(data, reread):
+def test_plain_dicts_keep_their_nesting_and_their_dotted_names(data, reread):
     theirs = data.ReplayBuffer(storage=data.LazyTensorStorage(10))
     theirs.extend({"value": torch.arange(3), "a.b": {"c": torch.eye(3)}})
     ours = reread(theirs)
     assert runs(ours) == [[0, 1, 2]] and torch.equal(ours[:]["a.b", "c"], torch.eye(3))
 
 
-def test_tensorclasses(data, reread):
+def test_a_tensorclass_gives_its_fields(data, reread):
     @tensorclass
     class Step:
         value: torch.Tensor
