@@ -51,12 +51,10 @@ class Transformer(nn.Module):
         tokens = torch.cat([digits, torch.full((len(digits), 1), DIGITS)], dim=1)
         logp = torch.zeros(digits.shape)
         for _ in range(digits.shape[1]):
-            odds = self(tokens)[:, -1]
-            chosen = odds.argmax(1, True) if greedy else odds.exp().multinomial(1)
-            tokens, logp = (
-                torch.cat([tokens, chosen], 1),
-                torch.cat([logp, odds.gather(1, chosen)], 1),
-            )
+            digit_logp = self(tokens)[:, -1]
+            chosen = digit_logp.argmax(1, True) if greedy else digit_logp.exp().multinomial(1)
+            tokens = torch.cat([tokens, chosen], 1)
+            logp = torch.cat([logp, digit_logp.gather(1, chosen)], 1)
         return tokens, logp
 
 
@@ -83,12 +81,14 @@ async def produce(learner, buffer):
         await buffer.extend_async(rows | {"reward": await judge(rows["tokens"])})
 
     while True:
-        (version, policy), prompts = learner.published, GROUPS_PER_BATCH // 2
+        version, policy = learner.published
+        prompts = GROUPS_PER_BATCH // 2
         digits = torch.randint(DIGITS, (prompts, random.randint(2, LONGEST)))
         tokens, logp = await asyncio.to_thread(policy.answer, digits.repeat(GROUP, 1))
         # No seed decides a group's name, or a resumed run would use the same ones again.
         shared = {"group": secrets.randbits(62) + torch.arange(prompts)}
         shared["policy_version"] = torch.full((prompts,), version)
+        # A group's answers reach the buffer in two writes, in either order.
         halves = zip(tokens.chunk(2), logp.chunk(2), strict=True)
         shared = {key: values.repeat(GROUP // 2) for key, values in shared.items()}
         await asyncio.gather(
@@ -127,11 +127,11 @@ class GRPO(LightningModule):
         rows = batch.flatten()
         tokens, lengths = rows["tokens"], (~rows["logp_is_pad"]).sum(1, True)
         is_answer = (torch.arange(tokens.shape[1] - 1) >= lengths // 2) & ~rows["logp_is_pad"]
-        odds = self.policy(tokens[:, :-1])
-        logp = odds.gather(2, tokens[:, 1:, None].clamp(max=DIGITS - 1))[..., 0]
+        digit_logp = self.policy(tokens[:, :-1])
+        logp = digit_logp.gather(2, tokens[:, 1:, None].clamp(max=DIGITS - 1))[..., 0]
         ratio, advantage = (logp - rows["logp"]).exp(), advantage.view(-1, 1)
         gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.28) * advantage)
-        entropy = -(odds.exp() * odds).sum(-1)
+        entropy = -(digit_logp.exp() * digit_logp).sum(-1)
         self.log("reward", reward.mean(), prog_bar=True, batch_size=len(rows))
         return -(gain + 0.05 * entropy)[is_answer].mean()
 

@@ -77,16 +77,17 @@ class VisuomotorChunking(Agent):
     ) -> None:
         super().__init__()
         self._cameras, self.eyes = list(cameras), nn.ModuleList(Keypoints() for _ in cameras)
-        self._chunk = count("chunk_size", chunk_size), count("action_size", action_size)
+        self._chunk_shape = count("chunk_size", chunk_size), count("action_size", action_size)
         inputs = count("state_size", state_size) + 2 * _POINTS * len(cameras)
-        self.head = MLP(inputs, self._chunk[0] * self._chunk[1])
+        self.head = MLP(inputs, self._chunk_shape[0] * self._chunk_shape[1])
         self.learning_rate = learning_rate
 
     def forward(self, observation: TensorDict) -> Tensor:
         """Actions of shape `[batch, chunk_size, action_size]`."""
         each = zip(self._cameras, self.eyes, strict=True)
         points = [eye(observation["images", camera]) for camera, eye in each]
-        return self.head(torch.cat([observation["state"], *points], 1)).unflatten(1, self._chunk)
+        features = torch.cat([observation["state"], *points], dim=1)
+        return self.head(features).unflatten(1, self._chunk_shape)
 
     def training_step(self, batch: TensorDict) -> Tensor:
         """The absolute error of the actions that are not padding, logged as `train/loss`."""
@@ -105,9 +106,9 @@ class VisuomotorChunking(Agent):
         return torch.optim.Adam(self.parameters(), self.learning_rate)
 
     def _loss(self, batch: TensorDict) -> Tensor:
-        if batch["action"].shape[1:] != self._chunk:
+        if batch["action"].shape[1:] != self._chunk_shape:
             raise ValueError(
                 f"A row's actions have shape {list(batch['action'].shape[1:])}, and the policy's "
-                f"{list(self._chunk)}. Give action a Window of chunk_size steps."
+                f"{list(self._chunk_shape)}. Give action a Window of chunk_size steps."
             )
         return (self(batch["observation"]) - batch["action"])[~batch["action_is_pad"]].abs().mean()

@@ -135,7 +135,7 @@ def test_slices_cross_episodes_and_are_weighed_by_all_their_steps():
     assert set(buffer.sample()["t"][::3].tolist()) == {2, 3, 4}
 
 
-def test_ragged_fields_groups_and_rules():
+def test_ragged_fields_groups_and_rules_take_effect_together():
     settings = """
     storage: {class_path: rbpipe.LazyTensorStorage, init_args: {max_size: 8, ragged: [answer.ids]}}
     sampler: {class_path: rbpipe.GroupSampler, init_args: {key: about.prompt, size: 2}}
