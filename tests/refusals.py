@@ -78,6 +78,11 @@ def ragged(**keywords):
     return ram(ragged=["tokens"], **keywords)
 
 
+def exporting_tokens():
+    rows = {"observation": torch.ones(2), "action": torch.ones(2), "tokens": torch.ones(2, 3)}
+    rbpipe.export_minari(filled(rows, storage=ragged()), "tokens-v0", root=".")
+
+
 def listed(row=None, **keywords):
     return filled([row or {"x": 1}], storage=ListStorage(1), **keywords)
 
@@ -493,6 +498,12 @@ REFUSALS = {
             "ragged, so its node",
             lambda: drawn(ram(ragged=["agents"]), in_a_node(torch.ones(10, 2, 3))),
         ),
+    ],
+    "A ragged field | `field_stats`, `observation_stats`, `Normalize`, `export_minari`": [
+        ("not ragged", lambda: rbpipe.field_stats(steps(ragged()), ["tokens"])),
+        ("not ragged", lambda: rbpipe.observation_stats(steps(ram(ragged=["observation"])))),
+        ("not ragged", lambda: rbpipe.Normalize({"tokens": "min_max"}).fit(steps(ragged()))),
+        ("no place for ragged", exporting_tokens),
     ],
     "`token_budget` | Slices, `drop_last`, or no ragged field": [
         ("neither slices", lambda: drawn(sampler=slices(), **budget())),

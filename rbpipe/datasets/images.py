@@ -50,8 +50,7 @@ class Images:
                 yield run
                 continue
             keys = [key for key, values in run.fields.items() if _image_shape(values)]
-            if self.size or self.form == "jpeg":
-                _check_reach(run, keys, source, notes)
+            _check_reach(run, keys, source, notes)
             with in_episode(run.episode), reading(source, f"the images of {run.place}"):
                 yield from self._in_pieces(run, keys)
 

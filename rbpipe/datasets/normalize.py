@@ -36,7 +36,16 @@ class Normalize:
     """
 
     def __init__(self, modes: Mapping[Any, str], stats: Any = None) -> None:
-        self.modes, self.stats = modes, TensorDict(stats) if isinstance(stats, dict) else stats
+        self.modes, self.stats = modes, stats
+
+    @property
+    def stats(self) -> Any:
+        """What ``field_stats`` gave, or None until they are fitted."""
+        return self._stats
+
+    @stats.setter
+    def stats(self, stats: Any) -> None:
+        self._stats = TensorDict(stats) if isinstance(stats, dict) else stats
 
     @property
     def modes(self) -> Mapping[Any, str]:

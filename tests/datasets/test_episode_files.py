@@ -346,6 +346,12 @@ def test_an_import_that_starts_over_to_widen_a_column_counts_each_row_once(tmp_p
         assert lengths(load_dataset(paths, drop_unobserved=True)) == (2, 2)
 
 
+def test_rows_dropped_from_demos_without_rewards_are_counted_in_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="3 rows that neither terminated"):
+        dataset = load_dataset(write_demos(tmp_path / "demos.hdf5"), drop_unobserved=True)
+    assert len(dataset) == sum(LENGTHS) - 3
+
+
 def test_an_empty_split_is_called_that(tmp_path):
     path = write_demos(tmp_path / "demos.hdf5", **{"mask/valid": np.array([], "S6")})
     for source in (path, [path]):

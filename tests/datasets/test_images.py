@@ -72,6 +72,7 @@ def test_videos_of_several_sizes_need_resize(tmp_path):
         ({"resize": (8, 8)}, "images='jpeg' or 'raw' too"),
         ({"images": "raw", "resize": 224}, r"\(height, width\)"),
         ({"images": "raw", "resize": (10**6, 8)}, "at most"),
+        ({"images": "raw"}, "no images among the chosen fields"),
         ({"images": "raw", "resize": (8, 8)}, "no images among the chosen fields"),
     ],
 )

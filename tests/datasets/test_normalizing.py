@@ -118,6 +118,9 @@ def test_a_twin_is_scaled_once_and_can_be_undone_by_its_own_key(twin):
 def test_saved_statistics_may_be_a_dict_and_must_suit_the_mode():
     stats = Normalize({"x": "min_max"}).fit(filled({"x": [1.0, 3.0]}, 2)).stats.to_dict()
     assert Normalize({"x": "min_max"}, stats).undo(torch.ones(1), "x").item() == 3
+    assigned = Normalize({"x": "min_max"})
+    assigned.stats = stats
+    assert assigned.undo(torch.ones(1), "x").item() == 3
     with pytest.raises(ValueError, match="q01 and q99 of 'x'"):
         Normalize({"x": "quantiles"}, stats).undo(torch.ones(1), "x")
 
