@@ -131,6 +131,7 @@ def test_a_resume_keeps_the_rows_and_the_curve_and_is_repeatable():
         ("max_size: 1000", "max_size: 1e13", "TB"),
         ("LazyTensorStorage", "LazyTensorStorag", "LazyTensorStorag"),
         ("rbpipe.recipes.dqn.DQN", "my_project.DQN", "add its folder to PYTHONPATH"),
+        (" rbpipe.recipes.dqn.DQN", "", "class_path on line 16 is empty"),
         ("CartPole-v1, warmup", "CartPol-v1, warmup", "CartPol"),
         ("inputs: 4", "inputs: 5", "inputs=5"),
         ("max_epochs: 1", "max_epochs: 1\n  max_epochs: 2", "line 24 and again on line 25"),

@@ -58,17 +58,19 @@ def _checked_scalars(node: yaml.Node | None, visited: set[int]) -> list[yaml.Sca
         return [node]
     children = node.value
     if isinstance(node, yaml.MappingNode):
-        _refuse_repeated_keys(node)
+        _check_keys(node)
         children = [value for _, value in node.value]
     return [scalar for child in children for scalar in _checked_scalars(child, visited)]
 
 
-def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
+def _check_keys(mapping: yaml.MappingNode) -> None:
     lines: dict[str, int] = {}
-    for key, _ in mapping.value:
+    for key, value in mapping.value:
         name, line = str(key.value), key.start_mark.line + 1
         if name in lines:
             raise yaml.YAMLError(
                 f"The key {name!r} is on line {lines[name]} and again on line {line}. Keep one."
             )
+        if name == "class_path" and value.tag.endswith(":null"):
+            raise yaml.YAMLError(f"The class_path on line {line} is empty. Name a class there.")
         lines[name] = line

@@ -59,6 +59,7 @@ class Environments:
         self._envs = _build(env, num_envs, env_kwargs or {}, tuple(wrappers))
         self._owned = not isinstance(env, gymnasium.Env | VectorEnv)
         if "autoreset_mode" not in self._envs.metadata:
+            self.close()
             raise ValueError(
                 f"{self._envs} does not say how it resets, so its final observations cannot be "
                 'found. Set its metadata["autoreset_mode"] to a gymnasium.vector.AutoresetMode.'

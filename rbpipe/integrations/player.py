@@ -22,6 +22,8 @@ class Player:
         frame_stack: int | None,
         state_shape: Sequence[int] | None,
     ) -> None:
+        if state_shape is not None and np.ndim(state_shape) != 1:
+            raise TypeError(f"state_shape is a list of sizes, such as [64], not {state_shape!r}.")
         envs.reset(seeds)
         self.envs = envs
         self.returns = np.zeros(envs.num_envs)

@@ -317,7 +317,7 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
                 "No batch size is set. Pass batch_size= to the buffer or to sample()."
             )
         if wait and not self.wait_until_sampleable(size, timeout, cancel_event):
-            raise TimeoutError(f"The buffer still has fewer than {size} rows.")
+            raise TimeoutError(f"The buffer still cannot give a batch of {size}.")
         if self._runs_out:
             with _epoch_lock:
                 batch, share = self._native.sample(size), self._sampler.share_delivered
@@ -382,15 +382,19 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
                 return
 
     def can_sample(self, batch_size: int | None = None) -> bool:
+        size = batch_size or self._batch_size or 1
+        if self._slices is not None and self._slices.strict_length:
+            steps = self._slices.slice_len or size // self._sampler.num_slices
+            return any(len(episode) >= steps for episode in self._native.episodes())
         if isinstance(self._sampler, samplers.SamplerWithoutReplacement):
-            return len(self) >= self._sampler.smallest_draw(batch_size or self._batch_size or 1)
+            return len(self) >= self._sampler.smallest_draw(size)
         return len(self) > 0
 
     def wait_until_sampleable(
         self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
     ) -> bool:
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        while len(self) < (min_items or self._batch_size or 1):
+        while not self.can_sample(min_items):
             if time.monotonic() >= deadline or (cancel_event and cancel_event.is_set()):
                 return False
             time.sleep(_POLL_SECONDS)

@@ -320,6 +320,7 @@ def test_only_environments_that_the_collector_built_are_closed():
         ({"policy": lambda observation: 1}, {}, r"shape \[\].*need \[1\]"),
         ({"policy": lambda observation: [0.7]}, {}, "needs integers"),
         ({"policy": lambda _, state: ([0], state[0]), "state_shape": [2]}, {}, "state_shape"),
+        ({"state_shape": 8}, {}, "state_shape is a list"),
         ({"env": Counter(), "num_envs": 2}, {}, "already exists"),
         ({"env": counters, "num_envs": 2}, {}, "already a vector"),
         ({"env": dict}, {}, "returned dict"),

@@ -208,6 +208,15 @@ def test_what_a_loader_of_its_own_would_ignore_is_refused(tmp_path):
         trainer.fit(model, datamodule=collecting(ReplayLoader, batches_per_epoch=2))
 
 
+def test_loader_options_may_serve_a_test_buffer_beside_a_training_loader_of_its_own(tmp_path):
+    model, trainer = DQN(MLP(4, 2, [])), trainer_for(tmp_path, max_steps=3)
+    with pytest.raises(ValueError, match="device would have no effect"):
+        trainer.fit(model, datamodule=collecting(ReplayLoader, device="cpu"))
+    data = collecting(ReplayLoader, device="cpu", test_buffer=epochs_of(8, 4))
+    trainer_for(tmp_path, max_steps=3).fit(model, datamodule=data)
+    assert len(data.buffer) == 7
+
+
 def validated_rows(folder, data, **keywords):
     model = Validated()
     trainer = trainer_for(folder, **{"max_epochs": 1, "num_sanity_val_steps": 0} | keywords)

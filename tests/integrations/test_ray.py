@@ -435,6 +435,12 @@ def test_buffers_of_one_name_share_their_shards(epochs):
     assert len(epochs) == 61
 
 
+def test_a_later_client_is_warned_of_arguments_that_only_the_creator_can_set(epochs, tmp_path):
+    own = {"dtypes": {"x": torch.int16}, "priority_key": "loss", "recovery_dir": tmp_path}
+    with pytest.warns(UserWarning, match="creator's dtypes, priority_key, recovery_dir\\."):
+        RayReplayBuffer(2, **epoch_settings(), **own).close()
+
+
 def test_a_run_with_a_collector_resumes_with_its_rows(tmp_path):
     def fit(steps, **resume):
         collector = GymCollector("CartPole-v1", warmup_steps=40, steps_per_batch=10, seed=0)

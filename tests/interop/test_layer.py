@@ -382,6 +382,30 @@ def test_only_drop_last_needs_a_whole_batch_before_it_can_sample(both, drop_last
         assert buffer.can_sample(5) == buffer.can_sample() == (not drop_last)
 
 
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("RandomSampler", {}),
+        ("ConsumingSampler", {}),
+        ("SamplerWithoutReplacement", {"drop_last": True}),
+        ("SliceSampler", {"slice_len": 4, "traj_key": "episode"}),
+        ("SliceSampler", {"num_slices": 2, "traj_key": "episode"}),
+        ("SliceSampler", {"slice_len": 4, "traj_key": "episode", "strict_length": False}),
+    ],
+)
+def test_a_wait_ends_as_soon_as_the_sampler_can_draw(both, name, keywords):
+    def answers(rl):
+        sampler, storage = getattr(rl, name)(**keywords), rl.LazyTensorStorage(50)
+        buffer = rl.TensorDictReplayBuffer(storage=storage, sampler=sampler, batch_size=8)
+        for episode in (0, 1, 2, 2):
+            buffer.extend(numbered(3).set("episode", torch.full([3], episode)))
+            yield buffer.can_sample(), buffer.wait_until_sampleable(timeout=0.01)
+            yield buffer.wait_until_sampleable(4, timeout=0.01)
+
+    theirs, ours = (list(answers(rl)) for rl in both)
+    assert ours == theirs
+
+
 def test_prioritized_slices_refuse_to_draw_without_replacement(both):
     for rl in both:
         with pytest.raises(TypeError, match="replacement=False"):

@@ -58,11 +58,11 @@ class Notes:
         """A sentence with a place for a number, which is summed over the episodes."""
         self._counts[template] = (self._counts.get(template) or 0) + int(number)
 
-    def take_counts(self, other: "Notes") -> None:
-        """Those of its sentences that count rows."""
-        for template, number in other._counts.items():
+    def pass_counts_to(self, other: "Notes") -> None:
+        """Only the sentences that count rows."""
+        for template, number in self._counts.items():
             if number is not None:
-                self.count(template, number)
+                other.count(template, number)
 
     def sentences(self) -> list[str]:
         return [text if n is None else text.format(n) for text, n in self._counts.items()]

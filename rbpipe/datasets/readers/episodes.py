@@ -113,7 +113,7 @@ def _runs(episode: Episode, options: Options, notes: Notes) -> Iterator[Run]:
     own_notes = notes if has_rewards else Notes()
     steps = tables.find_steps(table, marks, are_all_marked, options, own_notes)
     if not has_rewards:
-        notes.take_counts(own_notes)
+        own_notes.pass_counts_to(notes)
     flags: Fields = (
         tables.flags_of(steps) if has_rewards else {("next", "done"): steps.endings.done}
     )

@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 import torch
 
-from rbpipe.arguments import KeyLike, amount, count, flag, optional_count
+from rbpipe.arguments import KeyLike, amount, as_key, count, flag, optional_count
 from rbpipe.batch import cuts_of
 from rbpipe.buffer import priority_field
 from rbpipe.integrations.ray.feed import ShardedFeed
@@ -180,7 +180,16 @@ class RayReplayBuffer(ReplaySource):
             "priority_key": priority_key,
             "seed": 0,
         }
-        each = ShardSetup(uuid.uuid4().hex, layout, buffer, limiter, folder, seconds, description)
+        choices = {
+            "dtypes": {key: str(dtype) for key, dtype in setup.dtypes.items()} or None,
+            "priority_key": None if priority_key == "td_error" else as_key(priority_key),
+            "recovery_dir": folder,
+            "recovery_seconds": recovery_seconds,
+            "actor_options": actor_options or None,
+        }
+        given = {name: value for name, value in choices.items() if value is not None}
+        creator = uuid.uuid4().hex
+        each = ShardSetup(creator, layout, buffer, limiter, folder, seconds, description, given)
         self._link = Link(connect(address), name or each.creator, layout.shards)
         self._link.open(each, options)
         feed = ShardedFeed(setup, layout, self._link)

@@ -64,7 +64,7 @@ class Link:
             for shard, name in enumerate(self._names)
         ]
         try:
-            creators, descriptions = zip(*self.ask_all("introduce"), strict=True)
+            creators, descriptions, choices = zip(*self.ask_all("introduce"), strict=True)
         except RuntimeError:
             if self.placement.without_node("PENDING_CREATION"):  # so no client has used them
                 for each in self.actors:
@@ -80,6 +80,13 @@ class Link:
             raise ValueError(
                 f"The cluster already has a buffer named {self._name!r}, with {other.pop()}, and "
                 f"this one has {setup.description}. Give the same settings, or another name."
+            )
+        ours = setup.creators_choices
+        if lost := [name for name in ours if any(ours[name] != its.get(name) for its in choices)]:
+            warnings.warn(
+                f"The buffer named {self._name!r} exists already, and keeps its creator's "
+                f"{', '.join(lost)}. Give the same there, or leave that out here.",
+                stacklevel=3,
             )
 
     def check_usable(self) -> None:

@@ -48,6 +48,7 @@ class ShardSetup(NamedTuple):
     recovery_dir: Path | None
     recovery_seconds: float
     description: str  # equal for set-ups that may share shards
+    creators_choices: dict[str, Any]  # those given of the arguments that a later client cannot set
 
     def recovery_folder(self, shard: int) -> Path | None:
         return self.recovery_dir and self.recovery_dir / f"{self.creator}-{shard}"
@@ -132,8 +133,8 @@ class Shard:
             *((tree.mass, tree.least_mass) if tree and rows else (rows, math.inf)),
         )
 
-    def introduce(self) -> tuple[str, str]:
-        return self._setup.creator, self._setup.description
+    def introduce(self) -> tuple[str, str, dict[str, Any]]:
+        return self._setup.creator, self._setup.description, self._setup.creators_choices
 
     def tune(self, window: int | None = None, alpha: float | None = None) -> None:
         self._window = window or self._window

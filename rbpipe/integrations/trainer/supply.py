@@ -26,6 +26,8 @@ class Sources(Protocol):
 
     buffer: ReplaySource | None
     val_buffer: ReplaySource | None
+    test_buffer: ReplaySource | None
+    predict_buffer: ReplaySource | None
     collector: GymCollector | None
     trainer: Trainer | None
 
@@ -133,8 +135,9 @@ class Supply:
 
     def _refuse_unused_options(self) -> None:
         self.pace.check_own_loader()
-        validates = self.data.val_buffer is not None
-        unused = [name for name in self.options if name == "batches_per_epoch" or not validates]
+        others = self.data.val_buffer, self.data.test_buffer, self.data.predict_buffer
+        evaluates = any(buffer is not None for buffer in others)
+        unused = [name for name in self.options if name == "batches_per_epoch" or not evaluates]
         if unused:
             raise ValueError(
                 f"{', '.join(unused)} would have no effect, as train_dataloader() makes its own "
