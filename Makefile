@@ -21,7 +21,7 @@ docs: .venv/.ready
 	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build --strict
 
 soak: .venv/.ready
-	$(BIN)/pytest -m soak --timeout 3600 -s
+	$(BIN)/pytest -m soak -n 2 --timeout 3600 -rPfE --show-capture=stdout
 
 bench: .venv-bench/.ready
 	$(BENCH)/python -m benchmarks $(ONLY)
