@@ -71,6 +71,16 @@ def test_a_split_is_by_whole_episodes_and_always_the_same(episodes_file, tmp_pat
     assert episode_numbers(again) == episode_numbers(val)
 
 
+@pytest.mark.parametrize("options", [{}, {"episodes": lambda length, _: length > 5}])
+def test_the_run_that_fills_the_cache_gets_the_batches_of_later_runs(episodes_file, options):
+    def run():
+        torch.manual_seed(0)
+        sides = split_dataset(episodes_file, 0.25, batch_size=8, **options)
+        return [side.sample()["row_id"].tolist() for side in sides], torch.rand(1).item()
+
+    assert run() == run()
+
+
 @pytest.mark.parametrize(("fraction", "sizes"), [(0.001, [19, 1]), (0.999, [1, 19])])
 def test_each_side_of_a_split_gets_an_episode(episodes_file, fraction, sizes):
     assert [len(part.episodes()) for part in split_dataset(episodes_file, fraction)] == sizes
