@@ -14,10 +14,6 @@ InfoValues = dict[Key, np.ndarray]  # each has one entry per environment
 InfoLayout = dict[Key, tuple[tuple[int, ...], str]]  # shapes and types
 
 
-class InfoError(ValueError):
-    """A chosen key of the info cannot be stored."""
-
-
 def info_defaults(info_keys: InfoKeys) -> dict[Key, np.ndarray | None]:
     """Each key's path, with the value for a step that does not report it, if one was given."""
     if isinstance(info_keys, Mapping):
@@ -80,7 +76,7 @@ class InfoReader:
     def read_same_step(self, info: Info, ended: np.ndarray) -> tuple[InfoValues, InfoValues]:
         """Of a step in which the ``ended`` were also reset: its own values, and those after it."""
         if "final_info" not in info:
-            raise InfoError(
+            raise ValueError(
                 "This environment resets in the step that ends an episode and gives no "
                 "final_info, so info_keys cannot be read for that step. Build it with "
                 "AutoresetMode.NEXT_STEP."
@@ -114,7 +110,7 @@ class InfoReader:
     def check_found(self) -> None:
         for key, default in self._defaults.items():
             if default is None:
-                raise InfoError(
+                raise ValueError(
                     f"The environment's info has had no {spell(key)} so far, only: "
                     f"{listed(sorted(map(spell, self._offered)))}. If it comes later, give its "
                     f"value until then, as in info_keys={{{spell(key)}: 0.0}}."
@@ -143,7 +139,7 @@ class InfoReader:
             or np.array_equal(reported.values.astype(column.dtype), reported.values)
         )
         if not fits:
-            raise InfoError(
+            raise ValueError(
                 f"The info {spell(key)} is stored as {column.dtype} of shape "
                 f"{list(column.shape[1:])}, which cannot hold these {reported.values.dtype} values "
                 f"of shape {list(reported.values.shape[1:])}. Give a default of the right shape "
@@ -162,10 +158,10 @@ def _find(info: Info, key: Key, envs: np.ndarray) -> _Reported | None:
         node = node[name]
     if isinstance(node, Mapping):
         parts = listed([spell((*key, *path)) for path in _paths(node)])
-        raise InfoError(f"The info {spell(key)} is a dict. In info_keys, name its parts: {parts}.")
+        raise ValueError(f"The info {spell(key)} is a dict. In info_keys, name its parts: {parts}.")
     values = np.asarray(node)
     if values.shape[:1] != envs.shape:
-        raise InfoError(
+        raise ValueError(
             f"The info {spell(key)} has shape {list(values.shape)}, and not one value for each of "
             f"{len(envs)} environment(s). Leave it out of info_keys, or repeat it in a wrapper."
         )
@@ -182,7 +178,7 @@ def _numbers(key: Key, values: Any) -> np.ndarray:
     except ValueError:  # they differ in shape
         array = np.array(None)
     if array.dtype.kind not in "biuf":
-        raise InfoError(
+        raise ValueError(
             f"The info {spell(key)} must be a number, a boolean or an array of one shape. Convert "
             "it in a wrapper, or leave it out of info_keys."
         )

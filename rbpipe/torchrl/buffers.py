@@ -1,5 +1,6 @@
 """TorchRL's ``ReplayBuffer``, which keeps its rows in one of rbpipe's."""
 
+import contextlib
 import io
 import threading
 import time
@@ -11,6 +12,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
 import rbpipe
+from rbpipe import NothingToSample
 from rbpipe.paths import place
 from rbpipe.torchrl import containers, samplers, slices
 from rbpipe.torchrl.likeness import base_like, made, refuse
@@ -316,8 +318,14 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
             raise RuntimeError(
                 "No batch size is set. Pass batch_size= to the buffer or to sample()."
             )
+        if wait and self._slices is not None:
+            with contextlib.suppress(NothingToSample):  # asking first would list every episode
+                return self._draw(size, return_info)
         if wait and not self.wait_until_sampleable(size, timeout, cancel_event):
             raise TimeoutError(f"The buffer still cannot give a batch of {size}.")
+        return self._draw(size, return_info)
+
+    def _draw(self, size: int, return_info: bool) -> Any:
         if self._runs_out:
             with _epoch_lock:
                 batch, share = self._native.sample(size), self._sampler.share_delivered
@@ -350,7 +358,7 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
             info = {key: value.flatten(axes)[..., 0] for key, value in info.items()}
         if self._slices is not None:
             size = size or info["index"].numel()  # as it was asked for
-            steps = self._slices.slice_len or size // self._sampler.num_slices
+            steps = self._slices.steps_in(size)
             batch = self._slices.finish(batch, info, steps, adds_keys)
         elif isinstance(self._sampler, samplers.StalenessAwareSampler):
             info["staleness"] = self._sampler.staleness(batch.get(self._sampler.version_key))
@@ -384,7 +392,7 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
     def can_sample(self, batch_size: int | None = None) -> bool:
         size = batch_size or self._batch_size or 1
         if self._slices is not None and self._slices.strict_length:
-            steps = self._slices.slice_len or size // self._sampler.num_slices
+            steps = self._slices.steps_in(size)
             return any(len(episode) >= steps for episode in self._native.episodes())
         if isinstance(self._sampler, samplers.SamplerWithoutReplacement):
             return len(self) >= self._sampler.smallest_draw(size)

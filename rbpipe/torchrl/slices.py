@@ -106,6 +106,10 @@ class SliceSampler(rbpipe.SliceSampler):
             return None, [key for key in self.end_keys if key in fields]
         return None, [self.end_key or ("next", "done")]
 
+    def steps_in(self, batch_size: int) -> int:
+        """The length of each slice."""
+        return self.slice_len or batch_size // (self.num_slices or 1)
+
     def long_enough(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Of all episodes that can give a slice, the first rows and how many steps are spare."""
         firsts, lasts = rows.episodes(np.arange(rows.episode_count()))

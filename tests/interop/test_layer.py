@@ -406,6 +406,19 @@ def test_a_wait_ends_as_soon_as_the_sampler_can_draw(both, name, keywords):
     assert ours == theirs
 
 
+@pytest.mark.parametrize("name", ["SliceSampler", "SliceSamplerWithoutReplacement"])
+def test_waiting_for_slices_lists_episodes_only_while_none_is_long_enough(both, name, monkeypatch):
+    _, ours = both
+    sampler, storage = getattr(ours, name)(slice_len=4, traj_key="e"), ours.LazyTensorStorage(50)
+    buffer = ours.TensorDictReplayBuffer(storage=storage, sampler=sampler, batch_size=4)
+    for _ in range(2):  # empty, and then too short
+        with pytest.raises(TimeoutError):
+            buffer.sample(wait=True, timeout=0.01)
+        buffer.extend(numbered(3).set("e", torch.zeros(3)))
+    monkeypatch.delattr("rbpipe.ReplayBuffer.episodes")
+    assert len(buffer.sample(wait=True)) == 4
+
+
 def test_prioritized_slices_refuse_to_draw_without_replacement(both):
     for rl in both:
         with pytest.raises(TypeError, match="replacement=False"):

@@ -11,7 +11,7 @@ from rbpipe.arguments import Key
 from rbpipe.datasets.faults import in_episode
 from rbpipe.datasets.readers import table as tables
 from rbpipe.datasets.readers.arrays import Table
-from rbpipe.datasets.readers.common import Fields, Notes, Run
+from rbpipe.datasets.readers.common import Notes, Run
 from rbpipe.datasets.readers.endings import marked_ends, marks_every_end
 from rbpipe.datasets.readers.options import Options
 from rbpipe.datasets.readers.spellings import Naming, assign_arrays
@@ -112,15 +112,15 @@ def _runs(episode: Episode, options: Options, notes: Notes) -> Iterator[Run]:
     has_rewards = ("next", "reward") in table.names
     own_notes = notes if has_rewards else Notes()
     steps = tables.find_steps(table, marks, are_all_marked, options, own_notes)
-    if not has_rewards:
+    if has_rewards:
+        flags = tables.flags_of(steps)
+    else:
         own_notes.pass_counts_to(notes)
-    flags: Fields = (
-        tables.flags_of(steps) if has_rewards else {("next", "done"): steps.endings.done}
-    )
-    if not (has_rewards or options.alignment):
-        steps = steps._replace(observed=None)
-    elif not has_rewards:
-        table.observations = []  # an alignment still moves actions, but adds no next observation
+        flags = {("next", "done"): steps.endings.done}
+        if options.alignment:
+            table.observations = []  # it still moves actions, but adds no next observation
+        else:
+            steps = steps._replace(observed=None)
     extras: dict[Key, Any] = {
         ("episode",): np.full(table.rows, episode.id),
         **episode.extras,
