@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCH := .venv-bench/bin
 
-.PHONY: demo test lint docs soak bench bench-gpu interop install-check
+.PHONY: demo test test-oldest test-newest lint docs soak bench bench-gpu interop install-check
 
 demo: .venv/.ready
 	$(BIN)/rbpipe demo
 
 test: .venv/.ready
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-oldest test-newest: test-%: .venv-%/.ready
+	.venv-$*/bin/pytest -n 2 --dist loadfile
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -30,7 +33,7 @@ bench-gpu: .venv-bench/.ready
 	$(BENCH)/python -m benchmarks.gpu
 
 interop: .venv-bench/.ready
-	$(BENCH)/pytest -m interop tests/interop
+	$(BENCH)/pytest -m interop
 
 install-check: .venv/.ready
 	PYTHON=$(PYTHON) bash tests/install_check.sh
@@ -45,3 +48,19 @@ install-check: .venv/.ready
 	$(BENCH)/pip install --quiet -r benchmarks/requirements.txt -e '.[minari,ray,robot]'
 	$(BENCH)/pip install --quiet --no-deps lerobot==0.4.4
 	touch $@
+
+.venv-oldest/.ready: pyproject.toml tests/lower_bounds.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(PYTHON) tests/lower_bounds.py > $(@D)/bounds.txt
+	$(@D)/bin/pip install --quiet uv
+	$(@D)/bin/python -m uv pip install --quiet -c $(@D)/bounds.txt -e '.[test]'
+	touch $@
+
+# Never up to date, since any day may bring a release.
+.venv-newest/.ready: FORCE
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet uv
+	$(@D)/bin/python -m uv pip install --quiet --upgrade -e '.[test]'
+	touch $@
+
+FORCE:
