@@ -1,16 +1,12 @@
 """``fields=``, ``episodes=`` and splits, which copy no rows."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 
 import rbpipe
-from rbpipe import LazyTensorStorage, ReplayBuffer, ReplayLoader, load_dataset, split_dataset
+from rbpipe import LazyTensorStorage, ReplayBuffer, load_dataset, split_dataset
 from tests.support import plain
-
-RELEASED_SPLIT = Path(__file__).with_name("fixtures") / "v1" / "split.pt"
 
 
 def numbers(dataset):
@@ -110,25 +106,3 @@ def test_a_side_of_a_split_behaves_like_a_buffer_of_those_rows(tmp_path, keyword
     assert copied[:]["next", "observation"][:, 0].equal(copied[:]["action"] + 1.0)
     loaded.load_state_dict(side.state_dict())
     assert plain(side.sample()) == plain(copied.sample()) == plain(loaded.sample())
-
-
-def released_loader(folder, side=0):
-    both = split_dataset(write_wide(folder / "wide.npz"), 0.25, batch_size=12, seed=7)
-    return ReplayLoader(both[side])
-
-
-def record_released_split(folder):
-    """This made the fixture, with the package of commit 4733db0."""
-    batches = iter(loader := released_loader(folder))
-    next(batches)
-    state = loader.state_dict()
-    torch.save({"state": state, "rest": [b["action"].tolist() for b in batches]}, RELEASED_SPLIT)
-
-
-def test_a_position_in_a_split_of_the_first_release_goes_on(tmp_path, cache_entries):
-    saved, loader = torch.load(RELEASED_SPLIT, weights_only=True), released_loader(tmp_path)
-    loader.load_state_dict(saved["state"])
-    assert [batch["action"].tolist() for batch in loader] == saved["rest"]
-    assert len(cache_entries()) == 1
-    with pytest.raises(rbpipe.CheckpointError, match="not those"):
-        released_loader(tmp_path, side=1).load_state_dict(saved["state"])

@@ -142,23 +142,6 @@ def test_a_bare_loader_resumes_its_order(tmp_path, cut):
     assert resumed.seen == unbroken.seen[int(cut[-1]) :]
 
 
-def write_fixtures(folder):
-    """How the fixtures of each format version are made. A released one is never made again."""
-    for setup in ("priorities", "live"):
-        make, after_step = SETUPS[setup]
-        trainer = trainer_for(folder, max_steps=2)
-        trainer.fit(Learner(after_step), datamodule=make(0))
-        trainer.save_checkpoint(folder / f"{setup}.ckpt")
-
-
-@pytest.mark.parametrize("setup", ["priorities", "live"])
-def test_checkpoints_of_format_version_1_resume(tmp_path, setup):
-    saved = Path(__file__).parent / "fixtures" / "v1" / f"{setup}.ckpt"
-    resumed = fit(tmp_path, setup, seed=1, max_steps=6, resume=saved)
-    unbroken = fit(tmp_path, setup, max_steps=6)
-    assert [rows for _, rows in resumed[0]] == [rows for _, rows in unbroken[0][2:]]
-
-
 def test_fixed_rows_are_not_copied_and_other_ones_are_noticed(tmp_path):
     trainer = trainer_for(tmp_path, max_steps=1, callbacks=savers(tmp_path)[:1])
     trainer.fit(Learner(), datamodule=ReplayDataModule(epochs_of(200_000, 3)))

@@ -1,9 +1,10 @@
-"""Records a release's fixtures: ``python -m tests.released.record FOLDER``.
+"""Records a new format's fixtures: ``python -m tests.released.record FOLDER``.
 
-Run it once, with that release's package. Each scenario leaves a checkpoint, and in
-``batches.json`` the batches before the save and after it.
+Run it once, with that release's package. Each scenario leaves a checkpoint, and an entry in
+``expected.json``. That is taken from the run that saved, so no fault of a load can get into it.
 """
 
+import functools
 import json
 import sys
 import tempfile
@@ -11,49 +12,66 @@ from pathlib import Path
 
 import torch
 
+import rbpipe
 from tests.ranks import on_two_ranks
-from tests.released import scenarios
+from tests.released import buffers, fits, layer, scenarios
 
 
-def _saver(path):
+def _state_saver(path):
     return lambda state: torch.save(state, f"{path}.pt")
 
 
-def _record_whole(folder, name, scenario):
+def _buffer_saver(path, as_folder, as_state):
     def save(buffer):
-        if name in scenarios.IN_FOLDERS:
-            buffer.dumps(folder / name)
-        else:
-            _saver(folder / name)(buffer.state_dict())
+        if as_folder:
+            buffer.dumps(path)
+        if as_state:
+            _state_saver(path)(buffer.state_dict())
 
-    return scenarios.run_whole(scenario, save)
+    return save
+
+
+def _record_position(path, make, keywords, scratch=None):
+    wrap = functools.partial(rbpipe.ReplayLoader, **keywords)
+    return buffers.run_loader(lambda: make(scratch), wrap, _state_saver(path))
 
 
 def _record_rank(rank, folder):
     return {
-        f"{name}-{rank}": scenarios.run_loader(
-            make(None), keywords, _saver(folder / f"{name}-{rank}")
-        )
-        for name, (make, keywords) in scenarios.ON_TWO_RANKS.items()
+        f"{name}-{rank}": _record_position(folder / f"{name}-{rank}", *scenario)
+        for name, scenario in scenarios.ON_TWO_RANKS.items()
     }
 
 
-def record(folder):
-    folder.mkdir(parents=True)
-    batches = {}
-    for name, (make, keywords) in scenarios.POSITIONS.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            buffer = make(Path(scratch))
-            batches[name] = scenarios.run_loader(buffer, keywords, _saver(folder / name))
+def record(folder, scratch):
+    expected = {}
+    for name, scenario in scenarios.POSITIONS.items():
+        (scratch / name).mkdir()
+        expected[name] = _record_position(folder / name, *scenario, scratch / name)
     for name, wrap in scenarios.TORCHDATA.items():
-        batches[name] = scenarios.run_torchdata(wrap, _saver(folder / name))
+        expected[name] = buffers.run_loader(scenarios.in_epochs, wrap, _state_saver(folder / name))
     for own in on_two_ranks(_record_rank, folder):
-        batches |= own
-    for name, scenario in (scenarios.WHOLE | scenarios.ON_RAY).items():
-        batches[name] = _record_whole(folder, name, scenario)
-    lines = (f"{json.dumps(name)}: {json.dumps(own)}" for name, own in batches.items())
-    (folder / "batches.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        expected |= own
+    for name, fit in (fits.FITS | fits.ADDED_IN_FORMAT_2).items():
+        expected[name] = fits.run_fit(fit, folder / f"{name}.ckpt", scratch)
+    for name in layer.LAYER:
+        expected[name] = layer.run_layer(name, _buffer_saver(folder / name, True, True))
+    for name, whole in (scenarios.WHOLE | scenarios.ADDED_IN_FORMAT_2 | scenarios.ON_RAY).items():
+        in_folder = name in scenarios.IN_FOLDERS
+        save = _buffer_saver(folder / name, in_folder, not in_folder)
+        expected[name] = buffers.run_whole(whole, save)
+    write_expected(folder, expected)
+
+
+def write_expected(folder, expected):
+    lines = (
+        f"{json.dumps(name)}: {json.dumps(own, separators=(',', ':'))}"
+        for name, own in expected.items()
+    )
+    (folder / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]))
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(sys.argv[1]).mkdir(parents=True)
+        record(Path(sys.argv[1]), Path(scratch))

@@ -1,20 +1,20 @@
-"""Programs written against a release, using public names only. Their results are the fixtures.
+"""Buffers as a release's users set them up, by public names only. Their saves are the fixtures.
 
 Never change a scenario that has a fixture: add another.
 """
 
-import itertools
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-import xxhash
-from tensordict import TensorDict, TensorDictBase, is_non_tensor
+from tensordict import TensorDict
+from torchdata.nodes import Loader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import rbpipe
 from rbpipe import FrameStack, LazyMemmapStorage, LazyTensorStorage, ListStorage, NStep
 
-BATCH, CAPACITY, BEFORE, AFTER = 12, 96, 2, 10
+BATCH, CAPACITY = 12, 96
 _ENDS = np.cumsum([7, 2, 11, 1, 9, 5])  # the episodes' lengths, which repeat
 
 
@@ -66,6 +66,44 @@ def objects(start, count):
     return [{"step": n, "tokens": torch.arange(n % 4)} for n in range(start, start + count)]
 
 
+def with_tokens(start, count):
+    """Ragged rows in groups of three, which arrive interleaved in pairs of groups."""
+    step = torch.arange(start, start + count)
+    return {
+        "step": step,
+        "tokens": [torch.arange(n % 5 + 1) + n for n in step.tolist()],
+        "prompt": step // 6 * 2 + step % 2,
+        "policy_version": step // 30,
+        "score": step * 37 % 131,
+    }
+
+
+def with_frames(start, count):
+    step = torch.arange(start, start + count + 1)
+    frames = (step[:, None] // 20 + torch.arange(300) ** 2 % 251).to(torch.uint8)
+    frames[torch.arange(count + 1), step] = 0
+    rows = steps(start, count).set("blob", [b"\0" * (n % 9) for n in step[:-1].tolist()])
+    return rows.set("observation", frames[:-1]).set(("next", "observation"), frames[1:])
+
+
+class InTurn(rbpipe.Sampler):
+    """Keeps one count in the buffer and one of its own."""
+
+    draws = 0
+
+    def draw(self, rows, count, rng):
+        drawn = rows.state("drawn")
+        drawn += count
+        self.draws += 1
+        return rows.ids((drawn + self.draws + np.arange(count)) % len(rows))
+
+    def state_dict(self):
+        return {"draws": self.draws}
+
+    def load_state_dict(self, state):
+        self.draws = state["draws"]
+
+
 def add_noise(batch, generator):
     return batch.set("noise", torch.randint(1000, batch.shape, generator=generator))
 
@@ -85,6 +123,14 @@ SAMPLERS = {
     "prioritized-slices": lambda: rbpipe.PrioritizedSliceSampler(slice_len=3),
     "prioritized-padded": lambda: rbpipe.PrioritizedSliceSampler(slice_len=3, strict_length=False),
 }
+SAMPLERS_OF_FORMAT_2 = {
+    "own": InTurn,
+    "queue": rbpipe.QueueSampler,
+    "groups": lambda: rbpipe.GroupSampler("prompt", 3),
+    "queue-of-groups": lambda: rbpipe.GroupSampler("prompt", 3, queue=True),
+    "crossing": lambda: rbpipe.SliceSampler(slice_len=3, cross_episodes=True),
+    "prioritized-max": lambda: rbpipe.PrioritizedSliceSampler(slice_len=3, max_fraction=0.9),
+}
 
 
 @dataclass
@@ -98,16 +144,19 @@ class Single:
     rows: object = steps
     options: dict = field(default_factory=dict)
     shards: int = 0
+    rules: tuple = ()
 
     def empty(self, **overrides):
         keywords = {
             "storage": self.storage(CAPACITY, **self.storage_options),
-            "sampler": SAMPLERS[self.sampler](),
+            "sampler": (SAMPLERS | SAMPLERS_OF_FORMAT_2)[self.sampler](),
             "views": [view(*arguments) for view, *arguments in self.views],
             "batch_size": BATCH,
             "prefetch": 2,
             "seed": 7,
         }
+        if self.rules:
+            keywords["retention"] = [rule(*arguments) for rule, *arguments in self.rules]
         keywords |= self.options | overrides
         if self.shards:
             return rbpipe.RayReplayBuffer(self.shards, **keywords)
@@ -133,6 +182,26 @@ class Single:
 
     def disturb(self, buffer):
         self.write(buffer, 120, 9)
+
+
+class Annealed(Single):
+    def disturb(self, buffer):
+        super().disturb(buffer)
+        buffer.sampler.alpha, buffer.sampler.beta = 0.3, 0.9
+
+
+class Versioned(Single):
+    def disturb(self, buffer):
+        super().disturb(buffer)
+        buffer.version = 4
+
+
+class Queue(Versioned):
+    """Never full. Its last group is incomplete at the save."""
+
+    def fill(self, buffer):
+        self.write(buffer, 30, 90)
+        return buffer
 
 
 @dataclass
@@ -183,7 +252,30 @@ WHOLE = {
     "mixture-nstep": Mixed((Single(views=[NSTEP]), Single("uniform", views=[NSTEP])), (1, 1)),
     "mixture-slices": Mixed((Single("slice-epochs"), Single("slices", storage_options=STREAMS))),
 }
-IN_FOLDERS = ("epochs", "atari", "memmap", "shared", "list", "text", "mixture")
+TOKENS = {"storage_options": {"ragged": ["tokens"]}, "rows": with_tokens}
+STALENESS = (rbpipe.MaxStaleness, 1)
+ADDED_IN_FORMAT_2 = {
+    "annealed": Annealed("prioritized"),
+    "own-sampler": Single("own", options={"prefetch": 0}),
+    "crossing": Single("crossing", storage_options=STREAMS),
+    "prioritized-max": Single("prioritized-max"),
+    "timestep": Single(views=[(rbpipe.Timestep,), (rbpipe.Window, {"observation": [-2, 0, 2]})]),
+    "compressed": Single(storage_options=TWINS | {"compress": ["observation"]}, rows=with_frames),
+    "ragged": Single(**TOKENS),
+    "token-budget": Single(**TOKENS, options={"token_budget": 30}),
+    "groups": Single("groups", **TOKENS),
+    "keep-best": Single("prioritized", **TOKENS, rules=[(rbpipe.KeepBest, "score")]),
+    "reservoir": Single("uniform", **TOKENS, rules=[(rbpipe.Reservoir,)]),
+    "max-uses": Single("uniform", **TOKENS, rules=[(rbpipe.MaxUses, 2)]),
+    "max-staleness": Versioned("uniform", **TOKENS, rules=[STALENESS]),
+    "queue": Queue("queue", **TOKENS),
+    "queue-shared": Queue("queue", storage_options={"shared": True}),
+    "queue-of-groups": Queue("queue-of-groups", **TOKENS, rules=[(rbpipe.MaxStaleness, 2)]),
+}
+IN_FOLDERS = (
+    *("epochs", "atari", "memmap", "shared", "list", "text", "mixture"),
+    *("compressed", "keep-best", "queue", "queue-of-groups"),
+)
 ON_RAY = {
     "ray-epochs": Single(shards=2),
     "ray-prioritized": Single("prioritized", storage_options=STREAMS, views=[NSTEP], shards=2),
@@ -216,6 +308,16 @@ class FromFile:
         return rbpipe.load_dataset(path, **keywords, **options)
 
 
+def split(folder, side=0):
+    """Its observations are stored once with their twins, and run on from episode to episode."""
+    step, path = np.arange(80), folder / "wide.npz"
+    seen = np.repeat(step[:, None], 64, axis=1).astype(np.float32)
+    flags = {"terminals": step % 20 == 19, "timeouts": step % 20 == 9}
+    np.savez(path, obs=seen, next_obs=seen + 1, actions=step, rewards=step / 8, **flags)
+    keywords = {"batch_size": BATCH, "seed": 7, "cache_dir": folder / "cache"}
+    return rbpipe.split_dataset(path, 0.25, **keywords)[side]
+
+
 def _filled(scenario):
     return lambda folder: scenario.fill(scenario.empty())
 
@@ -245,105 +347,18 @@ ON_TWO_RANKS = {
 }
 
 
-def _contents(value):
-    if is_non_tensor(value):
-        return value.tolist()
-    if isinstance(value, TensorDictBase):
-        return [list(value.batch_size), value.names, _contents(dict(value.items()))]
-    if isinstance(value, torch.Tensor):
-        return [str(value.dtype), list(value.shape), value.tolist()]
-    if isinstance(value, dict):
-        return {name: _contents(value[name]) for name in sorted(value)}
-    if isinstance(value, list):
-        return [[_contents(row) for row in value], _contents(value.info)]
-    return value
-
-
-def summary(batch):
-    """The first rows' ids, to read, and a hash of every key, type, shape and value."""
-    ids = batch if isinstance(batch, torch.Tensor) else batch["row_id"]
-    digest = xxhash.xxh3_64_hexdigest(repr(_contents(batch)).encode())
-    return f"{ids.flatten()[:4].long().tolist()} {digest}"
-
-
-def take(batches, count):
-    return [summary(batch) for batch in itertools.islice(batches, count)]
-
-
-def epochs(source):
-    while True:
-        yield from source
-
-
-def samples(source):
-    while True:
-        yield source.sample()
-
-
-def run_whole(scenario, save):
-    """The batches before ``save(buffer)`` and after it, of a pass and of ``sample()``."""
-    with scenario.fill(scenario.empty()) as buffer:
-        batches = epochs(buffer)
-        before = take(batches, BEFORE) + take(samples(buffer), BEFORE)
-        scenario.disturb(buffer)
-        save(buffer)
-        return {"before": before, "after": take(batches, AFTER) + take(samples(buffer), AFTER)}
-
-
-def resume_whole(scenario, load):
-    with scenario.empty() as buffer:
-        load(buffer)
-        return take(epochs(buffer), AFTER) + take(samples(buffer), AFTER)
-
-
-def run_loader(buffer, keywords, save):
-    loader = rbpipe.ReplayLoader(buffer, **keywords)
-    with buffer:
-        batches = epochs(loader)
-        before = take(batches, BEFORE)
-        save(loader.state_dict())
-        return {"before": before, "after": take(batches, AFTER)}
-
-
-def resume_loader(buffer, keywords, state):
-    loader = rbpipe.ReplayLoader(buffer, **keywords)
-    with buffer:
-        loader.load_state_dict(state)
-        return take(epochs(loader), AFTER)
+def in_epochs():
+    return WHOLE["epochs"].fill(WHOLE["epochs"].empty())
 
 
 def _stateful(buffer, workers):
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
     generator = torch.Generator().manual_seed(3)
     return StatefulDataLoader(buffer, batch_size=None, num_workers=workers, generator=generator)
-
-
-def _node(buffer):
-    from torchdata.nodes import Loader
-
-    return Loader(buffer.as_node())
 
 
 # Saved by torchdata, whose own state holds rbpipe's.
 TORCHDATA = {
     "stateful": lambda buffer: _stateful(buffer, 0),
     "stateful-workers": lambda buffer: _stateful(buffer, 2),
-    "node": _node,
+    "node": lambda buffer: Loader(buffer.as_node()),
 }
-
-
-def run_torchdata(wrap, save):
-    with _filled(WHOLE["epochs"])(None) as buffer:
-        loader = wrap(buffer)
-        batches = iter(loader)
-        before = take(batches, BEFORE)
-        save(loader.state_dict())
-        return {"before": before, "after": take(batches, AFTER)}
-
-
-def resume_torchdata(wrap, state):
-    with _filled(WHOLE["epochs"])(None) as buffer:
-        loader = wrap(buffer)
-        loader.load_state_dict(state)
-        return take(iter(loader), AFTER)
