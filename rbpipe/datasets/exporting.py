@@ -13,7 +13,6 @@ from gymnasium import spaces
 
 from rbpipe.arguments import Key, listed, spell
 from rbpipe.buffer import ReplayBuffer
-from rbpipe.datasets.extras import require
 from rbpipe.datasets.minari_ids import is_minari_id, minari_root, root_folder
 from rbpipe.datasets.readers.common import Notes, progress
 from rbpipe.datasets.readers.options import OBSERVED, REWARD_KEYS
@@ -52,9 +51,10 @@ def export_minari(
         **metadata: For Minari's ``create_dataset_from_buffers``: ``env``, ``author`` and so on.
             Without ``env``, the spaces follow from the fields.
     """
+    import minari
+
     if not (isinstance(dataset_id, str) and is_minari_id(dataset_id)):
         raise ValueError(f"A Minari id looks like 'mine/pendulum-v0', and not like {dataset_id!r}.")
-    minari = require("minari", "minari", "Exporting a dataset")
     folder, notes = (root := root_folder(root)) / dataset_id, Notes()
     if folder.exists():
         raise FileExistsError(f"{folder} exists. Raise the id's version, or delete that dataset.")

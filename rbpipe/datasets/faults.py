@@ -6,6 +6,11 @@ from contextlib import contextmanager
 from rbpipe.arguments import clipped
 
 
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a file's text cannot command a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 class Damaged(ValueError):
     """A fault in one part of a source. The other episodes may be sound."""
 

@@ -8,6 +8,7 @@ from typing import Any
 from rbpipe.arguments import amount, clipped, count
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.dataset import Dataset
+from rbpipe.datasets.faults import printable
 from rbpipe.datasets.normalize import Normalize
 from rbpipe.datasets.sources import SourceName
 from rbpipe.datasets.storage import DatasetStorage
@@ -129,7 +130,7 @@ def _open(source: SourceName, options: dict[str, Any]) -> tuple[Dataset, dict[st
         )
     dataset = Dataset(source, **{name: options[name] for name in options.keys() & _DATASET_OPTIONS})
     for note in dataset.notes:
-        warnings.warn(f"{clipped(str(source))}: {note}", stacklevel=3)
+        warnings.warn(f"{printable(clipped(str(source)))}: {note}", stacklevel=3)
     return dataset, {name: options[name] for name in options.keys() - _DATASET_OPTIONS}
 
 

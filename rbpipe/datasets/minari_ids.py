@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rbpipe.datasets.extras import require
 from rbpipe.paths import local_path
 from rbpipe.system import locked_file
 
@@ -47,15 +46,16 @@ def locate(dataset_id: str, root: str | os.PathLike[str] | None, download: bool)
 
 def _download(dataset_id: str, root: Path) -> None:
     purpose = f"{dataset_id!r} is not in {root}, and downloading it"
-    minari = require("minari", "minari", purpose)
     for abandoned in root.glob(".download-*"):  # by a process that was killed
         shutil.rmtree(abandoned)
     # Minari downloads in place, and would later take an interrupted download for a dataset.
     with tempfile.TemporaryDirectory(prefix=".download-", dir=root) as staging:
         try:
+            import minari
+
             with minari_root(staging):
                 minari.download_dataset(dataset_id)
-        except ImportError as error:  # Minari's message has the install command for its remote
+        except ImportError as error:
             raise ImportError(f"{purpose} needs another package: {error}") from error
         except Exception as error:
             raise FileNotFoundError(

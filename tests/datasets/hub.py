@@ -26,7 +26,8 @@ class Hub(BaseHTTPRequestHandler):
             ]
             body = json.dumps(tree).encode()
         elif "/revision/" in path:
-            body = json.dumps({"id": REPOSITORY, "sha": COMMIT}).encode()
+            siblings = [{"rfilename": name} for name in files]
+            body = json.dumps({"id": REPOSITORY, "sha": COMMIT, "siblings": siblings}).encode()
         elif "/resolve/" in path and not path.endswith(self.server.broken):
             body = files.get(name := path.split("/resolve/")[1].split("/", 1)[1])
             self.server.asked.add(name)

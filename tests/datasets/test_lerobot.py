@@ -262,6 +262,28 @@ def test_a_failed_fetch_names_the_file_and_can_be_repeated(hub, tmp_path):
     assert list((tmp_path / "root").rglob("*.mp4"))
 
 
+def test_files_whose_names_share_digits_with_the_needed_ones_are_not_fetched(tmp_path, monkeypatch):
+    folder = write_lerobot(tmp_path / "robot", "v2.1", lengths=[2] * 23, camera=None)
+    with serving(folder, monkeypatch, tmp_path) as hub:
+        rows = load_dataset("someone/tests", episodes=[1, 2, 11, 12, 20, 22])[:]
+    assert rows["episode"].unique().tolist() == [1, 2, 11, 12, 20, 22]
+    assert fetched(hub, "data") == 6
+
+
+@pytest.mark.parametrize("version", ["v3.0"])
+def test_an_id_of_another_kind_of_dataset_is_refused(hub):
+    del hub.files["meta/info.json"]
+    with pytest.raises(FileNotFoundError, match="only LeRobot's are read by id"):
+        load_dataset("someone/tests")
+
+
+@pytest.mark.parametrize("version", ["v3.0"])
+def test_a_file_with_an_escape_in_its_name_is_not_fetched(hub):
+    hub.files["meta/info.json"] = hub.files["meta/info.json"].replace(b'"data/', b'"\\u001b[2J/')
+    with pytest.raises(ValueError, match=r"names the file '\\x1b"):
+        load_dataset("someone/tests")
+
+
 @pytest.mark.parametrize("version", ["v3.0"])
 @pytest.mark.parametrize("path", ["data/typo", "elsewhere/typo.hdf5"])
 def test_a_mistyped_path_asks_no_server(hub, tmp_path, path):

@@ -302,18 +302,15 @@ def test_appended_episodes_rebuild_the_cache(make_minari, cache_entries):
 
 
 @pytest.mark.parametrize(
-    ("data_format", "module", "package"),
-    [
-        ("hdf5", "minari", "minari"),
-        ("hdf5", "h5py", "h5py"),
-        ("arrow", "pyarrow", "pyarrow"),
-        ("arrow", "PIL", "pillow"),
-    ],
+    ("data_format", "module"), [("hdf5", "minari"), ("hdf5", "h5py"), ("arrow", "pyarrow")]
 )
-def test_a_missing_package_is_named_with_its_command(make_minari, monkeypatch, module, package):
+def test_a_missing_package_is_named_and_not_taken_for_damage(
+    make_minari, data_format, monkeypatch, module
+):
     dataset = make_minari({})
+    monkeypatch.delitem(sys.modules, f"minari.dataset._storages.{data_format}_storage")
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=f"pip install {package}$"):
+    with pytest.raises(ImportError, match=module):
         load_dataset(dataset.id)
 
 

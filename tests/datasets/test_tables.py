@@ -257,10 +257,10 @@ def test_a_needed_pickled_array_is_refused_unopened(make_table, pickles, cache_e
 
 
 @pytest.mark.parametrize("make_table", ["hdf5"], indirect=True)
-def test_missing_h5py_is_named_with_its_command(make_table, monkeypatch):
+def test_missing_h5py_is_named_and_not_taken_for_damage(make_table, monkeypatch):
     path = make_table(**STEPS)
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(ImportError, match="pip install h5py"):
+    with pytest.raises(ImportError, match="h5py"):
         load_dataset(path)
 
 

@@ -1,38 +1,38 @@
 """JPEG and PNG pictures."""
 
-import functools
 import io
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rbpipe.datasets.extras import require
 from rbpipe.datasets.media.frames import Frame, pixels_at
 from rbpipe.storage.apart import Encoded, Site
 from rbpipe.storage.columns import as_objects
 from rbpipe.storage.frozen import ValueFile
 from rbpipe.storage.heap import Heap, Values
 
+if TYPE_CHECKING:
+    from PIL import Image
+
 _FORMATS = ("JPEG", "PNG")  # some of Pillow's other decoders start programs
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _JPEG, _QUALITY = b"\xff\xd8", 90
 
 
-@functools.cache
-def _pillow() -> Any:
-    return require("PIL.Image", "pillow", "Reading or resizing pictures")
+def _opened(data: bytes) -> "Image.Image":
+    from PIL import Image
 
-
-def _opened(data: bytes) -> Any:
-    return _pillow().open(io.BytesIO(data), formats=_FORMATS)
+    return Image.open(io.BytesIO(data), formats=_FORMATS)
 
 
 def _pixels(data: bytes, shape: tuple[int, ...]) -> np.ndarray:
     """``shape`` is from the picture's own header."""
+    from PIL import Image
+
     mode = _MODES[shape[2]]
     if data.startswith(_JPEG):  # reading that header again would take a third as long as decoding
-        image = _pillow().frombytes(mode, (shape[1], shape[0]), data, "jpeg", mode, "")
+        image = Image.frombytes(mode, (shape[1], shape[0]), data, "jpeg", mode, "")
     else:
         image = _opened(data).convert(mode)
     return np.frombuffer(image.tobytes(), np.uint8).reshape(shape)
@@ -70,12 +70,16 @@ def as_pictures(encoded: Sequence[bytes], channels: int | None = None) -> np.nda
     return as_objects([Picture(data, shape) for data in encoded])
 
 
-def _as_image(pixels: np.ndarray) -> Any:
-    return _pillow().fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+def _as_image(pixels: np.ndarray) -> "Image.Image":
+    from PIL import Image
+
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
 def resized(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    image = _as_image(pixels).resize((width, height), _pillow().Resampling.BILINEAR)
+    from PIL import Image
+
+    image = _as_image(pixels).resize((width, height), Image.Resampling.BILINEAR)
     return np.asarray(image).reshape(height, width, -1)
 
 

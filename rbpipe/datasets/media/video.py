@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rbpipe.datasets.media.decoding import STAMP, Codec, Decoders, pyav
+from rbpipe.datasets.media.decoding import STAMP, Codec, Decoders
 from rbpipe.datasets.media.frames import Frame, pixels_at
 from rbpipe.storage.apart import Encoded, Site, distinct
 from rbpipe.storage.columns import as_objects
@@ -24,10 +24,12 @@ class Video:
     """The list of a file's packets. If the file is cut off, the list ends there."""
 
     def __init__(self, folder: Path, name: str) -> None:
+        import av
+
         self.path, self.name = folder / name, name
         # With the format named, no file can pass for a playlist that leads to others.
-        with self.path.open("rb") as file, pyav().open(file, format="mp4") as container:
-            stream = container.streams.video[0]
+        with self.path.open("rb") as file, av.open(file, "r", format="mp4") as container:
+            stream: Any = container.streams.video[0]
             self.codec, tick = Codec.of(stream.codec_context), float(stream.time_base)
             whole = itertools.takewhile(
                 lambda p: p.size and not p.is_corrupt, container.demux(stream)

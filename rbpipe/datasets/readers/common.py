@@ -10,6 +10,7 @@ from tensordict import is_non_tensor
 
 from rbpipe.arguments import Key
 from rbpipe.bars import Bar
+from rbpipe.datasets.faults import printable
 from rbpipe.datasets.media.frames import holds_frames
 
 RUN_BYTES = 8 << 20
@@ -52,7 +53,7 @@ class Notes:
         self._counts: dict[str, int | None] = {}
 
     def add(self, sentence: str) -> None:
-        self._counts[sentence] = None
+        self._counts[printable(sentence)] = None
 
     def count(self, template: str, number: Any) -> None:
         """A sentence with a place for a number, which is summed over the episodes."""
@@ -81,7 +82,8 @@ def spans(start: int, stop: int, row_bytes: int) -> list[slice]:
 
 
 def progress(items: Iterable[Item], path: Path, unit: str) -> Iterable[Item]:
-    return Bar(items, desc=f"Importing {path.name}", unit=unit, delay=0.5, mininterval=0.5)
+    label = f"Importing {printable(path.name)}"
+    return Bar(items, desc=label, unit=unit, delay=0.5, mininterval=0.5)
 
 
 def flatten(value: Any, key: Key = ()) -> Fields:

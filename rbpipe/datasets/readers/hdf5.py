@@ -4,26 +4,24 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rbpipe.datasets.extras import require
 from rbpipe.datasets.faults import reading
 
 
-def _h5py() -> Any:
-    return require("h5py", "h5py", "Reading an hdf5 file")
-
-
 def opened(path: Path) -> Any:
-    h5py = _h5py()
+    import h5py
+
     with reading(path, "the file"):
         return h5py.File(path, "r")
 
 
 def member(group: Any, name: str) -> Any:
     """None if there is none. A link is not followed, since it may lead to any file."""
+    import h5py
+
     path = group.file.filename
     with reading(path, repr(name)):
         link = group.get(name, getlink=True)
-        if link is None or isinstance(link, _h5py().HardLink):
+        if link is None or isinstance(link, h5py.HardLink):
             return group.get(name)
     raise ValueError(
         f"{path}: {name!r} is a link, and links are not followed. Pass the files that it leads "
@@ -32,15 +30,19 @@ def member(group: Any, name: str) -> Any:
 
 
 def is_group(item: Any) -> bool:
-    return isinstance(item, _h5py().Group)
+    import h5py
+
+    return isinstance(item, h5py.Group)
 
 
 def arrays_in(path: Path, group: Any) -> dict[str, Any]:
-    arrays, dataset = {}, _h5py().Dataset
+    import h5py
+
+    arrays = {}
 
     def collect(name: str, item: Any) -> None:
         # D4RL keeps policy weights under "metadata", where a length may match the rows by chance.
-        if isinstance(item, dataset) and not name.startswith("metadata/"):
+        if isinstance(item, h5py.Dataset) and not name.startswith("metadata/"):
             arrays[name] = item
 
     with reading(path, "the file"):

@@ -6,17 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rbpipe.datasets.extras import require
 from rbpipe.datasets.faults import reading
 from rbpipe.datasets.folders import Folder, filled_in
 
 INFO = "meta/info.json"
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 _EPISODES = "meta/episodes/chunk-{:03}/file-{:03}.parquet"
-
-
-def parquet() -> Any:
-    return require("pyarrow.parquet", "pyarrow", "Reading a LeRobot dataset")
 
 
 class Clip(NamedTuple):
@@ -64,7 +59,7 @@ class Meta:
     def _tasks(self) -> dict[int, str]:
         path = self._file("meta/tasks.parquet" if self.shares_files else "meta/tasks.jsonl")
         with reading(path, "the tasks"):
-            lines = parquet().read_table(path).to_pylist() if self.shares_files else _lines(path)
+            lines = _table(path) if self.shares_files else _lines(path)
             # In a parquet file the text may be the index of a pandas table, which has no name.
             name = "task" if not lines or "task" in lines[0] else "__index_level_0__"
             return {line["task_index"]: str(line[name]) for line in lines}
@@ -85,6 +80,8 @@ class Meta:
                 )
 
     def _listed_v3(self) -> Iterator[tuple[int, Entry]]:
+        from pyarrow import parquet
+
         found, info = 0, self._info
         for number in itertools.count():
             with reading(self.files[0], "the description"):
@@ -92,7 +89,7 @@ class Meta:
                     return
                 name = _EPISODES.format(*divmod(number, info["chunks_size"]))
             path = self._file(name)
-            with reading(path, "the episodes"), parquet().ParquetFile(path) as file:
+            with reading(path, "the episodes"), parquet.ParquetFile(path) as file:
                 columns = [
                     c for c in file.schema_arrow.names if not c.startswith(("stats", "task"))
                 ]
@@ -116,6 +113,12 @@ class Meta:
                 file("video_path", f"videos/{camera}", video_key=camera), (start, stop)
             )
         return Entry(int(line["length"]), file("data_path", "data"), clips)
+
+
+def _table(path: Path) -> list[Any]:
+    from pyarrow import parquet
+
+    return parquet.read_table(path).to_pylist()
 
 
 def _lines(path: Path) -> list[Any]:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from rbpipe.arguments import Key, spell
-from rbpipe.datasets.extras import require
 from rbpipe.datasets.faults import reading
 from rbpipe.datasets.readers.common import (
     Fields,
@@ -53,13 +52,10 @@ def read(path: Path, options: Options, notes: Notes) -> Iterator[Run]:
 
 
 def _open(path: Path) -> Any:
-    minari = require("minari", "minari", "Reading a Minari dataset")
-    with reading(path, "metadata.json"):
-        data_format = json.loads((path / "metadata.json").read_bytes())["data_format"]
-    purpose = f"Reading a Minari dataset in {data_format} format"
-    backend = "h5py" if data_format == "hdf5" else "pyarrow"
-    require(backend, backend, purpose)
-    require("PIL", "pillow", purpose)
+    import minari
+
+    with reading(path, "metadata.json"):  # Minari's error would not name the file
+        json.loads((path / "metadata.json").read_bytes())
     with reading(path, "the dataset"):
         return minari.MinariDataset(path)
 

@@ -7,22 +7,24 @@ import numpy as np
 
 from rbpipe.datasets.faults import reading
 from rbpipe.datasets.media.pictures import as_pictures
-from rbpipe.datasets.readers.lerobot_meta import parquet
 
 
 class Columns:
     def __init__(self, path: Path) -> None:
+        from pyarrow import parquet
+
         self.path = path
         self._read: dict[str, Any] = {}
-        reader = parquet()
         with reading(path, "the file"):
-            self._metadata = reader.read_metadata(path)
+            self._metadata = parquet.read_metadata(path)
         self.rows: int = self._metadata.num_rows
 
     def values(self, name: str, start: int, stop: int) -> np.ndarray:
+        from pyarrow import parquet
+
         with reading(self.path, repr(name)):
             if name not in self._read:
-                with parquet().ParquetFile(self.path, metadata=self._metadata) as file:
+                with parquet.ParquetFile(self.path, metadata=self._metadata) as file:
                     if name not in file.schema_arrow.names:
                         raise ValueError("there is no such column, so leave it out with fields=")
                     self._read[name] = file.read([name], use_threads=False).column(name)

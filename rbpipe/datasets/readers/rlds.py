@@ -7,9 +7,8 @@ import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
-from rbpipe.datasets.extras import require
 from rbpipe.datasets.faults import Damaged, in_episode, reading
 from rbpipe.datasets.folders import Folder, filled_in
 from rbpipe.datasets.readers.common import Notes, progress
@@ -76,27 +75,29 @@ def files(folder: Folder, options: Options) -> list[Path]:
 
 
 def read(folder: Folder, options: Options, notes: Notes) -> Iterator[Episode]:
-    tfrecord = require("tfrecord", "tfrecord", "Reading an RLDS dataset")
+    from tfrecord import example_pb2
+
     features = Features(folder.file(_FEATURES), notes)
     for shard in progress(_shards(folder, options), folder.path, " shards"):
         with shard.path.open("rb") as file:
             at = shard.first
             for number in shard.chosen:
                 with in_episode(number), reading(shard.path, f"episode {number}"):
-                    example = tfrecord.example_pb2.Example()
-                    example.ParseFromString(_record(file, number - at, tfrecord))
+                    example = example_pb2.Example()
+                    example.ParseFromString(_record(file, number - at))
                     arrays, extras = features.of(example.features.feature)
                 at = number + 1
                 yield Episode(number, shard.path, arrays, keeps_names=True, extras=extras)
 
 
-def _record(file: IO[bytes], skip: int, tfrecord: Any) -> bytes:
+def _record(file: IO[bytes], skip: int) -> bytes:
     """The package's own reader can neither skip a record nor test its checksum."""
+    from tfrecord import TFRecordWriter
 
     def checked(size: int) -> bytes:
         if size + 4 > os.fstat(file.fileno()).st_size - file.tell():
             raise EOFError("the file is cut off")
-        if tfrecord.TFRecordWriter.masked_crc(data := file.read(size)) != file.read(4):
+        if TFRecordWriter.masked_crc(data := file.read(size)) != file.read(4):
             raise Damaged(f"{file.name} fails its checksum. Download it again.")
         return data
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from rbpipe.datasets.extras import require
 from rbpipe.datasets.faults import Damaged, reading
 from rbpipe.datasets.readers.common import Notes, progress
 from rbpipe.datasets.readers.episodes import Episode, Stretch
@@ -24,13 +23,14 @@ def is_store(path: Path) -> bool:
 
 
 def read(path: Path, options: Options, notes: Notes) -> Iterator[Episode]:
-    zarr = require("zarr", "zarr", "Reading a zarr store")
+    import zarr
+
     with reading(path, "the store"):
         kind = zarr.storage.ZipStore if path.is_file() else zarr.storage.LocalStore
         store = _checking(zarr.storage.WrapperStore)(kind(path, read_only=True))
     with store:
         with reading(path, "the store"):
-            root = zarr.open_group(store, mode="r")
+            root: Any = zarr.open_group(store, mode="r")
             has_episodes = _ENDS in root and "data" in root
             members = root["data"].members(max_depth=None) if has_episodes else ()
             found = {name: each for name, each in members if isinstance(each, zarr.Array)}
