@@ -60,8 +60,8 @@ class Dataset:
         )
         wanted = episodes if episodes is None or callable(episodes) else episode_ids(episodes)
         self._images, self._dtypes = Images.checked(images, resize), declared_dtypes(dtypes)
-        self._cache_dir = cache_folder(cache_dir)
-        source = with_local_copies(source, self._cache_dir, flag("download", download))
+        self._cache = cache_folder(cache_dir)
+        source = with_local_copies(source, self._cache, flag("download", download))
         self._source = find_source(source, root, download, options)
         self.storage = self._open(options) if wanted is None else self._open_some(options, wanted)
 
@@ -77,13 +77,10 @@ class Dataset:
             (entry / "about.json").write_text(json.dumps([source.format.name, notes]))
 
         types = sorted((key, str(to)) for key, to in dtypes.items())
-        # These two alone named an import in 0.1.0. Under the same name, ours replaces that one.
-        recipe: list[Any] = [options.given(), types]
-        if source.name or images:
-            recipe += [source.name, images and vars(images)]
-        entry = cached(self._cache_dir, source.path, recipe, build, source.files(options))
-        self.format, self.notes = json.loads((entry / "about.json").read_bytes())
-        return DatasetStorage(entry / "rows", source.path)
+        recipe = [source.name, options.given(), types, images and vars(images)]
+        entry = cached(self._cache, source.path, source.home, recipe, build, source.files(options))
+        self.format, self.notes = json.loads((entry.path / "about.json").read_bytes())
+        return DatasetStorage(entry.path / "rows", source.path, entry=entry)
 
     def _open_some(self, options: Options, wanted: Any) -> DatasetStorage:
         """A source that keeps its episodes apart is asked for these alone."""

@@ -66,7 +66,10 @@ def _format_of_file(path: Path) -> Format:
 class Source:
     """``place`` is what the reader takes. A file's format is found only if it is needed."""
 
-    def __init__(self, path: Path, place: Any, kind: Format | None, name: str = "") -> None:
+    def __init__(
+        self, home: Path, path: Path, place: Any, kind: Format | None, name: str = ""
+    ) -> None:
+        self.home = home  # the folder that stays if the source is deleted
         self.path, self._place, self._kind = path, place, kind
         self.name = name  # tells it from other sources in the same folder
 
@@ -94,12 +97,12 @@ class Source:
         return runs if images is None else images.applied(runs, self.path, notes)
 
 
-def with_local_copies(name: SourceName, cache_dir: Path, download: bool) -> Any:
+def with_local_copies(name: SourceName, cache: Path, download: bool) -> Any:
     """Paths in place of URLs."""
     if isinstance(name, list | tuple):
-        return [with_local_copies(each, cache_dir, download) for each in name]
+        return [with_local_copies(each, cache, download) for each in name]
     is_mirrored = is_url(name) and not hub.is_id(str(name), None)
-    return mirrors.local_copy(name, cache_dir, download) if is_mirrored else name
+    return mirrors.local_copy(name, cache, download) if is_mirrored else name
 
 
 def find_source(
@@ -113,7 +116,7 @@ def find_source(
         if hub.is_id(name, root):
             _LEROBOT.check(options, name)
             folder = hub.HubFolder(name, root, download, lerobot.MARKER)
-            return Source(folder.path, folder, _LEROBOT)
+            return Source(folder.cache, folder.path, folder, _LEROBOT)
     if root is not None:
         raise TypeError(f"root= says where Minari ids and LeRobot ids are kept. {name} is neither.")
     if isinstance(name, list | tuple):
@@ -129,23 +132,24 @@ def _at(path: Path) -> Source:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. A dataset is {_KINDS}.")
     is_table, path = path.is_file() and files.has_suffix(path), path.resolve()
+    home = path.parent
     if is_table:
-        return Source(path, path, None)
+        return Source(home, path, path, None)
     if (path / MANIFEST).is_file():
-        return Source(path, path, Format("rbpipe", buffers.read, set()))
+        return Source(home, path, path, Format("rbpipe", buffers.read, set()))
     if (path / torchrl_dumps.MARKER).is_file():
-        return Source(path, path, Format("torchrl", torchrl_dumps.read, set()))
+        return Source(home, path, path, Format("torchrl", torchrl_dumps.read, set()))
     if (path / lerobot.MARKER).is_file():
-        return Source(path, Folder(path), _LEROBOT)
+        return Source(home, path, Folder(path), _LEROBOT)
     for folder in (path / "data", path):
         if _is_minari(folder):
-            return Source(folder.resolve(), folder.resolve(), _MINARI)
+            return Source(home, folder.resolve(), folder.resolve(), _MINARI)
     if zarr.is_store(path):
-        return Source(path, path, _ZARR)
+        return Source(home, path, path, _ZARR)
     if version := rlds.newest_version(path):
-        return Source(version, Folder(version), _RLDS)
+        return Source(home, version, Folder(version), _RLDS)
     if path.is_dir() and (found := files.among(path.iterdir())):
-        return _of_files(found, str(path))
+        return _of_files(found, str(path), home)
     raise ValueError(f"{path} is not a dataset that rbpipe can read. A dataset is {_KINDS}.")
 
 
@@ -157,9 +161,9 @@ def _is_minari(folder: Path) -> bool:
     return has_own_data or not files.among(folder.iterdir())
 
 
-def _of_files(paths: list[Path], pattern: str | None) -> Source:
+def _of_files(paths: list[Path], pattern: str | None, home: Path | None = None) -> Source:
     if not paths:
         raise FileNotFoundError(f"{pattern or 'The list'} has no .hdf5, .h5 or .npz file.")
     paths = files.in_natural_order(paths)
     folder = Path(os.path.commonpath([path.parent for path in paths]))
-    return Source(folder, paths, _FILES, pattern or "\n".join(map(str, paths)))
+    return Source(home or folder, folder, paths, _FILES, pattern or "\n".join(map(str, paths)))

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import xxhash
 
+from rbpipe.datasets.cache import Entry
 from rbpipe.datasets.importing import import_rows
 from rbpipe.datasets.media.pictures import Picture, Pictures
 from rbpipe.datasets.media.video import VideoFrame, VideoFrames
@@ -21,11 +22,20 @@ from rbpipe.timeline import CUT, HEAD, Geometry
 
 
 class DatasetStorage(FrozenStorage):
-    """The rows in ``folder``, whose videos are in ``source``; or only those at these ``places``."""
+    """The rows in ``folder``, whose videos are in ``source``; or only those at these ``places``.
 
-    def __init__(self, folder: Path, source: Path, places: np.ndarray | None = None) -> None:
+    ``entry`` keeps the folder in the cache, since splits and other processes open it again.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        source: Path,
+        places: np.ndarray | None = None,
+        entry: Entry | None = None,
+    ) -> None:
         super().__init__(folder)
-        self._source, self._places = source, places
+        self._source, self._places, self._entry = source, places, entry
         self.meta |= {"source": str(source), "folder": str(folder)}
         if places is not None:
             self.max_size = len(places)
@@ -33,7 +43,7 @@ class DatasetStorage(FrozenStorage):
     def part(self, slots: np.ndarray) -> "DatasetStorage":
         """The rows in these slots, which are whole episodes. None is copied."""
         places = slots if self._places is None else self._places[slots]
-        return DatasetStorage(self.folder, self._source, places)
+        return DatasetStorage(self.folder, self._source, places, self._entry)
 
     def rows_in(self, arena: Arena) -> Directory:
         directory, places = mapped_rows(self, arena), self._places

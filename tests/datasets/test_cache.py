@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from rbpipe import load_dataset
-from rbpipe.datasets import cache
 from rbpipe.datasets.cache import cached
 
 fork = multiprocessing.get_context("fork")
@@ -28,7 +27,7 @@ def copy_of(tmp_path, source):
             (folder / "copy").write_text(source.read_text())
             during()
 
-        return cached(tmp_path / "cache" / "rbpipe", source, [], build) / "copy"
+        return cached(tmp_path / "cache" / "rbpipe", source, tmp_path, [], build).path / "copy"
 
     return copy_of
 
@@ -134,16 +133,3 @@ def test_cache_dir_holds_the_cache(episodes_file, tmp_path, monkeypatch, cache_e
     load_dataset(episodes_file, cache_dir="~/my [cache]")
     assert len([path for path in (tmp_path / "my [cache]").iterdir() if path.is_dir()]) == 1
     assert cache_entries() == []
-
-
-@pytest.mark.filterwarnings("ignore:.*counts as truncated")
-@pytest.mark.parametrize("options", [{}, {"max_episode_steps": 30, "keys": {"action": "actions"}}])
-def test_an_import_of_the_first_release_is_replaced(
-    episodes_file, cache_entries, monkeypatch, options
-):
-    with monkeypatch.context() as released:
-        released.setattr(cache, "_VERSION", 1)
-        old = cached(cache.cache_folder(None), episodes_file, [options, []], lambda _: None)
-    load_dataset(episodes_file, **options)
-    assert len(cache_entries()) == 1
-    assert not old.exists()
