@@ -5,8 +5,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from rbpipe.cli.terminal import quiet_on_closed_pipe, restart_in_utf8
-
 _DEMO_CONFIG = Path(__file__).with_name("demo.yaml")
 _COMMANDS = {
     "demo": "train DQN on CartPole; takes the options of fit",
@@ -17,22 +15,18 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    if argv is None:  # this process is the command, and no caller's program
-        restart_in_utf8()
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="rbpipe", epilog="Each command has its own --help.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
-    with quiet_on_closed_pipe():
-        command, options = parser.parse_args(arguments[:1]).command, arguments[1:]
+    command, options = parser.parse_args(arguments[:1]).command, arguments[1:]
 
     # Imported late, since Lightning takes seconds to load and `inspect` does not need it.
     if command == "inspect":
-        from rbpipe.datasets import report
+        from rbpipe.cli import inspecting
 
-        with quiet_on_closed_pipe():
-            report.main(options)
+        inspecting.main(options)
         return
 
     import torch

@@ -1,4 +1,4 @@
-"""What an imported dataset holds."""
+"""The id, length and return of each episode, by which ``episodes=`` chooses."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -52,16 +52,3 @@ def list_episodes(rows: StoredRows) -> Episodes:
 def _row_sums(rewards: torch.Tensor | Ragged) -> torch.Tensor:
     values = rewards.padded()[0] if isinstance(rewards, Ragged) else rewards
     return values.double().reshape(len(values), -1).sum(dim=1)
-
-
-def list_fields(rows: StoredRows) -> list[dict[str, Any]]:
-    fields = sorted(rows.schema.fields.values(), key=lambda f: (f.key[:1] == ("next",), f.key))
-    return [
-        {
-            "key": list(field.key),
-            "dtype": field.describe().partition("[")[0],
-            "shape": list(field.shape),
-            "bytes": field.nbytes * len(rows.ids),
-        }
-        for field in fields
-    ]

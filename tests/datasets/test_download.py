@@ -1,10 +1,12 @@
 """Minari's own download."""
 
+import json
 import os
 
 import pytest
 
 from rbpipe import load_dataset
+from rbpipe.cli import main
 from tests.datasets.hub import serving
 
 pytestmark = pytest.mark.parametrize("data_format", ["hdf5"])
@@ -55,3 +57,12 @@ def test_download_can_be_forbidden(hub, tmp_path):
     with pytest.raises(FileNotFoundError, match="download=True"):
         load_dataset("tests/data-v0", download=False)
     assert not (tmp_path / "minari").exists()
+
+
+def test_escapes_in_what_minari_prints_stay_text_in_inspect(hub, capsys):
+    metadata = json.loads(hub.files[name := "data-v0/data/metadata.json"])
+    hub.files[name] = json.dumps(metadata | {"combined_datasets": ["\x1b[2J"]}).encode()
+    with pytest.raises(SystemExit, match="2"):
+        main(["inspect", "tests/data-v0"])
+    output = capsys.readouterr()
+    assert r" * \x1b[2J" in output.err and "\x1b[2J" not in output.out + output.err

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDict
 
 from rbpipe import ReplayBuffer, View
-from rbpipe.cli.config_text import load_config
+from rbpipe.cli.configs import load_config
 
 BUFFER = """
     storage: {class_path: rbpipe.LazyTensorStorage, init_args: {max_size: 8}}

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from rbpipe.datasets.faults import printable
 from rbpipe.datasets.images import is_image
 from rbpipe.datasets.stored import StoredRows
 from rbpipe.datasets.summary import Episodes
@@ -19,7 +20,7 @@ def save_plot(rows: StoredRows, episodes: Episodes, title: str, file: Path) -> N
     cameras = [f.key for f in fields if f.dtype is torch.uint8 and is_image(f.shape, (1, 3, 4))]
     heights = [3.5, *[1.7] * len(cameras[:_MOST_CAMERAS])]
     figure = Figure(figsize=(9, sum(heights)), layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(printable(title), parse_math=False)
     top, *lines = figure.subfigures(len(heights), squeeze=False, height_ratios=heights).flat
     panels = {"episode length": episodes.lengths}
     if episodes.returns is not None:
@@ -32,7 +33,7 @@ def save_plot(rows: StoredRows, episodes: Episodes, title: str, file: Path) -> N
     shown = np.linspace(0, len(rows.ids) - 1, _FRAMES).astype(np.int64)
     numbers = np.searchsorted(rows.starts, shown, side="right") - 1
     for line, key in zip(lines, cameras, strict=False):
-        line.suptitle(".".join(key), parse_math=False, fontsize=9)
+        line.suptitle(printable(".".join(key)), parse_math=False, fontsize=9)
         images = rows.read(key, rows.ids[shown]).numpy()
         for axes, image, row, number in zip(
             line.subplots(1, _FRAMES), images, shown, numbers, strict=True

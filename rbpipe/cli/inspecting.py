@@ -1,22 +1,26 @@
 """The `rbpipe inspect` command."""
 
 import argparse
+import io
 import json
 import re
 import sys
+import traceback
+import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
 from rbpipe.arguments import spell_bytes
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.dataset import Dataset
+from rbpipe.datasets.faults import printable
 from rbpipe.datasets.images import FORMS
 from rbpipe.datasets.readers.options import ALIGNMENTS
 from rbpipe.datasets.stored import StoredRows
-from rbpipe.datasets.summary import list_episodes, list_fields
+from rbpipe.datasets.summary import list_episodes
 from rbpipe.paths import local_path
 
 _FLAGS = {
@@ -37,26 +41,52 @@ _FLAGS = {
 
 
 def main(argv: list[str]) -> None:
+    """Any text may come from the dataset's files, so each line is made printable on its way out."""
     options = vars(_parser().parse_args(argv))
-    sources, plot, as_json = options.pop("source"), options.pop("plot"), options.pop("json")
-    source = sources[0] if len(sources) == 1 else sources
+    as_json = options.pop("json")
     try:
-        options["keys"] = _arrays_by_role(options["keys"])
-        plot = plot and local_path("--plot", plot)
-        with redirect_stdout(sys.stderr):  # Minari prints while it downloads
-            dataset = Dataset(source, **options)
-        with ReplayBuffer(storage=dataset.storage, seed=0) as buffer:
-            rows = StoredRows(buffer, "rbpipe inspect")
-            episodes, fields = list_episodes(rows), list_fields(rows)
-            if plot is not None:
-                # It loads for longer than most reports take.
-                from rbpipe.datasets.plot import save_plot
-
-                save_plot(rows, episodes, _title(source), plot)
+        with warnings.catch_warnings(), redirect_stdout(_Asides()):
+            warnings.showwarning = _show_warning
+            report = _inspect(options.pop("source"), options.pop("plot"), options)
     except (ValueError, TypeError, OSError, ImportError) as error:
-        print(f"rbpipe inspect: error: {error}", *_as_flags(str(error)), sep="\n", file=sys.stderr)
+        _print([f"rbpipe inspect: error: {error}", *_as_flags(str(error))], sys.stderr)
         raise SystemExit(2) from None
-    report = {
+    except Exception:
+        _print(traceback.format_exc().splitlines(), sys.stderr)
+        raise SystemExit(1) from None
+    _print(json.dumps(report, indent=2).splitlines() if as_json else _as_text(report), sys.stdout)
+
+
+def _print(lines: list[str], stream: TextIO) -> None:
+    print(*map(printable, lines), sep="\n", file=stream)
+
+
+class _Asides(io.StringIO):
+    """For what a library prints, as Minari does while it downloads. It is no part of the report."""
+
+    def write(self, text: str) -> int:
+        sys.stderr.write("\n".join(map(printable, text.split("\n"))))
+        return len(text)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    _print([f"rbpipe inspect: warning: {message}"], sys.stderr)
+
+
+def _inspect(sources: list[str], plot: Path | None, options: dict[str, Any]) -> dict[str, Any]:
+    source = sources[0] if len(sources) == 1 else sources
+    options["keys"] = _arrays_by_role(options["keys"])
+    plot = plot and local_path("--plot", plot)
+    dataset = Dataset(source, **options)
+    with ReplayBuffer(storage=dataset.storage, seed=0) as buffer:
+        rows = StoredRows(buffer, "rbpipe inspect")
+        episodes, fields = list_episodes(rows), _list_fields(rows)
+        if plot is not None:
+            # It loads for longer than most reports take.
+            from rbpipe.cli.plot import save_plot
+
+            save_plot(rows, episodes, _title(source), plot)
+    return {
         "source": source,
         "format": dataset.format,
         "rows": int(episodes.lengths.sum()),
@@ -67,7 +97,6 @@ def main(argv: list[str]) -> None:
         "fields": fields,
         "notes": dataset.notes,
     }
-    print(json.dumps(report, indent=2) if as_json else _as_text(report))
 
 
 def _as_flags(advice: str) -> list[str]:
@@ -129,6 +158,19 @@ def _arrays_by_role(pairs: list[tuple[str, str]]) -> dict[str, str]:
     return arrays
 
 
+def _list_fields(rows: StoredRows) -> list[dict[str, Any]]:
+    fields = sorted(rows.schema.fields.values(), key=lambda f: (f.key[:1] == ("next",), f.key))
+    return [
+        {
+            "key": list(field.key),
+            "dtype": field.describe().partition("[")[0],
+            "shape": list(field.shape),
+            "bytes": field.nbytes * len(rows.ids),
+        }
+        for field in fields
+    ]
+
+
 def _spread(values: np.ndarray | None) -> dict[str, float | None] | None:
     """JSON has no NaN or infinity, so those become None."""
     if values is None:
@@ -138,7 +180,7 @@ def _spread(values: np.ndarray | None) -> dict[str, float | None] | None:
     return {name: value.item() if np.isfinite(value) else None for name, value in figures.items()}
 
 
-def _as_text(report: dict[str, Any]) -> str:
+def _as_text(report: dict[str, Any]) -> list[str]:
     lines = [
         f"{_title(report['source'])} ({report['format']})",
         f"{report['episodes']} episodes, {report['rows']} rows, {spell_bytes(report['bytes'])}",
@@ -147,16 +189,16 @@ def _as_text(report: dict[str, Any]) -> str:
         if figures := report[f"{quantity}s"]:
             mean, std, low, high = map(_figure, figures.values())
             lines.append(f"mean {quantity} {mean} (std {std}, min {low}, max {high})")
-    table = [("field", "type", "shape", "size")] + [
-        (".".join(field["key"]), field["dtype"], str(field["shape"]), spell_bytes(field["bytes"]))
-        for field in report["fields"]
-    ]
+    table = [("field", "type", "shape", "size")]
+    for field in report["fields"]:
+        name = printable(".".join(field["key"]))  # here too, for the widths
+        table.append((name, field["dtype"], str(field["shape"]), spell_bytes(field["bytes"])))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]
     if report["notes"]:
         notes = report["notes"]
         lines += ["", *(f"Note: {note}" for note in notes), *_as_flags(" ".join(notes))]
-    return "\n".join(lines)
+    return lines
 
 
 def _figure(value: float | None) -> str:

@@ -1,11 +1,21 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
 
+import matplotlib
 import numpy as np
 import pytest
+import zarr
 from PIL import Image
 
-from rbpipe import LazyTensorStorage, ReplayBuffer
+from rbpipe import LazyTensorStorage, ReplayBuffer, load_dataset
 from rbpipe.cli import main
+
+# It clears the screen, sets the title, begins two lines of its own and turns the text round.
+ESCAPES = "\x1b[2J\x9b2J\x1b]0;owned\x07\rfake\nfake\u202e"
+SPELLED = r"\x1b[2J\x9b2J\x1b]0;owned\x07\rfake\nfake\u202e"
 
 
 @pytest.fixture
@@ -112,3 +122,86 @@ def test_bad_input_is_a_short_message(episodes_file, monkeypatch, capsys, argume
         main(["inspect", *arguments])
     output = capsys.readouterr()
     assert message in output.err and not output.out
+
+
+def test_advice_that_names_keywords_comes_with_their_flags(inspect, tmp_path, capsys):
+    np.savez(path := tmp_path / "steps.npz", obs=range(6), actions=range(6), rewards=np.ones(6))
+    with pytest.raises(SystemExit):
+        inspect(path, "--drop-unobserved")
+    flags = "keys= is --key ROLE=ARRAY, max_episode_steps= is --max-episode-steps N"
+    assert capsys.readouterr().err.endswith(f"\nFor this command, {flags}.\n")
+    assert (
+        "alignment= is --alignment NAME" in inspect(path, "--max-episode-steps=3").split("\n")[-2]
+    )
+
+
+def is_text(output):
+    return all(line.isprintable() and not line.startswith("fake") for line in output.split("\n"))
+
+
+@pytest.fixture
+def with_escapes(tmp_path):
+    """They are in the file's name, in a camera's, and in that of an array which is left out."""
+    path, steps = tmp_path / f"steps{ESCAPES}.npz", np.zeros(4)
+    odd = {f"größe{ESCAPES}": np.zeros((4, 16, 16, 3), np.uint8), f"short{ESCAPES}": steps[:3]}
+    np.savez(path, observations=steps, actions=steps, **odd)
+    return path
+
+
+def test_escapes_in_a_file_stay_text_in_the_report(inspect, with_escapes):
+    text = inspect(with_escapes)
+    assert is_text(text)
+    assert all(f"{name}{SPELLED}" in text for name in ("steps", "info.größe", "short"))
+    report = inspect(with_escapes, "--json")
+    assert is_text(report)
+    assert ["info", f"größe{ESCAPES}"] in [field["key"] for field in json.loads(report)["fields"]]
+
+
+def test_escapes_in_a_file_stay_text_in_the_plot(inspect, with_escapes, tmp_path):
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        inspect(with_escapes, "--plot", tmp_path / "plot.svg")
+    titles = list(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
+    assert f"info.größe{SPELLED}" in titles
+    assert f"{tmp_path}/steps{SPELLED}.npz" in titles
+
+
+def test_escapes_in_a_file_stay_text_in_errors(inspect, tmp_path, capsys):
+    np.savez(tmp_path / "steps.npz", **{ESCAPES: np.zeros(4)})
+    with pytest.raises(SystemExit, match="2"):
+        inspect(tmp_path / "steps.npz")
+    error = capsys.readouterr().err
+    assert is_text(error) and SPELLED in error
+
+
+def test_escapes_in_a_file_stay_text_in_the_traceback_of_an_unforeseen_error(
+    inspect, episodes_file, monkeypatch, capsys
+):
+    def fail(*_, **__):
+        raise RuntimeError("\x1b[2J")
+
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", fail)
+    with pytest.raises(SystemExit, match="1"):
+        inspect(episodes_file, "--plot", episodes_file.with_suffix(".png"))
+    error = capsys.readouterr().err
+    assert error.startswith("Traceback") and error.endswith("RuntimeError: \\x1b[2J\n")
+
+
+def test_escapes_in_a_file_stay_text_in_a_librarys_warnings(tmp_path):
+    store = zarr.open_group(path := tmp_path / "steps.zarr", mode="w")
+    for name, values in {
+        "data/obs": [0, 1],
+        "data/action": [0, 1],
+        "meta/episode_ends": [2],
+    }.items():
+        store.create_array(name, shape=(len(values),), dtype="int64")[:] = values
+    (path / "data" / ESCAPES).touch()  # zarr warns of what it does not know
+    command = [Path(sys.executable).with_name("rbpipe"), "inspect", path]
+    warned = subprocess.run(command, capture_output=True, check=True).stderr.decode()
+    assert is_text(warned) and SPELLED in warned
+
+
+def test_escapes_in_a_file_stay_text_in_the_warnings_of_load_dataset(with_escapes):
+    with pytest.warns(UserWarning) as caught:
+        load_dataset(with_escapes)
+    assert all(str(warning.message).isprintable() for warning in caught)
+    assert any(f"short{SPELLED}" in str(warning.message) for warning in caught)

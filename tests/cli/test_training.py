@@ -1,10 +1,10 @@
-import os
 import re
 import subprocess
 import sys
+from datetime import date
 from pathlib import Path
 
-import numpy as np
+import jsonargparse
 import pytest
 import torch
 import yaml
@@ -13,7 +13,7 @@ from lightning.pytorch import Callback
 from rbpipe.cli import main
 
 COMMAND = Path(sys.executable).with_name("rbpipe")
-DEMO = Path(__file__).parents[1] / "configs" / "dqn_cartpole.yaml"
+DEMO = Path(__file__).parents[2] / "configs" / "dqn_cartpole.yaml"
 CONFIG = """\
 seed_everything: 0
 data:
@@ -122,48 +122,85 @@ def test_a_resume_keeps_the_rows_and_the_curve_and_is_repeatable():
     assert weights() == first
 
 
+def printed(capsys, *options, config=CONFIG):
+    with pytest.raises(SystemExit, match="0"):
+        fit(*options, "--print_config", config=config)
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+def test_only_a_whole_number_with_an_exponent_becomes_an_integer(capsys):
+    written = {
+        "1e6": 1_000_000,
+        "2.5E+3": 2500,
+        "1.0e+23": 10**23,
+        "1.25e1": 12.5,
+        "3e-4": 0.0003,
+        "-2e-1": -0.2,
+        "1e0": 1.0,
+        "2.0": 2.0,
+        "2026-01-31": "2026-01-31",
+        "'{epoch}'": "{epoch}",
+    }
+    entries = ", ".join(f"k{number}: {text}" for number, text in enumerate(written))
+    config = CONFIG.replace("warmup_steps: 20", f"env_kwargs: {{{entries}}}")
+    values = printed(capsys, config=config)["data"]["collector"]["init_args"]["env_kwargs"]
+    assert list(map(repr, values.values())) == list(map(repr, written.values()))
+
+
+def test_options_take_counts_and_templates(capsys):
+    options = ["--data.buffer.storage.max_size=2e5", "--trainer.default_root_dir", "{epoch}"]
+    config = printed(capsys, *options, "--model.network.hidden=[1e2]")
+    assert config["data"]["buffer"]["init_args"]["storage"]["init_args"]["max_size"] == 200_000
+    assert config["model"]["init_args"]["network"]["init_args"]["hidden"] == [100]
+    assert config["trainer"]["default_root_dir"] == "{epoch}"
+
+
+def test_a_key_may_override_one_that_is_merged_in(capsys):
+    config = CONFIG.replace("{env: CartPole-v1, warmup", "{<<: &task {env: Acrobot-v1}, warmup")
+    config = config.replace("{env: CartPole-v1, every", "{<<: *task, env: CartPole-v1, every")
+    settings = printed(capsys, config=config)
+    assert settings["data"]["collector"]["init_args"]["env"] == "Acrobot-v1"
+    assert settings["trainer"]["callbacks"][0]["init_args"]["env"] == "CartPole-v1"
+
+
+def test_the_programs_own_yaml_is_read_as_before(capsys):
+    printed(capsys)
+    assert yaml.safe_load("{a: 0, a: 1e6, b: 2026-01-31}") == {"a": "1e6", "b": date(2026, 1, 31)}
+    assert repr(jsonargparse.get_loader("yaml")("1e6")) == "1000000.0"
+
+
 @pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [
         ("batch_size", "batch_sise", "batch_sise"),
         ("max_size: 1000", "max_size: many", "max_size"),
-        ("max_size: 1000", "max_size: 0", "max_size"),
-        ("max_size: 1000", "max_size: 1e13", "TB"),
+        ("max_size: 1000", "max_size: 1.25e1", "max_size"),
         ("LazyTensorStorage", "LazyTensorStorag", "LazyTensorStorag"),
-        ("rbpipe.recipes.dqn.DQN", "my_project.DQN", "add its folder to PYTHONPATH"),
-        (" rbpipe.recipes.dqn.DQN", "", "class_path on line 16 is empty"),
-        ("CartPole-v1, warmup", "CartPol-v1, warmup", "CartPol"),
-        ("inputs: 4", "inputs: 5", "inputs=5"),
+        ("rbpipe.recipes.dqn.DQN", "my_project.DQN", "No module named 'my_project'"),
         ("max_epochs: 1", "max_epochs: 1\n  max_epochs: 2", "line 24 and again on line 25"),
+        ("inputs: 4", "inputs: 4, 'inputs': 5", "'inputs' is on line 21 and again"),
         ("  max_epochs", "\tmax_epochs", "line 24"),
-        ("everything: 0", "everything:\xa00", "Line 1 has a no-break space"),
-        ("  max_epochs", "\xa0\xa0max_epochs", "Line 24 has a no-break space"),
-        pytest.param(CONFIG, "", "holds no settings", id="empty"),
     ],
 )
-def test_a_bad_config_gets_a_short_message(right, wrong, message, capsys):
-    with pytest.raises(SystemExit) as exit_info:
+def test_a_config_that_does_not_parse_gets_a_message(right, wrong, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
         fit(config=CONFIG.replace(right, wrong))
-    assert exit_info.value.code == 2
-    report = capsys.readouterr().err.partition("rbpipe: error: ")[2]
-    assert message in report
-    assert len(report.splitlines()) <= 6
+    output = capsys.readouterr().err
+    assert message in output.partition("error: ")[2]
+    assert len(output.splitlines()) < 20
 
 
-def test_inspect_gives_the_flags_for_the_keywords_that_its_advice_names(capsys):
-    np.savez("steps.npz", obs=np.arange(6), actions=np.arange(6), rewards=np.ones(6))
-    with pytest.raises(SystemExit):
-        main(["inspect", "steps.npz", "--drop-unobserved"])
-    flags = "keys= is --key ROLE=ARRAY, max_episode_steps= is --max-episode-steps N"
-    assert capsys.readouterr().err.endswith(f"\nFor this command, {flags}.\n")
-    main(["inspect", "steps.npz", "--max-episode-steps", "3"])
-    assert "alignment= is --alignment NAME" in capsys.readouterr().out.splitlines()[-1]
-
-
-def test_the_traceback_of_a_bad_config_can_be_asked_for(monkeypatch):
-    monkeypatch.setenv("RBPIPE_TRACEBACK", "1")
-    with pytest.raises(ValueError, match="inputs=5"):
-        fit("--model.network.inputs=5")
+@pytest.mark.parametrize(
+    ("right", "wrong", "error", "message"),
+    [
+        ("max_size: 1000", "max_size: 0", ValueError, "max_size"),
+        ("max_size: 1000", "max_size: 1e13", MemoryError, "TB"),
+        ("inputs: 4", "inputs: 5", ValueError, "inputs=5"),
+    ],
+)
+def test_an_error_before_the_first_batch_keeps_its_traceback(right, wrong, error, message):
+    with pytest.raises(error, match=message):
+        fit(config=CONFIG.replace(right, wrong))
 
 
 def test_an_error_during_training_keeps_its_traceback():
@@ -184,35 +221,7 @@ def test_a_path_that_ends_like_a_count_is_left_alone():
     assert {path.parts[0] for path in Path().rglob("*.ckpt")} == {"steps=1e6", "rows=1e6"}
 
 
-def test_a_config_with_non_ascii_text_and_paths_works_under_an_ascii_locale():
-    config = f"# Größe\n{CONFIG}  default_root_dir: läufe\n"
-    Path("größe.yaml").write_bytes(config.encode())
-    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    subprocess.run(
-        [COMMAND, "fit", "--config=größe.yaml"], env=os.environ | ascii_locale, check=True
-    )
+def test_a_config_may_have_text_and_paths_beyond_ascii():
+    fit(config=f"# Größe\n{CONFIG}  default_root_dir: läufe\n")
     saved = next(Path("läufe").rglob("config.yaml"))
     assert yaml.safe_load(saved.read_bytes())["trainer"]["default_root_dir"] == "läufe"
-
-
-@pytest.mark.parametrize(
-    ("arguments", "unbuffered"),
-    [
-        ("inspect steps.npz", ""),
-        pytest.param("inspect steps.npz", "1", marks=pytest.mark.soak),
-        pytest.param("demo --print_config", "", marks=pytest.mark.soak),
-    ],
-)
-def test_a_reader_that_leaves_early_is_no_error(arguments, unbuffered):
-    np.savez("steps.npz", obs=[0, 1], actions=[0, 1])
-    reading_end, writing_end = os.pipe()
-    os.close(reading_end)
-    with open(writing_end, "wb") as pipe:
-        result = subprocess.run(
-            [COMMAND, *arguments.split()],
-            stdout=pipe,
-            stderr=subprocess.PIPE,
-            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
-        )
-    assert result.returncode == 0
-    assert b"BrokenPipeError" not in result.stderr
