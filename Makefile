@@ -10,8 +10,9 @@ demo: .venv/.ready
 test: .venv/.ready
 	$(BIN)/pytest -n 2 --dist loadfile
 
+# Two versions of numba would keep overwriting one cache.
 test-oldest test-newest: test-%: .venv-%/.ready
-	.venv-$*/bin/pytest -n 2 --dist loadfile
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-$*/kernels .venv-$*/bin/pytest -n 2 --dist loadfile
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

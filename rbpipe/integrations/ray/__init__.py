@@ -4,7 +4,7 @@ import importlib.util
 
 if importlib.util.find_spec("ray") is None:
     raise ModuleNotFoundError(
-        "RayReplayBuffer needs the package 'ray'. Install it with: pip install 'ray>=2.61,<2.62'",
+        "RayReplayBuffer needs the package 'ray'. Install it with: pip install 'ray>=2.41'",
         name="ray",
     )
 

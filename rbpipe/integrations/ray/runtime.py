@@ -8,7 +8,6 @@ from unittest.mock import patch
 
 import ray
 import torch.distributed as distributed
-from ray._common.network_utils import is_localhost, parse_address
 from ray._private import node, ray_constants, services, worker
 
 _PROBE_SECONDS = 5
@@ -59,13 +58,14 @@ def claim_name(name: str) -> bool:
 
 
 def _endpoint(address: str) -> tuple[str, int]:
-    host, port = (None if "://" in address else parse_address(address)) or ("", "")
-    if not str(port).isdigit():
+    host, _, port = address.rpartition(":")
+    if "://" in address or not (host and port.isdigit()):
         raise ValueError(
             f"{address!r} is not the 'host:port' of a cluster's head node. Run the program on a "
             "node of the cluster, for instance with `ray job submit`."
         )
-    return "localhost" if is_localhost(host) else host, int(port)
+    host = host.strip("[]")
+    return "localhost" if host in ("127.0.0.1", "::1") else host, int(port)
 
 
 def _join(address: str) -> None:
