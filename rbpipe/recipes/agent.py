@@ -2,6 +2,8 @@
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.trainer.states import TrainerStatus
+from tensordict import TensorDict
+from torch import Tensor
 
 from rbpipe.arguments import amount
 
@@ -19,3 +21,24 @@ class Agent(LightningModule):
             for optimizer in self._trainer.optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = self._learning_rate
+
+
+def column(batch: TensorDict, *key: str) -> Tensor:
+    """A field as `[rows, 1]`. Given as `[rows]`, it would broadcast against a column of values."""
+    values = batch[key]
+    if values.numel() != len(batch):
+        raise ValueError(
+            f"The batch's {' '.join(key)} has shape {list(values.shape)}. This agent needs one "
+            f"number for each of its {len(batch)} rows."
+        )
+    return values.reshape(-1, 1)
+
+
+def discounts(batch: TensorDict, gamma: float | None) -> Tensor:
+    """What each row's next value counts for, as a column. `NStep` brings its own."""
+    if "discount" not in batch:
+        # A time limit does not end the task, so only termination stops the bootstrap.
+        return (0.99 if gamma is None else gamma) * (column(batch, "next", "terminated") == 0)
+    if gamma is not None:
+        raise ValueError("NStep already discounts these batches. Set gamma there, and not here.")
+    return column(batch, "discount")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rbpipe.arguments import amount, count, optional_count
 from rbpipe.mixture import Mixture
-from rbpipe.recipes.agent import Agent
+from rbpipe.recipes.agent import Agent, column, discounts
 from rbpipe.sampling.samplers import PrioritizedSampler
 
 
@@ -75,11 +75,11 @@ class DQN(Agent):
         """The mean squared TD error. A prioritized buffer gets the errors as priorities."""
         if self.global_step % self.target_update_batches == 0:
             self.target_network.load_state_dict(self.network.state_dict())
-        values = self.network(batch["observation"]).gather(-1, batch["action"].reshape(-1, 1))
+        values = self.network(batch["observation"]).gather(-1, column(batch, "action"))
         td_error = (self._targets(batch) - values).squeeze(-1)
         losses = td_error.square()
         if "priority_weight" in batch:
-            losses = losses * batch["priority_weight"]
+            losses = losses * column(batch, "priority_weight")[:, 0]
             self._buffer().update_priority(batch, td_error.abs())
         elif self.beta_batches is not None:
             raise ValueError("beta_batches needs a PrioritizedSampler. Add one, or leave it out.")
@@ -106,17 +106,10 @@ class DQN(Agent):
 
     @torch.no_grad()
     def _targets(self, batch: TensorDict) -> Tensor:
-        outcome = batch["next"]
-        if "discount" not in batch:
-            # A time limit does not end the task, so only termination stops the bootstrap.
-            discount = (0.99 if self.gamma is None else self.gamma) * ~outcome["terminated"]
-        elif self.gamma is None:
-            discount = batch["discount"]
-        else:
-            raise ValueError("NStep already discounts these batches. Set gamma there, not in DQN.")
-        best_action = self.network(outcome["observation"]).argmax(-1, keepdim=True)
-        next_values = self.target_network(outcome["observation"]).gather(-1, best_action)
-        return outcome["reward"] + discount * next_values
+        successor = batch["next", "observation"]
+        best_action = self.network(successor).argmax(-1, keepdim=True)
+        next_values = self.target_network(successor).gather(-1, best_action)
+        return column(batch, "next", "reward") + discounts(batch, self.gamma) * next_values
 
     def _buffer(self) -> Any:
         data = self.trainer.datamodule  # type: ignore[attr-defined]

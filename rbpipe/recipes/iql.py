@@ -9,7 +9,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rbpipe.arguments import amount, count
-from rbpipe.recipes.agent import Agent
+from rbpipe.recipes.agent import Agent, column, discounts
 from rbpipe.recipes.networks import MLP
 from rbpipe.settings import FixedArguments
 
@@ -128,11 +128,10 @@ class IQL(FixedArguments, Agent):
     @torch.no_grad()
     def _targets(self, batch: TensorDict) -> tuple[Tensor, Tensor]:
         """The critics' targets, and for which rows the data settles them."""
-        outcome = batch["next"]
-        next_value = self.value(outcome["observation"])
-        reward = self.reward_scale * outcome["reward"].to(next_value)
-        known = outcome["terminated"] | outcome.get("observed", True)
-        if "discount" in batch and self.gamma is not None:
-            raise ValueError("NStep already discounts these batches. Set gamma there, not in IQL.")
-        one_step = (0.99 if self.gamma is None else self.gamma) * ~outcome["terminated"]
-        return reward + batch.get("discount", one_step) * next_value, known
+        next_value = self.value(batch["next", "observation"])
+        reward = self.reward_scale * column(batch, "next", "reward").to(next_value)
+        known = torch.ones_like(next_value, dtype=torch.bool)
+        if ("next", "observed") in batch:
+            terminated = column(batch, "next", "terminated")
+            known = terminated.logical_or(column(batch, "next", "observed"))
+        return reward + discounts(batch, self.gamma) * next_value, known

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 
 from rbpipe.arguments import amount
-from rbpipe.recipes.agent import Agent
+from rbpipe.recipes.agent import Agent, column
 
 
 def generalized_advantages(
@@ -22,9 +22,14 @@ def generalized_advantages(
         >>> generalized_advantages(value, value, outcome, gamma=1.0, gae_lambda=0.5).flatten()
         tensor([1.7500, 1.5000, 1.0000])
     """
+    # A field with no last axis would broadcast against the values.
+    reward, terminated, done, next_value = (
+        each.reshape_as(value)
+        for each in (outcome["reward"], outcome["terminated"], outcome["done"], next_value)
+    )
     # A time limit does not end the task, so only termination stops the bootstrap.
-    td_error = outcome["reward"] + gamma * next_value * ~outcome["terminated"] - value
-    carried = gamma * gae_lambda * ~outcome["done"]
+    td_error = reward + gamma * next_value * (terminated == 0) - value
+    carried = gamma * gae_lambda * (done == 0)
     advantage = td_error.clone()
     for time in reversed(range(advantage.shape[1] - 1)):
         advantage[:, time] += carried[:, time] * advantage[:, time + 1]
@@ -106,12 +111,15 @@ class PPO(Agent):
         if ("collector", "mask") in batch:
             batch = batch[batch["collector", "mask"]]
         policy = self._policy(batch["observation"], batch.get("info", None))
-        advantage = batch["advantage"].squeeze(-1)
+        action, log_prob, advantage = (
+            column(batch, key)[:, 0] for key in ("action", "log_prob", "advantage")
+        )
         advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-        ratio = (policy.log_prob(batch["action"]) - batch["log_prob"]).exp()
+        ratio = (policy.log_prob(action) - log_prob).exp()
         clipped = ratio.clamp(1 - self.clip_range, 1 + self.clip_range)
         gain = torch.minimum(ratio * advantage, clipped * advantage).mean()
-        value_error = (self._value(batch["observation"]) - batch["value_target"]).square().mean()
+        value = self._value(batch["observation"])
+        value_error = (value - column(batch, "value_target")).square().mean()
         entropy = policy.entropy().mean()
         loss = self.value_weight * value_error - gain - self.entropy_weight * entropy
         self.log_dict({"train/loss": loss, "train/entropy": entropy}, batch_size=len(batch))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
-from rbpipe import ReplayDataModule
+from rbpipe import NStep, ReplayDataModule
 from rbpipe.recipes.bc import BehaviorCloning
 from rbpipe.recipes.dqn import DQN
 from rbpipe.recipes.evaluation import Evaluation
@@ -72,3 +72,51 @@ def test_evaluation_does_not_count_again_the_batches_that_a_resume_repeats(tmp_p
 
     assert evaluated_after(LambdaCallback(on_train_batch_end=save)) == 12
     assert evaluated_after(resume=tmp_path / "amid.ckpt") == 12
+
+
+def two_states(shape, flag_type=torch.bool, **keywords):
+    """State 0 pays 1 and leads to state 1, which pays 10 and ends the episode."""
+    state = torch.arange(32) % 2
+    outcome = {
+        "observation": torch.eye(2)[torch.ones_like(state)],
+        "reward": (1.0 + 9 * state).reshape(shape),
+        "terminated": state.to(flag_type).reshape(shape),
+    }
+    rows = {"observation": torch.eye(2)[state], "action": torch.zeros_like(state), "next": outcome}
+    return filled(rows, capacity=32, batch_size=16, seed=0, **keywords)
+
+
+def learned_values(folder, name, buffer, **keywords):
+    torch.manual_seed(0)
+    states, keywords = torch.eye(2), keywords | {"learning_rate": 0.1}
+    if name == "dqn":
+        agent = DQN(MLP(2, 1, []), target_update_batches=10, **keywords)
+    else:
+        agent = IQL(2, 1, hidden=[], expectile=0.5, target_rate=0.2, **keywords)
+    trainer_for(folder, max_steps=300).fit(agent, datamodule=ReplayDataModule(buffer))
+    return (agent.network if name == "dqn" else agent.value)(states).flatten().tolist()
+
+
+@pytest.mark.parametrize("name", ["dqn", "iql"])
+@pytest.mark.parametrize(
+    ("shape", "flag_type"), [((32,), torch.bool), ((32, 1), torch.uint8), ((32,), torch.float32)]
+)
+def test_values_are_right_for_any_shape_and_type_of_rewards_and_flags(
+    tmp_path, name, shape, flag_type
+):
+    values = learned_values(tmp_path, name, two_states(shape, flag_type), gamma=0.5)
+    assert values == pytest.approx([6, 10], abs=0.1)
+
+
+@pytest.mark.parametrize("name", ["dqn", "iql"])
+def test_values_are_right_for_flat_rewards_summed_over_steps(tmp_path, name):
+    values = learned_values(tmp_path, name, two_states((32,), views=[NStep(2, 0.5)]))
+    assert values == pytest.approx([6, 10], abs=0.1)
+
+
+@pytest.mark.parametrize("name", ["dqn", "iql"])
+def test_several_rewards_a_row_are_refused(tmp_path, name):
+    rows = two_states((32,))[:].exclude("index", "row_id")
+    buffer = filled(rows.set(("next", "reward"), torch.ones(32, 2)), capacity=32, batch_size=16)
+    with pytest.raises(ValueError, match=r"reward has shape \[16, 2\].*one number"):
+        learned_values(tmp_path, name, buffer)

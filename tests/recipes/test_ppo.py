@@ -18,7 +18,7 @@ from rbpipe import (
     cli,
 )
 from rbpipe.recipes.networks import MLP
-from rbpipe.recipes.ppo import PPO
+from rbpipe.recipes.ppo import PPO, generalized_advantages
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -65,6 +65,27 @@ def test_the_loss_clips_only_the_changes_that_would_gain():
         ("collector", "mask"), torch.arange(6) < 4
     )
     assert agent.training_step(padded) == loss
+
+
+@pytest.mark.filterwarnings("ignore:You are trying to `self.log")
+@pytest.mark.parametrize("key", ["action", "log_prob", "advantage", "value_target"])
+def test_the_loss_is_the_same_for_a_field_with_and_without_a_last_axis(key):
+    torch.manual_seed(0)
+    agent = PPO(MLP(2, 3), MLP(2, 1))
+    fields = {name: torch.randn(6) for name in ("log_prob", "advantage", "value_target")}
+    batch = TensorDict(fields, [6]).set("observation", torch.randn(6, 2))
+    batch["action"] = torch.arange(6) % 3
+    assert agent.training_step(batch) == agent.training_step(
+        batch.clone().set(key, batch[key][:, None])
+    )
+
+
+def test_advantages_are_right_for_rewards_and_flags_with_no_last_axis():
+    ended = torch.tensor([[0, 1], [1, 0]], dtype=torch.uint8)
+    outcome = {"reward": torch.tensor([[1.0, 2], [3, 4]]), "terminated": ended, "done": ended}
+    value = torch.ones(2, 2, 1)
+    advantage = generalized_advantages(value, value, outcome, gamma=1, gae_lambda=1)
+    assert advantage.tolist() == column([2, 1], [2, 4]).tolist()
 
 
 class Doors(gymnasium.Env):
