@@ -15,8 +15,6 @@ data:
     init_args:
       env: CartPole-v1
       num_envs: 16
-      # CartPole's own vector environment cannot reset just one, so rollouts would drop steps.
-      env_kwargs: {vectorization_mode: sync}
   rollout_steps: 128
   rollout_epochs: 10
 

@@ -48,13 +48,13 @@ if TYPE_CHECKING:
         split_dataset,
     )
     from rbpipe.datasets.exporting import export_minari
-    from rbpipe.integrations.gymnasium import GymCollector
+    from rbpipe.gym import GymCollector
     from rbpipe.integrations.lightning import ReplayDataModule
     from rbpipe.integrations.ray import RayReplayBuffer
 
 # These bring in other large libraries, so they load on first use.
 _LAZY = {
-    "GymCollector": "integrations.gymnasium",
+    "GymCollector": "gym",
     "MinariExperienceReplay": "datasets",
     "Normalize": "datasets",
     "RayReplayBuffer": "integrations.ray",

@@ -46,7 +46,7 @@ from rbpipe import (
     load_dataset,
 )
 from tests import cuda
-from tests.integrations.games import Game, games, walks
+from tests.gym.games import Game, games, walks
 from tests.integrations.on_policy import make_buffer, make_data, train
 from tests.integrations.training import StartedElsewhere, each_step, fit
 from tests.ranks import on_two_ranks

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 
 from rbpipe.arguments import amount, count
 from rbpipe.datasets import load_dataset, split_dataset
-from rbpipe.integrations.gymnasium import GymCollector
+from rbpipe.gym.collector import GymCollector
 from rbpipe.integrations.trainer.collecting import Pace, RolloutPerEpoch, StepsPerBatch
 from rbpipe.integrations.trainer.hooks import attach
 from rbpipe.integrations.trainer.resume import is_state

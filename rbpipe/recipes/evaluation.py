@@ -1,7 +1,7 @@
 """Scores a policy in its environment, during training and at its end."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,50 +10,17 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from rbpipe.arguments import count, optional_count
-from rbpipe.integrations.environments import Environments, EnvSource, EnvWrapper
-from rbpipe.integrations.gymnasium import recorder_of
-from rbpipe.integrations.infos import InfoKeys, info_defaults
-from rbpipe.integrations.player import Player
-from rbpipe.integrations.policies import Policy
+from rbpipe.arguments import count
+from rbpipe.gym.collector import GymCollector
+from rbpipe.gym.environments import EnvConfig, Environments, EnvSource, EnvWrapper, StateShape
+from rbpipe.gym.evaluation import evaluate, play
+from rbpipe.gym.infos import InfoKeys
+from rbpipe.gym.upgrade import upgraded
+from rbpipe.integrations.trainer.random_state import own_random_numbers
 from rbpipe.recipes.learning_curve import save_learning_curve, spell_return
 from rbpipe.settings import FixedArguments
 
-
-def evaluate(
-    policy: Policy,
-    env: EnvSource,
-    episodes: int = 20,
-    *,
-    seed: int | Sequence[int] = 0,
-    num_envs: int | None = None,
-    env_kwargs: dict[str, Any] | None = None,
-    wrappers: Sequence[EnvWrapper] = (),
-    frame_stack: int | None = None,
-    state_shape: Sequence[int] | None = None,
-    info_keys: InfoKeys = (),
-) -> np.ndarray:
-    """Plays whole episodes and gives their returns. The keywords are those of `GymCollector`.
-
-    Example:
-        >>> from rbpipe.recipes.evaluation import evaluate
-        >>> def balance(observation):
-        ...     return (observation[:, 2] + observation[:, 3] > 0).long()
-        >>> evaluate(balance, "CartPole-v1", episodes=3, env_kwargs={"max_episode_steps": 100})
-        array([100., 100., 100.])
-    """
-    episodes = count("episodes", episodes)
-    frame_stack = optional_count("frame_stack", frame_stack)
-    with closing(Environments(env, num_envs, env_kwargs, wrappers, info_keys)) as envs:
-        player = Player(envs, np.random.SeedSequence(seed), frame_stack, state_shape)
-        # Each environment has a fixed share: taking the first to end would favour short episodes.
-        remaining = np.bincount(np.arange(episodes) % envs.num_envs, minlength=envs.num_envs)
-        returns: list[float] = []
-        while remaining.any():
-            ended = player.step(policy).rows["next"]["done"][:, 0] & (remaining > 0)
-            returns.extend(player.returns[ended])
-            remaining -= ended
-    return np.array(returns)
+__all__ = ["Evaluation", "evaluate"]
 
 
 class Evaluation(FixedArguments, Callback):
@@ -62,6 +29,9 @@ class Evaluation(FixedArguments, Callback):
     It logs `eval/return` as training goes. When `fit` or `validate` ends, it plays episodes with
     seeds that no earlier evaluation used and prints their mean return, which it keeps as
     `final_return`. After `fit` it also saves `learning_curve.png` in the log folder.
+
+    It leaves the training's random numbers alone. Its normalizing wrappers start from the
+    statistics of the collector's.
 
     Example:
         >>> import lightning
@@ -108,23 +78,17 @@ class Evaluation(FixedArguments, Callback):
         env_kwargs: dict[str, Any] | None = None,
         wrappers: Sequence[EnvWrapper] = (),
         frame_stack: int | None = None,
-        state_shape: Sequence[int] | None = None,
+        state_shape: StateShape | None = None,
         info_keys: InfoKeys = (),
     ) -> None:
-        self._env = env
+        self._config = EnvConfig(
+            env, num_envs, env_kwargs, wrappers, frame_stack, state_shape, info_keys
+        )
         self._every_n_batches = count("every_n_batches", every_n_batches)
         self._episodes = count("episodes", episodes)
         self._final_episodes = count("final_episodes", final_episodes)
         self._stop_at_return = stop_at_return
         self._seed = count("seed", seed, least=0)
-        self._options: dict[str, Any] = {
-            "num_envs": num_envs,
-            "env_kwargs": env_kwargs,
-            "wrappers": tuple(wrappers),
-            "frame_stack": optional_count("frame_stack", frame_stack),
-            "state_shape": state_shape,
-            "info_keys": info_defaults(info_keys),
-        }
         self._batches = 0
         self._last_counted = -1  # by the trainer's count, since a resume may repeat some batches
         self._reached: float | None = None  # the mean return that stopped this fit
@@ -140,15 +104,12 @@ class Evaluation(FixedArguments, Callback):
                 "that returns a batch of actions."
             )
         self._last_counted, self._reached = -1, None
-        options = self._options
-        Environments(
-            self._env, options["num_envs"], options["env_kwargs"], options["wrappers"]
-        ).close()
+        with own_random_numbers(0):
+            Environments(self._config).close()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Lightning does not save that it was told to stop, so an exact resume is told again."""
-        data = trainer.datamodule  # type: ignore[attr-defined]
-        if self._reached is not None and recorder_of(getattr(data, "collector", None)):
+        """Lightning does not save that it was told to stop, so a resumed run is told again."""
+        if self._reached is not None:
             self._stop_if_enough(trainer, self._reached)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
@@ -212,14 +173,23 @@ class Evaluation(FixedArguments, Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Goes on from what `state_dict` gave."""
-        self._batches, self._curve = state_dict["batches"], list(state_dict["curve"])
-        self._last_counted = state_dict.get("last_counted", -1)
-        self._reached = state_dict.get("reached")
+        state = upgraded(state_dict)
+        self._batches, self._curve = state["batches"], list(state["curve"])
+        self._last_counted, self._reached = state["last_counted"], state["reached"]
 
     def _play(self, trainer: Trainer, module: Any, episodes: int, series: int) -> np.ndarray:
-        with _eval_mode(module), trainer.precision_plugin.forward_context():
-            seed = (self._seed, series)
-            return evaluate(module.act, self._env, episodes, seed=seed, **self._options)
+        # The policy has learned on the scale of the collector's normalizing wrappers.
+        collector = getattr(trainer.datamodule, "collector", None)  # type: ignore[attr-defined]
+        statistics = (
+            collector.state_dict()["statistics"] if isinstance(collector, GymCollector) else {}
+        )
+        seeds = np.random.SeedSequence((self._seed, series))
+        with (
+            own_random_numbers(int(seeds.generate_state(1)[0])),
+            _eval_mode(module),
+            trainer.precision_plugin.forward_context(),
+        ):
+            return play(module.act, self._config, episodes, seeds, statistics)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from rbpipe import (
     ReplayDataModule,
     SamplerWithoutReplacement,
 )
-from tests.integrations.games import games
+from tests.gym.games import games
 from tests.integrations.training import StartedElsewhere, savers, trainer_for
 
 

@@ -24,7 +24,7 @@ from rbpipe.recipes.dqn import DQN
 from rbpipe.recipes.evaluation import Evaluation
 from rbpipe.recipes.networks import MLP
 from rbpipe.recipes.ppo import PPO
-from tests.integrations.games import Walk
+from tests.gym.games import Walk
 from tests.integrations.kills import assert_survives_three_kills
 from tests.integrations.training import StartedElsewhere, TensorParallel, savers, trainer_for
 from tests.ranks import on_two_ranks

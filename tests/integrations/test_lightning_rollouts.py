@@ -22,7 +22,7 @@ from rbpipe import (
     Timestep,
     Window,
 )
-from tests.integrations.games import Game, games, legal_action, wrapped_games
+from tests.gym.games import Game, games, legal_action, wrapped_games
 from tests.integrations.on_policy import Student, make_buffer, make_data, train
 from tests.integrations.training import savers
 from tests.support import epochs_of, leftovers

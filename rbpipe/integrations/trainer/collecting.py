@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from tensordict import TensorDictBase
 
 from rbpipe.buffer import ReplayBuffer
-from rbpipe.integrations.gymnasium import GymCollector
+from rbpipe.gym.collector import GymCollector
 from rbpipe.iteration.epochs import Epochs
 from rbpipe.loader import ReplayLoader
 from rbpipe.mixture import Mixture

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 
 from rbpipe.checkpoint import CheckpointError
-from rbpipe.integrations.gymnasium import GymCollector, recorder_of
+from rbpipe.gym.collector import GymCollector, recorder_of
 from rbpipe.integrations.trainer import loops, resume
 from rbpipe.integrations.trainer.batches import ENDLESS, Batches
 from rbpipe.integrations.trainer.collecting import Pace, end_other_episodes

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.hooks import RemovableHandle
 
-from rbpipe.integrations.gymnasium import GymCollector
+from rbpipe.gym.collector import GymCollector
 from rbpipe.integrations.trainer import containers, destinations, loops
 from rbpipe.integrations.trainer.checkpoints import Checkpoints
 from rbpipe.integrations.trainer.journal import Journal

@@ -1,6 +1,8 @@
 """The global generators of torch, NumPy and Python."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -29,3 +31,19 @@ class RandomState(NamedTuple):
         """The keywords that make it again, in types that ``weights_only`` accepts."""
         name, words, *rest = self.numpy
         return self._asdict() | {"numpy": (name, np.asarray(words).tolist(), *rest)}
+
+
+@contextmanager
+def own_random_numbers(seed: int) -> Iterator[None]:
+    """The generators have this seed in the block, and afterwards go on as if it had not run."""
+    before = RandomState.now()
+    try:
+        # Not torch.manual_seed, which would also seed the generators that are not put back.
+        torch.default_generator.manual_seed(seed)
+        if before.cuda is not None:
+            torch.cuda.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)
+        yield
+    finally:
+        before.restore()

@@ -9,7 +9,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
-from rbpipe.integrations.gymnasium import GymCollector
+from rbpipe.gym.collector import GymCollector
 from rbpipe.integrations.trainer import loops, resume
 from rbpipe.integrations.trainer.batches import Batches
 from rbpipe.integrations.trainer.collecting import Pace

@@ -64,12 +64,39 @@ def to_actions(space: spaces.Space, output: Any, num_envs: int) -> Any:
     return actions.astype(space.dtype)
 
 
+def redraw(space: spaces.Space, actions: Any, mask: Fields, rng: np.random.Generator) -> None:
+    """Replaces discrete actions by random ones that `mask` allows, or by any if it allows none."""
+    if isinstance(space, spaces.Dict | spaces.Tuple) and isinstance(mask, dict):
+        for key, part in _parts(space):
+            redraw(part, actions[key], mask.get(str(key)), rng)
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and mask is not None:
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        if np.size(mask) != len(actions) * sizes.sum():
+            raise ValueError(
+                f"The action_mask has shape {list(np.shape(mask)[1:])}, so the warm-up cannot "
+                f"follow it in {space}. Give it {sizes.sum()} flags, or another name."
+            )
+        scores = (rng.random(mask.shape) + (mask != 0)).reshape(len(actions), -1)
+        best = [part.argmax(1) for part in np.split(scores, sizes.cumsum()[:-1], axis=1)]
+        actions[:] = np.stack(best, axis=1).reshape(actions.shape) + space.start
+
+
 def to_numpy(value: Any) -> np.ndarray:
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     if value.dtype == torch.bfloat16:  # NumPy has no such type.
         value = value.float()
     return value.numpy(force=True)
+
+
+def to_saved(leaf: Any) -> Any:
+    """A copy of an array as a tensor, which ``torch.load`` accepts. Other values stay."""
+    is_array = isinstance(leaf, np.ndarray | np.generic | bytearray)
+    return torch.from_numpy(np.array(leaf)) if is_array else leaf
+
+
+def from_saved(leaf: Any) -> Any:
+    return to_numpy(leaf).copy() if isinstance(leaf, torch.Tensor) else leaf
 
 
 def map_leaves(fn: Callable[..., Any], fields: Fields, *others: Fields) -> Fields:

@@ -1,7 +1,7 @@
 """``GymCollector(exact_resume=True)`` in a loop of one's own."""
 
-import io
 import itertools
+import pickle
 from functools import partial
 
 import numpy as np
@@ -9,21 +9,15 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
-from gymnasium.wrappers import NormalizeObservation
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TransformReward
 
-from rbpipe import FrameStack, GymCollector, LazyTensorStorage, NStep, ReplayBuffer
-from tests.integrations.games import Walk, walks
+from rbpipe import CheckpointError, FrameStack, GymCollector, LazyTensorStorage, NStep, ReplayBuffer
+from tests.gym.games import Walk, through_a_file, walks
 from tests.support import plain
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:rbpipe", "error:The collector")
 
 lenient = partial(Walk, is_strict=False)
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def new_buffer(views=True, **storage):
@@ -66,7 +60,7 @@ def resumed(collector, buffer, new_collector, new_buffer=new_buffer):
     return collector, buffer
 
 
-def assert_resumes(new_collector, new_buffer=new_buffer, calls=40, steps=1):
+def assert_resumes(new_collector, new_buffer=new_buffer, calls=40, steps=3):
     with new_collector() as unbroken:
         whole = new_buffer()
         for _ in range(calls):
@@ -104,8 +98,28 @@ def test_environments_in_other_processes_resume(mode, shared_memory):
     assert_resumes(partial(with_memory, env), calls=3, steps=21)
 
 
+def test_steps_beyond_those_asked_for_are_paid_back_after_a_resume():
+    assert_resumes(partial(with_memory, walks), steps=2)
+
+
+@pytest.mark.parametrize("mode", [None, "async"])
+def test_normalizing_wrappers_resume_exactly(mode):
+    options = {"vectorization_mode": mode, "max_episode_steps": 15}
+    keywords = {"wrappers": [NormalizeObservation, NormalizeReward], "env_kwargs": options}
+    new_collector = partial(exact, "CartPole-v1", num_envs=3, warmup_steps=999, **keywords)
+    assert_resumes(new_collector, calls=8, steps=21)
+
+
+def test_a_pair_of_recurrent_states_resumes():
+    def policy(observation, state):
+        hidden, cell = state[0] + 1, state[1] + observation[:, 1:]
+        return (hidden[:, 0] + cell[:, 1]).long() % 3, (hidden, cell)
+
+    assert_resumes(partial(exact, num_envs=3, policy=policy, state_shape=[[1], [2]]), calls=12)
+
+
 def test_an_info_key_that_only_steps_report_is_known_at_an_episodes_start():
-    assert_resumes(partial(with_memory, partial(Walk, 3)), calls=15)
+    assert_resumes(partial(with_memory, partial(Walk, 3)), calls=15, steps=1)
 
 
 def test_the_random_warm_up_resumes_and_does_not_repeat_its_actions():
@@ -136,7 +150,7 @@ class Chat(Walk):
 
 def test_nested_spaces_and_text_resume():
     new_collector = partial(exact, partial(Chat, is_strict=False), num_envs=2, warmup_steps=100)
-    assert_resumes(new_collector, partial(new_buffer, views=False), calls=15)
+    assert_resumes(new_collector, partial(new_buffer, views=False), calls=15, steps=2)
 
 
 def test_rollouts_resume_and_one_that_failed_is_made_again():
@@ -190,9 +204,11 @@ def test_a_state_of_another_rank_gives_new_episodes():
 
 def test_the_state_does_not_grow_with_finished_episodes():
     collector, buffer = exact(num_envs=2, policy=by_the_step), new_buffer()
-    collector.collect(buffer, 1000)
-    unfinished = collector.state_dict()["unfinished"]
-    assert max(unfinished["actions"]["counts"] + unfinished["spare_actions"]["counts"]) <= 9
+    sizes = []
+    for steps in (60, 5000):
+        collector.collect(buffer, steps)
+        sizes.append(len(pickle.dumps(collector.state_dict())))
+    assert sizes[1] < sizes[0] + 400  # 5,000 actions would be 40,000 bytes
 
 
 # Where the rows cannot go on. These episodes never end, so every boundary is a cut.
@@ -218,33 +234,40 @@ class NoisyReward(Walk):
 
 
 @pytest.mark.parametrize("kind", [Unseeded, NoisyReward])
-def test_an_environment_that_does_not_repeat_gets_a_warning_and_new_episodes(kind):
+def test_an_environment_that_does_not_repeat_is_refused_at_every_try(kind):
     new_collector = partial(exact, partial(kind, 10**9, False), policy=by_the_step)
     collector, buffer = resumed(*after_three_steps(new_collector), new_collector)
-    with pytest.warns(UserWarning, match="new episodes.*environment 0 did not repeat") as caught:
-        collector.collect(buffer, 2)
-    assert caught[0].filename == __file__
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match=r"environment 0 did not repeat.*=False"):
+            collector.collect(buffer, 2)
+    assert lengths(buffer) == [3]
+
+    collector, buffer = resumed(collector, buffer, partial(new_collector, exact_resume=False))
+    collector.collect(buffer, 2)
     assert lengths(buffer) == [3, 2]
     assert buffer[:]["observation"].reshape(-1, 3)[:, 1].tolist() == [0, 1, 2, 0, 1]
 
 
-def test_a_wrapper_that_remembers_earlier_episodes_is_noticed():
-    new_collector = partial(exact, "CartPole-v1", wrappers=[NormalizeObservation], warmup_steps=99)
+def test_a_wrapper_that_remembers_earlier_episodes_is_refused():
+    def paying_more_and_more(env):
+        steps = itertools.count()
+        return TransformReward(env, lambda _: next(steps))
+
+    new_collector = partial(exact, "CartPole-v1", wrappers=[paying_more_and_more], warmup_steps=99)
     collector, buffer = new_collector(), new_buffer()
     collector.collect(buffer, 90)
     collector, buffer = resumed(collector, buffer, new_collector)
-    with pytest.warns(UserWarning, match="did not repeat"):
+    with pytest.raises(CheckpointError, match="did not repeat"):
         collector.collect(buffer, 1)
 
 
-def test_a_replay_that_raises_gets_a_warning_and_new_episodes():
+def test_a_replay_in_which_the_environment_raises_is_refused():
     collector, buffer = endless(), new_buffer()
     collector.collect(buffer, 30)
     strict = partial(exact, partial(Walk, 10**6), info_keys="action_mask")
     collector, buffer = resumed(collector, buffer, strict)
-    with pytest.warns(UserWarning, match="new episodes.*an illegal move"):
+    with pytest.raises(CheckpointError, match=r"cannot resume.*an illegal move"):
         collector.start(buffer, by_the_step)
-    assert collector.state_dict()["unfinished"]["actions"]["counts"] == [0]
 
 
 @pytest.mark.parametrize(
@@ -255,23 +278,55 @@ def test_a_replay_that_raises_gets_a_warning_and_new_episodes():
         ({"stream": 0}, {"stream": 0, "state_shape": [1]}, "state_shape"),
     ],
 )
-def test_other_arguments_get_a_warning_and_new_episodes(before, after, name):
+def test_a_resume_with_other_arguments_is_refused(before, after, name):
     collector, buffer = after_three_steps(partial(endless, **before), streams=2)
     collector, buffer = resumed(collector, buffer, partial(endless, **after), lambda: buffer)
-    with pytest.warns(UserWarning, match=f"new episodes.*another {name}"):
+    with pytest.raises(CheckpointError, match=f"another {name}"):
         collector.start(buffer)
 
 
-def test_a_buffer_saved_at_another_moment_is_cut():
+def test_a_buffer_saved_at_another_moment_is_refused_until_the_right_one_is_loaded():
     collector, buffer = after_three_steps()
     earlier = buffer.state_dict()
     collector.collect(buffer, 1)
     collector, buffer = resumed(collector, buffer, endless)
+    right = buffer.state_dict()
     buffer.load_state_dict(earlier)
-    with pytest.warns(UserWarning, match="4 rows written, and this one has had 3") as caught:
+    with pytest.raises(CheckpointError, match="4 rows written, and this one has had 3"):
         collector.collect(buffer, 2)
-    assert caught[0].filename == __file__
-    assert lengths(buffer) == [3, 2]
+    assert lengths(buffer) == [3]
+    buffer.load_state_dict(right)
+    collector.collect(buffer, 2)
+    assert lengths(buffer) == [6]
+
+
+def test_rows_that_another_wrote_before_both_were_saved_cut_the_episode():
+    collector, buffer = after_three_steps()
+    collector.close()
+    endless(seed=5).collect(buffer, 1)
+    collector, buffer = resumed(collector, buffer, endless)
+    collector.collect(buffer, 2)
+    assert lengths(buffer) == [3, 1, 2]
+
+
+def test_a_buffer_that_was_empty_at_the_save_need_not_be_loaded():
+    collector, buffer = after_three_steps()
+    buffer.empty()
+    collector, _ = resumed(collector, buffer, endless)
+    collector.collect(buffer := new_buffer(), 2)
+    assert buffer[:]["observation"].reshape(-1, 3)[:, 1].tolist() == [3, 4]
+
+
+def test_a_collector_can_be_saved_after_its_buffer_was_closed():
+    collector, buffer = after_three_steps()
+    rows = buffer.state_dict()
+    collector.close()
+    buffer.close()
+    state, collector, buffer = collector.state_dict(), endless(), new_buffer()
+    collector.load_state_dict(state)
+    buffer.load_state_dict(rows)
+    collector.collect(buffer, 2)
+    assert lengths(buffer) == [5]
 
 
 def test_another_buffer_with_as_many_rows_is_cut():
@@ -306,7 +361,7 @@ def test_a_collector_without_exact_resume_leaves_the_saved_episodes():
 @pytest.mark.parametrize(("was_written", "expected"), [(False, [5]), (True, [4, 2])])
 @pytest.mark.parametrize("is_saved", [False, True])
 def test_an_interrupted_write_is_repeated_and_never_joined_to_itself(
-    was_written, expected, is_saved, recwarn
+    was_written, expected, is_saved
 ):
     class Interrupted(ReplayBuffer):
         writes = itertools.count()

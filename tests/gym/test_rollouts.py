@@ -3,13 +3,14 @@
 from contextlib import closing
 from functools import partial
 
+import gymnasium
 import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer
-from tests.integrations.games import Game, games, legal_action, wrapped_games
+from tests.gym.games import Game, games, legal_action, wrapped_games
 
 LOSSLESS = {
     "single": Game,
@@ -77,8 +78,23 @@ def test_where_resets_cost_a_step_each_gap_is_marked_and_counted(build):
     assert stats["env_steps"] == rows.numel()
 
 
+def test_rollouts_from_an_id_drop_no_steps():
+    with GymCollector("CartPole-v1", num_envs=4, seed=0) as collector:
+        rollouts = [collector.rollout(32, lambda _: [0, 1, 0, 1]) for _ in range(5)]
+    rows = torch.cat(rollouts, dim=1)
+    assert "dropped_steps" not in collector.stats()
+    assert not rows["next", "truncated"].any()
+    assert collector.stats()["episodes"] == rows["next", "terminated"].sum() > 40
+
+
+def test_a_tensor_that_the_policy_reuses_is_stored_as_it_was_at_each_step():
+    calls = torch.zeros(1)
+    rollout = GymCollector(Game).rollout(3, lambda _: {"action": [0], "calls": calls.add_(1)})
+    assert rollout["calls"].tolist() == [[1, 2, 3]]
+
+
 def test_cartpoles_own_vector_environment_gives_unbroken_or_truncated_episodes():
-    collector = GymCollector("CartPole-v1", num_envs=4, seed=0)
+    collector = GymCollector(gymnasium.make_vec("CartPole-v1", 4), seed=0)
     swaying = lambda observation: (observation[:, 2] > 0).long()  # noqa: E731
     rows = torch.cat([collector.rollout(50, swaying) for _ in range(3)], dim=1)
     assert rows["next", "reward"].eq(1).all()  # a step that is spent on a reset pays nothing

@@ -1,5 +1,7 @@
+import gc
 import inspect
 import io
+import math
 import subprocess
 import sys
 from functools import partial
@@ -204,6 +206,33 @@ def test_warm_up_is_random_and_then_the_policy_acts():
     assert first == 999
 
 
+@pytest.mark.parametrize("steps", [3, 16, 21])
+def test_a_call_pays_back_the_steps_that_the_last_one_took_too_many(steps):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(5000))
+    with GymCollector("CartPole-v1", num_envs=16, warmup_steps=10**6, seed=0) as collector:
+        for calls in range(1, 201):
+            collector.collect(buffer, steps)
+            assert len(buffer) == math.ceil(calls * steps / 16) * 16
+
+
+def test_an_emptied_or_another_buffer_gets_all_the_steps_asked_for():
+    first, second = make_buffer(), make_buffer()
+    GymCollector(Counter).collect(second, 1, say_the_step)
+    collector = GymCollector(Counter, num_envs=4, policy=say_the_step)
+    assert [collector.collect(first, 1) for _ in range(2)] == [4, 0]
+    first.empty()
+    assert collector.collect(first, 1) == 4
+    assert collector.collect(second, 1) == 4
+
+
+def test_the_warm_up_is_finished_by_start_whatever_is_owed():
+    buffer = make_buffer()
+    collector = GymCollector(Counter, num_envs=4, warmup_steps=9, policy=say_the_step)
+    collector.collect(buffer, 1)
+    collector.start(buffer)
+    assert len(buffer) == 12
+
+
 def test_the_collectors_own_policy_wins_over_the_modules():
     buffer = make_buffer()
     collector = GymCollector(Counter, policy=lambda observation: [7])
@@ -236,6 +265,17 @@ def test_episodes_follow_the_seed_and_the_rank():
     assert played(seed=1)[0] == played(seed=1)[0]
     assert played(seed=1)[0] != played(seed=2)[0]
     assert played(seed=1, rank=1)[0] not in (played(seed=1)[0], played(seed=2)[0])
+
+
+def test_exact_resume_changes_no_episode():
+    rows = []
+    for exact_resume in (False, True):
+        collector = GymCollector(
+            "CartPole-v1", num_envs=3, warmup_steps=300, seed=0, exact_resume=exact_resume
+        )
+        collector.collect(buffer := make_buffer(), 300)
+        rows.append(buffer[:]["observation"].tolist())
+    assert rows[0] == rows[1]
 
 
 def test_the_default_seed_comes_from_torch():
@@ -307,6 +347,7 @@ def test_only_environments_that_the_collector_built_are_closed():
     for env in (lent, lambda: built):
         with GymCollector(env) as collector:
             collector.collect(make_buffer(), 1, say_the_step)
+    gc.collect()  # Gymnasium 1.2 closes a vector environment that is collected
     assert (lent.closed, built.closed) == (False, True)
 
 

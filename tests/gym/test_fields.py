@@ -1,16 +1,19 @@
 """What rows hold beyond the transition: the policy's own fields, and chosen keys of the info."""
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode
-from gymnasium.wrappers.vector import RecordEpisodeStatistics
+from gymnasium.vector import AutoresetMode, VectorWrapper
+from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
+from packaging.version import Version
 from tensordict import TensorDict
 
 from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer
 from rbpipe.recipes.evaluation import evaluate
-from tests.integrations.games import Game, games, legal_action, wrapped_games
+from tests.gym.games import TAXI, Game, games, legal_action, wrapped_games
+from tests.support import plain
 
 KEYS = {"action_mask": None, "game.score": None, "success": False}
 
@@ -67,9 +70,9 @@ def test_a_dict_space_with_an_action_of_its_own_keeps_its_meaning():
     class Nested(Game):
         action_space = spaces.Dict(action=spaces.Discrete(3))
 
-    plain = collected(Nested, lambda _: {"action": [2], "unused": [0.5]})
-    assert plain["action", "action"].unique().tolist() == [2]
-    assert "unused" not in plain
+    bare = collected(Nested, lambda _: {"action": [2], "unused": [0.5]})
+    assert bare["action", "action"].unique().tolist() == [2]
+    assert "unused" not in bare
     added = collected(Nested, lambda _: {"action": {"action": [1]}, "value": [0.5]})
     assert added["action", "action"].unique().tolist() == [1]
     assert added["value"].unique().tolist() == [0.5]
@@ -93,10 +96,39 @@ def test_the_info_belongs_to_its_observation_also_at_an_episodes_ends(gather, bu
     assert rows["next", "info", "success"].any()
 
 
+class Totals(VectorWrapper):
+    """Reports as ``RecordEpisodeStatistics`` does, which miscounts under SAME_STEP before 1.4."""
+
+    def reset(self, **keywords):
+        self.returns, self.lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
+        return super().reset(**keywords)
+
+    def step(self, actions):
+        *outcome, info = super().step(actions)
+        returns, lengths, done = self.returns + outcome[1], self.lengths + 1, np.any(outcome[2:], 0)
+        self.returns, self.lengths = returns * ~done, lengths * ~done
+        return *outcome, info | {"episode": {"r": returns, "l": lengths}, "_episode": done}
+
+
+def recorded_games(mode):
+    miscounts = mode is AutoresetMode.SAME_STEP and Version(gymnasium.__version__) < Version("1.4")
+    return (Totals if miscounts else RecordEpisodeStatistics)(games(mode))
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("info_keys", [(), KEYS], ids=["no keys", "keys"])
+def test_an_info_that_is_a_list_gives_the_rows_of_one_that_is_a_dict(mode, info_keys):
+    as_list, as_dict = (
+        collected(wrap(games(mode)), legal_action, info_keys=info_keys)
+        for wrap in (DictInfoToList, VectorWrapper)
+    )
+    assert plain(as_list) == plain(as_dict)
+    assert (as_list["next", "observation"] - as_list["observation"])[:, 2].eq(1).all()
+
+
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
 def test_a_vector_wrappers_report_goes_to_the_step_that_ended(mode):
-    envs = RecordEpisodeStatistics(games(mode))
-    rows = collected(envs, legal_action, info_keys={("episode", "l"): -1})
+    rows = collected(recorded_games(mode), legal_action, info_keys={("episode", "l"): -1})
     lengths = torch.where(rows["next", "done"][:, 0], rows["observation"][:, 0], -1)
     assert torch.equal(rows["next", "info", "episode", "l"], lengths)
     assert rows["info", "episode", "l"].unique().tolist() == [-1]
@@ -117,10 +149,9 @@ def test_taxis_mask_keeps_an_evaluation_from_illegal_moves():
     def policy(observation, info):
         return (info["action_mask"] * torch.arange(1, 7)).argmax(-1)  # the last that is allowed
 
-    taxi = "Taxi-v4"
     limit = {"env_kwargs": {"max_episode_steps": 5}}
-    assert evaluate(policy, taxi, 3, info_keys=["action_mask"], **limit).min() >= -5
-    assert evaluate(lambda _: [5], taxi, 3, **limit).max() == -50
+    assert evaluate(policy, TAXI, 3, info_keys=["action_mask"], **limit).min() >= -5
+    assert evaluate(lambda _: [5], TAXI, 3, **limit).max() == -50
 
 
 @pytest.mark.parametrize(
@@ -166,8 +197,7 @@ def test_no_row_spans_a_step_whose_info_was_refused():
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_a_wrappers_statistics_outlast_the_reset_of_another_environment(mode):
-    envs = RecordEpisodeStatistics(games(mode))
-    rows = collected(envs, legal_action, info_keys={"episode.r": 0.0})
+    rows = collected(recorded_games(mode), legal_action, info_keys={"episode.r": 0.0})
     ends = rows[rows["next", "done"][:, 0]]
     pairs = zip(ends["observation"][:, 0], ends["next", "info", "episode", "r"], strict=True)
     assert {(int(length), int(total)) for length, total in pairs} == {(2, 3), (5, 15)}

@@ -1,11 +1,22 @@
 """Environments whose every step can be told from its observation, in each kind of vector."""
 
+import io
 from functools import partial
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
+
+# Its number differs between Gymnasium's releases.
+TAXI = max(name for name in gymnasium.registry if name.startswith("Taxi-"))
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 class Game(gymnasium.Env):
