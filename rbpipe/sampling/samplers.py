@@ -71,7 +71,7 @@ class Sampler(Settable):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what ``state_dict`` gave. Write both methods or neither."""
-        raise NotImplementedError
+        raise NotImplementedError("This sampler's state is in its buffer's. Load that instead.")
 
     def __bool__(self) -> bool:
         """True even if a subclass has a ``__len__``, or an empty one would pass for no sampler."""

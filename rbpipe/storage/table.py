@@ -184,8 +184,8 @@ class Table:
             timeline.restart(change, streams[afresh], heads[afresh])
         if kept == timeline.cells:
             rows = sources[:, None] + np.arange(count - kept + 1)
-            known = self.rule, timeline, self.read_field
-            origins = heads - steps_before(*known, columns, streams, rows, cuts)
+            own = [columns[key].cpu() for key in self._host_offsets]
+            origins = heads - steps_before(self._state, timeline, own, streams, rows, cuts)
         sources = sources + (count - kept) if count > kept else sources
         counts = np.array((kept,)).repeat(len(streams))
         return Placement(streams, sources, counts, heads, cuts, origins)
