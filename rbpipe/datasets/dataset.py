@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -69,7 +69,7 @@ class Dataset:
         source = self._source
         images, dtypes = (None, {}) if is_survey else (self._images, self._dtypes)
 
-        def read(notes: Notes) -> Iterator[Run]:
+        def read(notes: Notes) -> Generator[Run, None, None]:
             return source.read(options, images, notes)
 
         def build(entry: Path) -> None:

@@ -1,7 +1,8 @@
 """Streaming a reader's runs to disk, in columns that fit every one of them."""
 
+import contextlib
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from rbpipe.values import as_bytes, as_dtype
 
 
 def import_rows(
-    read: Callable[[Notes], Iterator[Run]],
+    read: Callable[[Notes], Generator[Run, None, None]],
     source: Path,
     folder: Path,
     dtypes: dict[Key, torch.dtype],
@@ -34,11 +35,11 @@ def import_rows(
     while True:
         folder.mkdir()
         notes = Notes()  # new for each pass, or its counts would double
-        runs = read(notes)
-        if _write(runs, columns, folder, columns.widened | dtypes):
-            return notes.sentences() + column_notes.sentences()
-        for run in runs:
-            columns.adapt(run)
+        with contextlib.closing(read(notes)) as runs:
+            if _write(runs, columns, folder, columns.widened | dtypes):
+                return notes.sentences() + column_notes.sentences()
+            for run in runs:
+                columns.adapt(run)
         shutil.rmtree(folder)
 
 

@@ -1,9 +1,10 @@
 """From what the user names to the reader for it."""
 
+import contextlib
 import functools
 import glob
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,7 +32,7 @@ _FOR_ENDS = {"ignore_jumps", "ignore_terminals"}
 
 class Format(NamedTuple):
     name: str
-    read: Callable[[Any, Options, Notes], Iterator[Any]]  # yields `Run`s, or else `Episode`s
+    read: Callable[[Any, Options, Notes], Generator[Any, None, None]]  # of `Run`s or `Episode`s
     takes: set[str]  # of the options that not every format has
     by_episodes: bool = False
     files: Callable[[Any, Options], list[Path]] | None = None  # if it does not need them all
@@ -84,17 +85,21 @@ class Source:
         self._kind.check(options, self.path)
         return self._kind.files(self._place, options)
 
-    def read(self, options: Options, images: Images | None, notes: Notes) -> Iterator[Run]:
+    def read(
+        self, options: Options, images: Images | None, notes: Notes
+    ) -> Generator[Run, None, None]:
         kind = self.format
         kind.check(options, self.path)
         if kind is _MINARI and images == Images():
             raise ValueError("Minari decodes its own images. Pass images='jpeg' or 'raw'.")
-        runs = kind.read(self._place, options, notes)
-        if kind.by_episodes:
-            runs, images = episode_runs(runs, options, notes), images or Images()
-        elif options.fields is not None:
-            runs = (run.with_fields(options.picked(run.fields, self.path)) for run in runs)
-        return runs if images is None else images.applied(runs, self.path, notes)
+        # An error's traceback would otherwise keep the file open, and hdf5 lets nobody mend it.
+        with contextlib.closing(kind.read(self._place, options, notes)) as reader:
+            runs: Iterator[Any] = reader
+            if kind.by_episodes:
+                runs, images = episode_runs(runs, options, notes), images or Images()
+            elif options.fields is not None:
+                runs = (run.with_fields(options.picked(run.fields, self.path)) for run in runs)
+            yield from runs if images is None else images.applied(runs, self.path, notes)
 
 
 def with_local_copies(name: SourceName, cache: Path, download: bool) -> Any:

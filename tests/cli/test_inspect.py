@@ -166,9 +166,10 @@ def test_escapes_in_a_file_stay_text_in_the_plot(inspect, with_escapes, tmp_path
 
 
 def test_escapes_in_a_file_stay_text_in_errors(inspect, tmp_path, capsys):
-    np.savez(tmp_path / "steps.npz", **{ESCAPES: np.zeros(4)})
+    (folder := tmp_path / "episodes").mkdir()
+    (folder / f"{ESCAPES}.npz").write_text("damaged")
     with pytest.raises(SystemExit, match="2"):
-        inspect(tmp_path / "steps.npz")
+        inspect(folder)
     error = capsys.readouterr().err
     assert is_text(error) and SPELLED in error
 
@@ -186,7 +187,8 @@ def test_escapes_in_a_file_stay_text_in_the_traceback_of_an_unforeseen_error(
     assert error.startswith("Traceback") and error.endswith("RuntimeError: \\x1b[2J\n")
 
 
-def test_escapes_in_a_file_stay_text_in_a_librarys_warnings(tmp_path):
+def test_escapes_in_a_file_stay_text_in_a_librarys_warnings(tmp_path, monkeypatch):
+    monkeypatch.setenv("TQDM_DISABLE", "1")  # a bar returns the cursor
     store = zarr.open_group(path := tmp_path / "steps.zarr", mode="w")
     for name, values in {
         "data/obs": [0, 1],

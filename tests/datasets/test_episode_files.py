@@ -99,6 +99,15 @@ def test_a_demo_whose_lengths_disagree_is_named(tmp_path):
         load_dataset(path, episodes=[0])
 
 
+@pytest.mark.parametrize("options", [{}, {"episodes": [0], "dtypes": {"nothing": "int8"}}])
+def test_a_refused_file_can_be_mended_while_its_error_is_held(tmp_path, options):
+    path = write_demos(tmp_path / "demos.hdf5", more=lambda length: {"obs/grip": np.ones(20)})
+    with pytest.raises(ValueError) as held:
+        load_dataset(path, **options)
+    with h5py.File(path, "a"):
+        assert held.traceback
+
+
 @pytest.mark.parametrize("kind", ["link", "storage", "virtual"])
 def test_an_hdf5_file_does_not_lead_outside_its_folder(tmp_path, kind):
     outside = write_demos(tmp_path / "outside.hdf5")

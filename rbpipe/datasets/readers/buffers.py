@@ -1,6 +1,6 @@
 """Rows out of an rbpipe checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from rbpipe.iteration.local import store_of
 from rbpipe.storage.table import Table
 
 
-def read(path: Path, options: Options, notes: Notes) -> Iterator[Run]:
+def read(path: Path, options: Options, notes: Notes) -> Generator[Run, None, None]:
     with ExitStack() as stack:
         try:
             buffer = stack.enter_context(ReplayBuffer(storage=storage_for(path), seed=0))
@@ -26,7 +26,7 @@ def read(path: Path, options: Options, notes: Notes) -> Iterator[Run]:
             yield from progress(table_runs(store_of(buffer).laid_out().table), path, " blocks")
 
 
-def table_runs(table: Table) -> Iterator[Run]:
+def table_runs(table: Table) -> Generator[Run, None, None]:
     """The episodes of a table that nobody writes to."""
     timeline, fields = table.timeline, table.schema.fields
     episodes, row_bytes = timeline.episodes(), sum(field.nbytes for field in fields.values())

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,12 +82,12 @@ def layout_of(path: Path) -> tuple[str, Layout | None]:
         return "npz" if npz.is_archive(path) else "hdf5", file.layout
 
 
-def read_table(path: Path, options: Options, notes: Notes) -> Iterator[Run]:
+def read_table(path: Path, options: Options, notes: Notes) -> Generator[Run, None, None]:
     with _opened(path, options, notes) as file:
         yield from table.read_table(path, file.arrays(), options, notes)
 
 
-def read_layout(path: Path, options: Options, notes: Notes) -> Iterator[Episode]:
+def read_layout(path: Path, options: Options, notes: Notes) -> Generator[Episode, None, None]:
     with _opened(path, options, notes) as file:
         episodes = _episodes_in(path, file, options)
         for number in progress(options.chosen(episodes, path), path, " episodes"):
@@ -110,7 +110,7 @@ def listed(paths: list[Path], options: Options) -> list[Path]:
     return paths
 
 
-def read(paths: list[Path], options: Options, notes: Notes) -> Iterator[Episode]:
+def read(paths: list[Path], options: Options, notes: Notes) -> Generator[Episode, None, None]:
     ids = _ids_of(paths)
     # The layout is taken from a chosen file, since one that is left out may be damaged.
     first = min(ids.keys() & (options.episodes or ()), default=min(ids))

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +51,7 @@ def files(folder: Folder, options: Options) -> list[Path]:
     return [*meta.files, *paths.values()]
 
 
-def read(folder: Folder, options: Options, notes: Notes) -> Iterator[Episode]:
+def read(folder: Folder, options: Options, notes: Notes) -> Generator[Episode, None, None]:
     reader = _Reader(folder, options)
     for number in progress(reader.chosen, folder.path, " episodes"):
         with in_episode(number):

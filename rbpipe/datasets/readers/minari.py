@@ -1,7 +1,7 @@
 """Minari datasets, read through Minari itself so that every value is the one it returns."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from rbpipe.datasets.readers.options import Options
 _LONGEST_ARROW_EPISODE = 32_767
 
 
-def read(path: Path, options: Options, notes: Notes) -> Iterator[Run]:
+def read(path: Path, options: Options, notes: Notes) -> Generator[Run, None, None]:
     """``path`` is the folder that holds ``metadata.json``."""
     dataset = _open(path)
     numbers = range(dataset.total_episodes)
@@ -75,7 +75,7 @@ def _length_fault(dataset: Any, steps: int, stated_steps: int) -> str:
     if dataset.storage.FORMAT != "hdf5" and stated_steps > _LONGEST_ARROW_EPISODE:
         return (
             f"{fault} Minari's arrow reader splits episodes of more than {_LONGEST_ARROW_EPISODE} "
-            "steps and loses their ends. Record this dataset with data_format='hdf5'."
+            "steps and loses their ends. Install minari 0.6, or use data_format='hdf5'."
         )
     return f"{fault} Download or record the dataset again."
 

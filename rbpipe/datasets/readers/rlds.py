@@ -5,7 +5,7 @@ import json
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -74,7 +74,7 @@ def files(folder: Folder, options: Options) -> list[Path]:
     return [folder.file(_INFO), folder.file(_FEATURES), *shards]
 
 
-def read(folder: Folder, options: Options, notes: Notes) -> Iterator[Episode]:
+def read(folder: Folder, options: Options, notes: Notes) -> Generator[Episode, None, None]:
     from tfrecord import example_pb2
 
     features = Features(folder.file(_FEATURES), notes)

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ class _Column:
         return torch.from_numpy(np.array(self.data[where])).view(self.dtype).squeeze(-1)
 
 
-def read(path: Path, options: Options, notes: Notes) -> Iterator[Run]:
+def read(path: Path, options: Options, notes: Notes) -> Generator[Run, None, None]:
     """Rows from oldest to newest, one stream after another."""
     storage = _json(path / MARKER)
     with reading(path, "the storage"):

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ def is_store(path: Path) -> bool:
     return path.name.lower().endswith(".zarr.zip") or any(map(Path.is_file, markers))
 
 
-def read(path: Path, options: Options, notes: Notes) -> Iterator[Episode]:
+def read(path: Path, options: Options, notes: Notes) -> Generator[Episode, None, None]:
     import zarr
 
     with reading(path, "the store"):
