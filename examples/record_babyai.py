@@ -1,6 +1,6 @@
 """Records BabyAI's own bot as a Minari dataset, for configs/bc_babyai.yaml.
 
-Needs: pip install minari h5py pillow minigrid jax
+Needs: pip install 'minari>=0.5.4' h5py pillow minigrid jax
 """
 
 import argparse

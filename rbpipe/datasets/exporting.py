@@ -1,5 +1,6 @@
 """A buffer's episodes as a Minari dataset."""
 
+import inspect
 import os
 import string
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from rbpipe.arguments import Key, listed, spell
@@ -61,7 +63,12 @@ def export_minari(
     episodes = _Episodes(StoredRows(buffer, "export_minari"), notes)
     if metadata.get("data_format") in ("arrow", "parquet"):
         episodes.check_for_arrow()
-    options = {"jpeg_encoding": False} | ({} if "env" in metadata else episodes.spaces()) | metadata
+    options: dict[str, Any] = ({} if "env" in metadata else episodes.spaces()) | metadata
+    # Minari 0.5.3 is the last for NumPy 1.
+    if "jpeg_encoding" in inspect.signature(minari.create_dataset_from_buffers).parameters:
+        options.setdefault("jpeg_encoding", False)
+    else:
+        episodes.check_for_forced_jpeg()
     root.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=root) as staging:
         each = (minari.data_collector.EpisodeBuffer(**own) for own in episodes.each(folder))
@@ -106,6 +113,14 @@ class _Episodes:
             raise ValueError(
                 "In arrow and parquet, Minari's infos are numbers with an entry for each "
                 f"observation, unlike {listed(list(map(spell, unfit)))}. Leave out data_format."
+            )
+
+    def check_for_forced_jpeg(self) -> None:
+        arrays = (field for field in self._rows.schema.fields.values() if field.shape)
+        if unfit := [spell(field.key) for field in arrays if field.dtype is torch.uint8]:
+            raise ValueError(
+                f"This Minari saves uint8 as JPEG, which would change {listed(unfit)}. Install "
+                "minari 0.5.4 or later, or store a wider type with dtypes=."
             )
 
     def spaces(self) -> dict[str, spaces.Space[Any]]:

@@ -10,6 +10,8 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 from minigrid.utils.baby_ai_bot import BabyAIBot
 
+from tests.datasets.minari_versions import FORCES_JPEG
+
 
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
@@ -60,6 +62,8 @@ def make_minari(data_format):
 @pytest.fixture
 def babyai(data_format):
     """Six episodes: the bot solves the odd ones, and the even ones time out without a reward."""
+    if FORCES_JPEG and data_format == "hdf5":
+        pytest.skip("Minari 0.5.3 records the grid as a JPEG, and does not decode it again")
     env = gymnasium.make("BabyAI-GoToLocal-v0")
     if data_format != "hdf5":  # there, Minari cannot finish a recording whose reward types vary
         env = gymnasium.wrappers.TransformReward(env, float)

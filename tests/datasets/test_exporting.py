@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer, export_minari, load_dataset
+from tests.datasets.minari_versions import FORCES_JPEG
 from tests.datasets.robots import TASKS, all_frames, write_lerobot
 from tests.support import filled, plain, transitions
 
@@ -37,6 +38,18 @@ def test_a_minari_dataset_comes_back_equal(babyai, tmp_path):
     assert plain(load_dataset(folder)[:]) == plain(rows[:])
 
 
+@pytest.mark.skipif(not FORCES_JPEG, reason="needs Minari 0.5.3")
+def test_bytes_that_minari_would_change_are_refused_and_wider_numbers_are_kept():
+    rows = {"observation": torch.arange(12, dtype=torch.uint8).view(3, 4), "action": torch.ones(3)}
+    with pytest.raises(ValueError, match=r"would change 'observation'.*minari 0\.5\.4"):
+        export_minari(filled(rows, 3), "ram-v0")
+    export_minari(filled(rows | {"observation": rows["observation"].short()}, 3), "ram-v0")
+    assert (
+        minari.load_dataset("ram-v0")[0].observations[:-1].tolist() == rows["observation"].tolist()
+    )
+
+
+@pytest.mark.skipif(FORCES_JPEG, reason="needs Minari 0.5.4")
 def test_images_and_text_are_kept_without_loss(tmp_path):
     folder = write_lerobot(tmp_path / "robot")
     with pytest.warns(UserWarning) as caught:

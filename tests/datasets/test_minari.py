@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 
 from rbpipe import MinariExperienceReplay, SliceSampler, load_dataset
+from tests.datasets.minari_versions import FORCES_JPEG, SPLITS_LONG_EPISODES
 
 pytestmark = pytest.mark.filterwarnings("error:.*tests/data-v0")
 only_hdf5 = pytest.mark.parametrize("data_format", ["hdf5"])
@@ -67,8 +68,8 @@ def test_every_babyai_step_has_its_own_mission_and_minaris_values(babyai, cache_
         assert list(batch["observation", "mission"]) == [missions[i] for i in batch["index"]]
 
 
-@pytest.mark.parametrize("jpeg_encoding", [True, False])
-def test_nested_spaces_and_images_equal_minaris(make_minari, cache_entries, jpeg_encoding):
+@pytest.mark.parametrize("encoding", [{}] if FORCES_JPEG else [{}, {"jpeg_encoding": False}])
+def test_nested_spaces_and_images_equal_minaris(make_minari, cache_entries, encoding):
     space = spaces.Dict(
         pixels=spaces.Box(0, 255, (32, 32, 3), np.uint8),
         pair=spaces.Tuple([spaces.Discrete(9), spaces.Dict(bits=spaces.MultiBinary(3))]),
@@ -94,7 +95,7 @@ def test_nested_spaces_and_images_equal_minaris(make_minari, cache_entries, jpeg
         *episodes,
         observation_space=space,
         action_space=spaces.Tuple([spaces.Box(0, 1, (2,)), TEXT]),
-        jpeg_encoding=jpeg_encoding,
+        **encoding,
     )
     for buffer in open_twice(dataset, cache_entries):
         assert_equals_minari(buffer, dataset)
@@ -278,6 +279,16 @@ def test_an_episode_length_that_disagrees_with_the_metadata_is_refused(make_mina
 
 
 @only_arrow
+@pytest.mark.skipif(SPLITS_LONG_EPISODES, reason="needs Minari 0.6")
+def test_a_long_episode_is_read_whole(make_minari):
+    dataset = make_minari({}, {"steps": 33_000}, {})
+    buffer = load_dataset(dataset.id)
+    assert list(map(len, buffer.episodes())) == [3, 33_000, 3]
+    assert_equals_minari(buffer, dataset)
+
+
+@only_arrow
+@pytest.mark.skipif(not SPLITS_LONG_EPISODES, reason="Minari 0.6 splits none")
 def test_an_episode_that_minari_splits_is_refused(make_minari, cache_entries):
     dataset = make_minari({}, {"steps": 33_000}, {})
     with pytest.raises(ValueError, match=r"data-v0.*episode 1 .*splits episodes.*hdf5"):

@@ -14,6 +14,7 @@ from rbpipe import LazyTensorStorage, NStep, ReplayBuffer, ReplayDataModule, cli
 from rbpipe.recipes.babyai import MissionNetwork
 from rbpipe.recipes.bc import BehaviorCloning
 from rbpipe.recipes.iql import IQL
+from tests.datasets.minari_versions import FORCES_JPEG
 
 ROOT = Path(__file__).parents[2]
 LOWEST_PENDULUM_RETURN = -200 * (math.pi**2 + 6.5)
@@ -88,6 +89,7 @@ def test_the_mission_alone_can_decide_the_action():
     assert model.act(observation).tolist() == [0, 1, 2]
 
 
+@pytest.mark.skipif(FORCES_JPEG, reason="needs Minari 0.5.4")
 def test_babyai_is_recorded_and_cloned(capsys):
     example("record_babyai", "--brief")
     assert 0 <= fit_config("bc_babyai", capsys) <= 1
