@@ -62,7 +62,7 @@ def interface():
             yield from sorted(members(value, name))
     layer = importlib.import_module("rbpipe.torchrl")
     for name in layer.__all__:
-        yield f"torchrl.{name}"  # their signatures are TorchRL's, which tests/interop compares
+        yield f"torchrl.{name}"  # their signatures are TorchRL's, which tests/torchrl compares
     for path in RECIPES:
         module, name = path.split(".")
         value = getattr(importlib.import_module(f"rbpipe.recipes.{module}"), name)

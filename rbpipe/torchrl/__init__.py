@@ -16,6 +16,7 @@ from typing import Any
 
 from rbpipe.torchrl.buffers import ReplayBuffer
 from rbpipe.torchrl.hindsight import HERReplayBuffer, HindsightStrategy
+from rbpipe.torchrl.lists import LazyStackStorage, ListStorage
 from rbpipe.torchrl.samplers import (
     ConsumingSampler,
     PrioritizedSampler,
@@ -32,9 +33,7 @@ from rbpipe.torchrl.slices import (
 from rbpipe.torchrl.storages import (
     CompressedListStorage,
     LazyMemmapStorage,
-    LazyStackStorage,
     LazyTensorStorage,
-    ListStorage,
     TensorStorage,
 )
 from rbpipe.torchrl.variants import (

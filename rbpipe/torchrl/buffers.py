@@ -1,39 +1,46 @@
 """TorchRL's ``ReplayBuffer``, which keeps its rows in one of rbpipe's."""
 
 import contextlib
-import io
+import os
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
-from tensordict import TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import TensorDictBase
 
 import rbpipe
-from rbpipe import NothingToSample
-from rbpipe.paths import place
 from rbpipe.torchrl import containers, samplers, slices
-from rbpipe.torchrl.likeness import base_like, made, refuse
-from rbpipe.torchrl.storages import UNBOUNDED, ListStorage, Storage
+from rbpipe.torchrl.checkpoints import Saving
+from rbpipe.torchrl.guards import Guarded, Lendable
+from rbpipe.torchrl.likeness import base_like
+from rbpipe.torchrl.lists import ListStorage
+from rbpipe.torchrl.options import check_options, made, refuse
+from rbpipe.torchrl.storages import Storage, is_key
 from rbpipe.torchrl.transforms import Transforming
 from rbpipe.torchrl.writers import RoundRobinWriter
 
 # Places in _counts, which is a tensor so that processes can share it.
 _FORGOTTEN = 0  # the writes that empty() took off write_count
-_HIGHEST = 1  # the highest priority so far
-_WEIGHT, _SIDE_FILE, _POLL_SECONDS = "priority_weight", "torchrl.pt", 0.002
-# Held from a draw until its sampler's share_delivered is read, which the next draw overwrites.
-_epoch_lock = threading.RLock()
+HIGHEST = 1  # the highest priority so far
+_POLL_SECONDS = 0.002
+# Kept outside the buffers, so that a copy or a forked process begins with a free lock.
+_locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_locks.clear)
 
 
-class Drawn(NamedTuple):
+class _Drawn(NamedTuple):
+    """Unlike a plain tuple, it leaves a stage with its TensorDict's class unchanged."""
+
     batch: Any
     info: dict[Any, Any]
 
 
-class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[misc]
+class ReplayBuffer(Guarded, Transforming, Saving, base_like("ReplayBuffer")):  # type: ignore[misc]
     """Its batches have just the fields that were written."""
 
     _adds_keys = False
@@ -43,7 +50,6 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
         *,
         storage: Any = None,
         sampler: Any = None,
-        sample_unit: Any = None,
         writer: Any = None,
         collate_fn: Any = None,
         pin_memory: bool = False,
@@ -52,29 +58,19 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
         transform_factory: Any = None,
         batch_size: int | None = None,
         dim_extend: int | None = None,
-        checkpointer: Any = None,
         generator: torch.Generator | None = None,
         consume_after_n_samples: int | None = None,
         shared: bool = False,
-        compilable: bool | None = None,
-        delayed_init: bool | None = None,
-        service_backend: Any = "direct",
-        service_backend_options: Any = None,
-        transport: Any = "auto",
-        transport_options: Any = None,
+        **options: Any,
     ) -> None:
         Transforming.__init__(self, transform, transform_factory)
         storage, sampler, writer = (made(each) for each in (storage, sampler, writer))
         self._storage = ListStorage(1000) if storage is None else storage
-        refuse(self, sample_unit=(sample_unit, None), checkpointer=(checkpointer, None))
-        refuse(self, service_backend=(service_backend, "direct"), transport=(transport, "auto"))
-        refuse(self, service_backend_options=(service_backend_options or None, None))
-        refuse(self, transport_options=(transport_options or None, None))
-        refuse(self, dim_extend=(dim_extend, None, self._storage.ndim - 1))
+        check_options(self, options)
+        refuse(self, "dim_extend", dim_extend, None, self._storage.ndim - 1)
         if consume_after_n_samples is not None:
-            refuse(
-                self, sampler=(None if type(sampler) is samplers.RandomSampler else sampler, None)
-            )
+            if type(sampler) is not samplers.RandomSampler:
+                refuse(self, "sampler", sampler, None)
             sampler = samplers.ConsumingSampler(consume_after_n_samples)
         self._sampler: Any = sampler or samplers.RandomSampler()
         self._writer, self._collate_fn = writer or RoundRobinWriter(), collate_fn
@@ -82,8 +78,17 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
         self._options: dict[str, Any] = {"pin_memory": pin_memory, "generator": generator}
         self._counts = torch.tensor([0, 1], dtype=torch.float64)
         if getattr(self._storage, "native", None) is not None:
-            raise ValueError("This storage serves another buffer. Create one for each.")
+            raise ValueError(
+                "This storage serves another buffer. Create one for each, or use set_sampler()."
+            )
         self._build(None)
+
+    @classmethod
+    def _honours(cls, name: str) -> bool:
+        """The program calls the public methods itself, so its own versions of them act."""
+        is_public = name.endswith("__") or not name.startswith("_")
+        is_method = is_public and hasattr(cls, name) and name not in ("mark_update", "set_rng")
+        return is_method or super()._honours(name)
 
     def _views(self) -> list[rbpipe.View]:
         return []
@@ -94,22 +99,24 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
         kinds = (storage, Storage), (sampler, rbpipe.Sampler)
         for part, kind in (*kinds, (writer, RoundRobinWriter | rbpipe.Retention)):
             if not isinstance(part, kind):
-                raise TypeError(f"Import {type(part).__name__} from rbpipe.torchrl too.")
+                name = type(part).__name__
+                raise TypeError(f"Import {name} from rbpipe.torchrl too, and give each buffer one.")
+            if isinstance(part, Lendable):
+                part.claim()
         self._slices = sampler if isinstance(sampler, slices.SliceSampler) else None
+        self._has_coordinates = self._slices is not None or storage.ndim == 2
         self._runs_out = isinstance(sampler, samplers.InEpochs)
         self._consumes = isinstance(sampler, samplers.ConsumingSampler)
-        needs_unmarking = self._slices and not (self._adds_keys and self._slices.strict_length)
-        adds_staleness = isinstance(sampler, samplers.StalenessAwareSampler)
-        self._has_extras = bool(
-            needs_unmarking or adds_staleness or self._views() or storage.ndim == 2
+        self._is_queue = isinstance(sampler, rbpipe.QueueSampler) or (
+            isinstance(sampler, rbpipe.GroupSampler) and sampler.queue
         )
         self._is_staged = bool(self._prefetch) and not (self._runs_out or self._consumes)
-        self._is_marked: bool | None = None
         if self._slices is not None and not self._adds_keys:
             self._slices.truncated_key = self._slices.init_key = None
         if storage.native is not None:
             storage.native.close()
         rules = [writer] if isinstance(writer, rbpipe.Retention) else []
+        storage.is_marked = None
         storage.native = self._native = rbpipe.ReplayBuffer(
             storage=storage.create(self.shared),
             sampler=sampler,
@@ -121,12 +128,14 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
             priority_key="<no field>",  # this class reads priorities from the rows itself
             **self._options,
         )
+        if not rules:
+            writer.native = self._native
         if self.shared:
             self._counts.share_memory_()
             storage.streams.share_memory_()
         if state is not None:
             with warnings.catch_warnings(action="ignore"):  # that sampling begins afresh
-                self.load_state_dict(state)
+                Saving.load_state_dict(self, state)
         elif storage.first_rows is not None:
             rows, storage.first_rows = storage.first_rows, None
             self._write(rows, time_axes=1, reads_priorities=False)
@@ -136,12 +145,25 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
     writer = property(lambda self: self._writer)
     batch_size = property(lambda self: self._batch_size)
     dim_extend = property(lambda self: self._storage.ndim - 1)
-    initialized = is_alive = True
-    service_backend = "direct"
+    initialized = is_alive = property(lambda self: True)
+    service_backend = property(lambda self: "direct")
+
+    @property
+    def _replay_lock(self) -> Any:
+        """While a thread holds it, no other in this process writes, indexes or samples."""
+        if self._is_queue:
+            raise NotImplementedError("A queue's calls wait for each other, so it has no lock.")
+        return self._lock
+
+    @property
+    def _lock(self) -> Any:
+        if self._is_queue:
+            return contextlib.nullcontext()
+        return _locks.get(self) or _locks.setdefault(self, threading.RLock())
 
     def _replace(self, name: str, part: Any) -> Any:
         before = getattr(self, name)
-        state = self.state_dict() if self._storage.initialized else None
+        state = Saving.state_dict(self) if self._storage.initialized else None
         try:
             setattr(self, name, part)
             self._build(state)
@@ -168,6 +190,16 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
     def shutdown(self, timeout: float | None = None) -> None:
         self._native.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+
+    def __repr__(self) -> str:
+        parts = f"{self._storage}, {self._sampler}, batch_size={self._batch_size}"
+        return f"{type(self).__name__}({parts})"
+
     # Writing
 
     def add(self, data: Any) -> Any:
@@ -175,107 +207,76 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
         return None if type(index) is int and index < 0 else index
 
     def extend(self, data: Any, *, update_priority: bool | None = None) -> torch.Tensor:
-        if isinstance(data, list) and data and not self._storage.holds_objects:
+        if isinstance(data, list) and data and not isinstance(self._storage, ListStorage):
             data = containers.stacked(data)
         reads_priorities = update_priority is not False
         return self._write(self._on_write(data), time_axes=1, reads_priorities=reads_priorities)
 
     def _write(self, data: Any, time_axes: int, reads_priorities: bool) -> Any:
-        storage, axes = self._storage, time_axes + self._storage.ndim - 1
+        storage, sampler = self._storage, self._sampler
         if data is None:
             return torch.zeros(0, storage.ndim, dtype=torch.int64)
-        priorities = self._priorities_in(data, axes) if reads_priorities else None
-        if self._adds_keys and isinstance(data, TensorDictBase):
-            data = containers.without_bookkeeping(data)
-        if storage.holds_objects:
-            rows = [_on_device(row, storage.device) for row in (data if time_axes else [data])]
-            if storage.max_size == UNBOUNDED < len(self) + len(rows):
-                raise ValueError(
-                    f"A ListStorage with no max_size holds {UNBOUNDED:,} rows at most."
-                )
-            slots: Any = self._native.extend(rows)
-            slots = slots if time_axes else int(slots)
-        else:
-            lead = containers.leading_shape(data, axes)
-            fields = containers.to_fields(data, lead)
-            if self._is_marked is None and not storage.initialized:
-                self._before_first_write(fields, lead)
-            write = self._native.extend if time_axes else self._native.add
-            try:
-                slots = write(fields)
-            except ValueError:
-                if not (isinstance(fields, TensorDictBase) and storage.initialized):
-                    raise
-                slots = write(storage.fitted(fields, axes))
-            self._is_marked = self._is_marked or containers.is_marked(fields)
-        if isinstance(sampler := self._sampler, samplers.PrioritizedSampler):
-            if priorities is None and not sampler.max_priority_within_buffer:
-                priorities = self._highest_priority
+        is_prioritized, priorities = isinstance(sampler, samplers.PrioritizedSampler), None
+        if is_prioritized and reads_priorities:
+            priorities = self._priorities_in(data, time_axes + storage.ndim - 1)
+        with self._lock:
+            if storage.device == "auto" and not storage.initialized:
+                storage.device = containers.device_of(data)
+                if storage.device.type != "cpu":
+                    self._build(None)
+            index = slots = storage.write(data, time_axes)
+            if storage.ndim == 2:
+                index = torch.stack(storage.coordinates(slots.t().flatten()), dim=-1)
             if priorities is not None:
-                self._set_priorities(torch.as_tensor(slots), priorities)
-        if storage.ndim == 1:
-            return slots
-        return torch.stack(storage.coordinates(slots.t().flatten()), dim=-1)
-
-    def _before_first_write(self, fields: Any, lead: torch.Size) -> None:
-        if self._storage.device == "auto":
-            self._storage.device = containers.device_of(fields)
-            self._build(None)
-        self._storage.before_first_write(fields, lead)
+                self.update_priority(index, priorities)
+            elif is_prioritized and not sampler.max_priority_within_buffer:
+                self._native.update_priority(slots, self._counts[HIGHEST])
+        return index
 
     def _priorities_in(self, data: Any, axes: int) -> torch.Tensor | None:
         return None
 
-    @property
-    def _highest_priority(self) -> torch.Tensor:
-        return self._counts[_HIGHEST]
-
-    def _set_priorities(self, slots: Any, priority: Any) -> None:
-        self._native.update_priority(slots, priority)
-        counts, values = self._counts.numpy(), torch.as_tensor(priority)
-        if values.numel():
-            counts[_HIGHEST] = max(counts[_HIGHEST], values.max().item())
-
     def update_priority(self, index: Any, priority: Any) -> None:
-        if isinstance(self._sampler, rbpipe.PrioritizedSampler):
-            index = torch.stack(index, dim=-1) if isinstance(index, tuple) else index
-            if self._storage.ndim == 2:
-                index = self._storage.slots(*index.unbind(-1))
-            self._set_priorities(index, priority)
+        if not isinstance(self._sampler, rbpipe.PrioritizedSampler):
+            return
+        index = torch.stack(index, dim=-1) if isinstance(index, tuple) else index
+        counts, values = self._counts.numpy(), torch.as_tensor(priority)
+        if self._storage.ndim == 2:
+            index = self._storage.slots(*index.unbind(-1))
+            if values.ndim > index.ndim == 1:  # by stream, where extend's index goes by time
+                priority = values.transpose(0, 1).flatten()
+        self._native.update_priority(index, priority)
+        if values.numel():
+            counts[HIGHEST] = max(counts[HIGHEST], values.max().item())
 
     def __setitem__(self, index: Any, rows: Any) -> None:
-        if _is_key(index):
-            self.set_(index, rows)
-        else:
-            self._update(self._slots(index), self._on_write(rows))
-
-    def _update(self, slots: Any, rows: Any) -> None:
-        batch = self._native[slots]
-        fields = containers.without_bookkeeping(rows) if self._adds_keys else rows
-        fields = TensorDict(containers.to_fields(fields, batch.shape), batch.shape)
-        self._native.update_rows(batch.update(fields), list(fields.keys(True, True)))
+        if not is_key(index):
+            rows = self._on_write(rows)
+            rows = containers.without_bookkeeping(rows) if self._adds_keys else rows
+        with self._lock:
+            self._storage.assign(index, rows, streams_first=True)
 
     def set_at_(self, key: Any, value: Any, index: Any) -> Self:
-        batch = self._native[self._slots(index)]
-        batch.get(key)[...] = value
-        self._native.update_rows(batch, [key])
+        with self._lock:
+            self._storage.update_field(self._storage.select(index, streams_first=True), key, value)
         return self
 
     def set_(self, key: Any, value: Any) -> Self:
         return self.set_at_(key, value, slice(None))
 
     def empty(self, empty_write_count: bool = True) -> None:
-        self._native.empty()
-        self._counts[_HIGHEST] = 1
-        if empty_write_count:
-            self._counts[_FORGOTTEN] = self._native.stats()["written"]
-        if self._runs_out:
-            self._sampler.restart()
+        with self._lock:
+            self._native.empty()
+            self._counts[HIGHEST] = 1
+            if empty_write_count:
+                self._counts[_FORGOTTEN] = self._native.stats()["written"]
+            if self._runs_out:
+                self._sampler.restart()
 
     # Reading
 
     def __len__(self) -> int:
-        return len(self._native)
+        return len(self._storage)
 
     @property
     def write_count(self) -> int:
@@ -288,97 +289,85 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
         counts = {"write_count": self.write_count, "samples_returned": stats["sampled"]}
         return sizes | counts | {"capacity": capacity, "utilization": stats["rows"] / capacity}
 
-    def _slots(self, index: Any) -> Any:
-        return (
-            self._storage.grid().t()[index]
-            if self._storage.ndim == 2
-            else self._storage.select(index)
-        )
-
     def __getitem__(self, index: Any) -> Any:
-        if _is_key(index):
+        storage = self._storage
+        if is_key(index):
+            is_as_stored = not (self._collate_fn or (self._has_transforms and len(self.transform)))
+            with self._lock:
+                column = storage.column(index, streams_first=True) if is_as_stored else None
+            return self[:][index] if column is None else column
+        if isinstance(index, tuple) and len(index) > storage.ndim:
             return self[:][index]
-        rows, slots = self._storage.read(self._slots(index))
+        with self._lock:
+            rows, slots = storage.read(storage.select(index, streams_first=True))
         if slots.ndim and type(index) is not int:
-            rows = (self._collate_fn or self._storage.collate)(rows)
-        if self._adds_keys and is_tensor_collection(rows):
-            rows.set("index", _spread(self._storage.coordinates(slots)[0], rows))
-        return self.transform(rows) if self._has_transforms else rows
+            rows = (self._collate_fn or storage.collate)(rows)
+        if self._adds_keys and isinstance(rows, TensorDictBase):
+            rows.set("index", containers.spread(storage.coordinates(slots)[0], rows))
+        return storage.guarded(self.transform(rows) if self._has_transforms else rows, index)
 
     def sample(
         self,
         batch_size: int | None = None,
         return_info: bool = False,
+        include_info: bool | None = None,
         *,
         wait: bool = False,
         timeout: float | None = None,
         cancel_event: Any = None,
     ) -> Any:
+        if include_info is not None:
+            refuse(self, "include_info", include_info, True)
         if not (size := batch_size or self._batch_size):
             raise RuntimeError(
                 "No batch size is set. Pass batch_size= to the buffer or to sample()."
             )
         if wait and self._slices is not None:
-            with contextlib.suppress(NothingToSample):  # asking first would list every episode
+            with contextlib.suppress(rbpipe.NothingToSample):  # asking first lists every episode
                 return self._draw(size, return_info)
         if wait and not self.wait_until_sampleable(size, timeout, cancel_event):
             raise TimeoutError(f"The buffer still cannot give a batch of {size}.")
         return self._draw(size, return_info)
 
     def _draw(self, size: int, return_info: bool) -> Any:
-        if self._runs_out:
-            with _epoch_lock:
-                batch, share = self._native.sample(size), self._sampler.share_delivered
-            drawn = self._finished(containers.first(batch, share), return_info, size)
-        else:
-            batch = self._native.sample(min(size, len(self)) or size if self._consumes else size)
-            drawn = batch if self._is_staged else self._finished(batch, return_info)
-        return tuple(drawn) if return_info else drawn[0]
+        with self._lock:
+            drawn = self._native.sample(min(size, len(self)) or size if self._consumes else size)
+            share = self._sampler.share_delivered if self._runs_out else 1
+        batch, info = drawn if self._is_staged else self._finished(drawn, return_info, share)
+        return (batch, info) if return_info else batch
 
-    def _finished(self, batch: Any, with_info: bool = True, size: int | None = None) -> Any:
-        """TorchRL's batch and info from one of rbpipe's."""
-        storage, adds_keys = self._storage, self._adds_keys
-        if storage.holds_objects:
-            info = {key: batch[key] for key in (_WEIGHT, "index") if key in batch.info}
-            return self._completed((self._collate_fn or storage.collate)(list(batch)), info)
-        entries = containers.as_plain(batch)
-        del entries["row_id"]
-        if self._is_marked is None:
-            self._is_marked = containers.is_marked(batch)
-        has_more = self._has_extras or self._is_marked or self._collate_fn
-        if adds_keys and not (with_info or has_more or self._has_transforms):
-            if self._slices is not None:
-                entries["index"] = entries["index"].unsqueeze(-1)
-            return (batch,)
-        info = {key: entries.pop(key) for key in (_WEIGHT, "index") if key in entries}
-        if not (with_info or has_more or adds_keys):
-            return (self.transform(batch) if self._has_transforms else batch,)
-        axes = 2 if self._slices and self._slices.output_layout == "batch_time" else 1
-        if batch.ndim > axes:  # they repeat along the rows' own axes
+    def _finished(self, drawn: Any, with_info: bool = True, share: float = 1) -> _Drawn:
+        """TorchRL's batch and info, from the leading ``share`` of one of rbpipe's batches."""
+        storage, sampler = self._storage, self._sampler
+        batch, info = storage.unpack(drawn, self._adds_keys and not self._has_coordinates)
+        axes = 2 if self._slices and sampler.output_layout == "batch_time" else 1
+        if info["index"].ndim > axes:  # they repeat along the rows' own axes
             info = {key: value.flatten(axes)[..., 0] for key, value in info.items()}
-        if self._slices is not None:
-            size = size or info["index"].numel()  # as it was asked for
-            steps = self._slices.steps_in(size)
-            batch = self._slices.finish(batch, info, steps, adds_keys)
-        elif isinstance(self._sampler, samplers.StalenessAwareSampler):
-            info["staleness"] = self._sampler.staleness(batch.get(self._sampler.version_key))
-        batch = containers.from_fields(batch) if self._is_marked else batch
-        return self._completed(self._collate_fn(batch) if self._collate_fn else batch, info)
+        size = info["index"].numel()
+        if share < 1:
+            count = round(share * len(batch))
+            batch, info = batch[:count], {key: value[:count] for key, value in info.items()}
+        if self._slices and (with_info or not (self._adds_keys and sampler.strict_length)):
+            batch = sampler.finish(batch, info, sampler.steps_in(size), self._adds_keys)
+        elif isinstance(sampler, samplers.StalenessAwareSampler) and not isinstance(batch, list):
+            info["staleness"] = sampler.staleness(batch.get(sampler.version_key))
+        batch = (self._collate_fn or storage.collate)(storage.as_written(batch))
+        return _Drawn(self._completed(batch, info), info)
 
-    def _completed(self, batch: Any, info: dict[Any, Any]) -> Drawn:
-        added = {key: info[key] for key in ("index", _WEIGHT, "staleness") if key in info}
-        if self._slices is not None or self._storage.ndim == 2:
+    def _completed(self, batch: Any, info: dict[Any, Any]) -> Any:
+        added = {key: info[key] for key in ("index", "priority_weight", "staleness") if key in info}
+        if self._has_coordinates:
             info["index"] = self._storage.coordinates(info["index"])
             added["index"] = torch.stack(info["index"], dim=-1)
         if self._has_transforms:
             batch = self.transform(self._with_keys(batch, added))
-        return Drawn(self._with_keys(batch, added), info)
+        return self._with_keys(batch, added)
 
     def _with_keys(self, batch: Any, added: dict[str, torch.Tensor]) -> Any:
         if self._adds_keys and isinstance(batch, TensorDictBase):
             for key, value in added.items():
                 if key not in batch.keys():  # noqa: SIM118
-                    batch.set(key, _spread(value, batch))
+                    batch.set(key, containers.spread(value, batch))
         return batch
 
     def __iter__(self) -> Iterator[Any]:
@@ -407,73 +396,3 @@ class ReplayBuffer(Transforming, base_like("ReplayBuffer")):  # type: ignore[mis
                 return False
             time.sleep(_POLL_SECONDS)
         return True
-
-    # Saving
-
-    def _own_state(self) -> dict[str, Any]:
-        storage = self._native.storage
-        return {
-            "counts": self._counts.clone(),
-            "streams": self._storage.streams.clone(),
-            "compress": list(storage.compress),
-            "transforms": self.transform.state_dict() if self._has_transforms else {},
-        }
-
-    def _load(self, state: Mapping[str, Any], load_rows: Any) -> None:
-        if not self._storage.initialized:
-            self._storage.lay_out(int(state["streams"]), state["compress"])
-        load_rows()
-        self._counts.copy_(state["counts"])
-        self._is_marked = None
-        if state["transforms"]:
-            self.transform.load_state_dict(state["transforms"])
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"rbpipe": self._native.state_dict(), **self._own_state()}
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if "rbpipe" not in state_dict:
-            raise rbpipe.CheckpointError("This state is not one of rbpipe.torchrl's buffers.")
-        self._load(state_dict, lambda: self._native.load_state_dict(state_dict["rbpipe"]))
-
-    def dumps(self, path: Any) -> None:
-        torch.save(self._own_state(), content := io.BytesIO())
-        self._native.dumps(path)
-        (place("path", path) / _SIDE_FILE).write_bytes(content.getvalue())
-
-    def loads(self, path: Any) -> None:
-        if not (file := place("path", path) / _SIDE_FILE).is_file():
-            raise rbpipe.CheckpointError(
-                f"{file} is missing. For a folder of TorchRL's or of rbpipe's own classes, write "
-                "buffer.extend(rbpipe.load_dataset(path)[:])."
-            )
-        state = torch.load(io.BytesIO(file.read_bytes()), weights_only=True)
-        self._load(state, lambda: self._native.loads(path))
-
-    save = dump = dumps
-    load = loads
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-
-    def __repr__(self) -> str:
-        parts = f"{self._storage}, {self._sampler}, batch_size={self._batch_size}"
-        return f"{type(self).__name__}({parts})"
-
-
-def _is_key(index: Any) -> bool:
-    return isinstance(index[0] if isinstance(index, tuple) and index else index, str)
-
-
-def _on_device(row: Any, device: Any) -> Any:
-    return row.to(device) if device not in (None, "auto") and hasattr(row, "to") else row
-
-
-def _spread(value: torch.Tensor, batch: Any) -> torch.Tensor:
-    """Repeated along the batch's further axes."""
-    if value.shape[: batch.ndim] == batch.shape:
-        return value
-    return value.reshape(len(value), *[1] * (batch.ndim - 1)).expand(batch.shape).clone()

@@ -8,7 +8,6 @@ import numpy as np
 
 import rbpipe
 from rbpipe.arguments import amount, as_key
-from rbpipe.torchrl.buffers import Drawn
 from rbpipe.torchrl.likeness import base_like
 from rbpipe.torchrl.variants import TensorDictReplayBuffer
 
@@ -59,13 +58,13 @@ class HERReplayBuffer(TensorDictReplayBuffer, base_like("HERReplayBuffer")):  # 
     def _views(self) -> list[rbpipe.View]:
         return [self._goals]
 
-    def _completed(self, batch: Any, info: dict[Any, Any]) -> Drawn:
+    def _completed(self, batch: Any, info: dict[Any, Any]) -> Any:
         goals = batch.pop(_GOAL)
-        batch, info = super()._completed(batch, info)
+        batch = super()._completed(batch, info)
         if count := int(self.her_ratio * len(batch)):
             for key in (self.goal_key, ("next", *self.goal_key)):
                 if key == self.goal_key or batch.get(key, None) is not None:
                     batch.get(key)[:count] = goals[:count]
             rewards = batch.get(self.reward_key)[:count]
             rewards[...] = self.reward_fn(batch[:count]).view_as(rewards)
-        return Drawn(batch, info)
+        return batch

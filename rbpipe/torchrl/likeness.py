@@ -1,8 +1,10 @@
-"""Passing for TorchRL's classes where that is installed, and refusing what is not honoured."""
+"""Passing for TorchRL's classes where that is installed."""
 
+import dis
+import functools
 import importlib
 import importlib.util
-from collections.abc import Sequence
+import inspect
 from typing import Any, NoReturn, TypeVar
 
 Kind = TypeVar("Kind", bound=type)
@@ -11,62 +13,58 @@ _THEIRS: Any = importlib.util.find_spec("torchrl") and importlib.import_module(
 )
 
 
+def is_ours(kind: type) -> bool:
+    return kind.__module__.startswith(f"{__package__}.")
+
+
+def their_class(kind: type) -> Any:
+    """TorchRL's class that this one stands for, or None."""
+    return getattr(_THEIRS, next(filter(is_ours, kind.__mro__)).__name__, None)
+
+
 def namesake(kind: Kind) -> Kind:
     """A sampler or a writer counts as an instance of TorchRL's class of that name."""
-    if _THEIRS:
-        getattr(_THEIRS, kind.__name__).register(kind)
+    if theirs := their_class(kind):
+        theirs.register(kind)
     return kind
+
+
+@functools.cache
+def their_attributes(theirs: type | None) -> set[str]:
+    """What one of TorchRL's classes defines, and what its methods assign."""
+    names: set[str] = set()
+    for base in (theirs or object).__mro__:
+        names |= vars(base).keys()
+        for method in filter(inspect.isfunction, vars(base).values()):
+            steps = dis.get_instructions(inspect.unwrap(method))
+            names |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    return {name for name in names if not name.startswith(("__", "_abc_"))}
+
+
+def absent(owner: type, name: str) -> AttributeError:
+    return AttributeError(
+        f"rbpipe.torchrl's {owner.__name__} has no {name}. See docs/migrating.md for what takes "
+        "its place."
+    )
 
 
 class _Absent:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, buffer: Any, owner: type | None = None) -> NoReturn:
-        raise AttributeError(f"rbpipe.torchrl's buffers have no {self._name}.")
+    def __get__(self, buffer: Any, owner: type) -> NoReturn:
+        raise absent(owner, self._name)
+
+
+class _Local(type(getattr(_THEIRS, "ReplayBuffer", object))):  # type: ignore[misc]
+    """TorchRL's metaclass would keep some arguments to itself, to start a service."""
+
+    __call__ = type.__call__
 
 
 def base_like(name: str) -> Any:
     """A base that makes a class an instance of TorchRL's buffer, and gives it none of its code."""
-    if not _THEIRS:
+    if (theirs := getattr(_THEIRS, name, None)) is None:
         return type(name, (), {})
-    theirs = getattr(_THEIRS, name)
     hidden: dict[str, Any] = {own: _Absent() for own in vars(theirs) if not own.startswith("__")}
-    return type(theirs)(name, (theirs,), hidden)
-
-
-def refuse(owner: object, **given: tuple[Any, ...]) -> None:
-    """Each keyword has the value that was given, and then the values that are honoured."""
-    for name, (value, *honoured) in given.items():
-        if not any(
-            value is each or (type(value) is type(each) and value == each) for each in honoured
-        ):
-            raise NotImplementedError(
-                f"rbpipe.torchrl's {type(owner).__name__} cannot honour {name}={value!r}. Leave it "
-                "out, or see docs/migrating.md for what takes its place."
-            )
-
-
-def nested_key(key: Any) -> Any:
-    """Hydra gives a nested key as a list."""
-    return tuple(key) if isinstance(key, Sequence) and not isinstance(key, str) else key
-
-
-def reduced(values: Any, leading: int, reduction: str) -> Any:
-    """One number for each place along the ``leading`` axes of a tensor."""
-    values = values.reshape(*values.shape[:leading], -1)
-    if values.shape[-1] == 1:
-        return values[..., 0]
-    result = getattr(values.float() if reduction == "mean" else values, reduction)(dim=-1)
-    return result[0] if isinstance(result, tuple) else result
-
-
-def checked_reduction(reduction: str) -> str:
-    if reduction not in ("max", "min", "mean", "median", "sum"):
-        raise ValueError(f"reduction is max, min, mean, median or sum, not {reduction!r}.")
-    return reduction
-
-
-def made(part: Any) -> Any:
-    """TorchRL also takes a function that makes a storage, a sampler or a writer."""
-    return part() if callable(part) else part
+    return _Local(name, (theirs,), hidden)

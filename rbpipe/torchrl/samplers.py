@@ -8,18 +8,23 @@ import torch
 
 import rbpipe
 from rbpipe import NothingToSample, Rows
-from rbpipe.torchrl.likeness import checked_reduction, namesake, nested_key, refuse
+from rbpipe.torchrl.guards import Lendable
+from rbpipe.torchrl.likeness import namesake
+from rbpipe.torchrl.options import checked_reduction, nested_key, refuse
 
 Rng = np.random.Generator
 
 
 @namesake
-class RandomSampler(rbpipe.RandomSampler):
-    pass
+class RandomSampler(Lendable, rbpipe.RandomSampler):
+    def __init__(self) -> None:
+        """Without this, ``Lendable`` would let any argument pass."""
 
 
 @namesake
-class PrioritizedSampler(rbpipe.PrioritizedSampler):
+class PrioritizedSampler(Lendable, rbpipe.PrioritizedSampler):
+    _beta = rbpipe.PrioritizedSampler.beta
+
     def __init__(
         self,
         max_capacity: int,
@@ -38,7 +43,7 @@ class PrioritizedSampler(rbpipe.PrioritizedSampler):
         self.max_priority_within_buffer = max_priority_within_buffer
 
 
-class InEpochs(rbpipe.Sampler):
+class InEpochs(Lendable, rbpipe.Sampler):
     """Draws each row or episode, by its number, once an epoch. A new count begins a new epoch.
 
     An epoch's last draw is filled up with repeats. The buffer keeps only ``share_delivered``.
@@ -85,7 +90,7 @@ class SamplerWithoutReplacement(InEpochs):
 
 
 @namesake
-class ConsumingSampler(rbpipe.Sampler):
+class ConsumingSampler(Lendable, rbpipe.Sampler):
     """Its buffer gets the rule ``MaxUses``."""
 
     def __init__(self, max_sample_count: int = 1) -> None:
@@ -99,7 +104,7 @@ class ConsumingSampler(rbpipe.Sampler):
 
 
 @namesake
-class StalenessAwareSampler(rbpipe.Sampler):
+class StalenessAwareSampler(Lendable, rbpipe.Sampler):
     def __init__(
         self,
         max_staleness: int = -1,
@@ -134,7 +139,7 @@ class StalenessAwareSampler(rbpipe.Sampler):
 
 
 @namesake
-class PromptGroupSampler(rbpipe.Sampler):
+class PromptGroupSampler(Lendable, rbpipe.Sampler):
     """Groups have any size here, so it cannot be a ``GroupSampler``."""
 
     def __init__(
@@ -149,7 +154,7 @@ class PromptGroupSampler(rbpipe.Sampler):
     ) -> None:
         if (num_groups is None) == (samples_per_group is None):
             raise TypeError("Give either num_groups or samples_per_group.")
-        refuse(self, strategy=(strategy, "random", "recency", "reward", "variance"))
+        refuse(self, "strategy", strategy, "random", "recency", "reward", "variance")
         self.num_groups, self.samples_per_group = num_groups, samples_per_group
         self.group_key, self.reward_key = nested_key(group_key), nested_key(reward_key)
         self.strategy, self.cache_groups = strategy, cache_groups

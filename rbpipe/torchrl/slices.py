@@ -9,14 +9,12 @@ import torch
 import rbpipe
 from rbpipe import Rows
 from rbpipe.arguments import as_key
-from rbpipe.torchrl.likeness import namesake, nested_key, refuse
+from rbpipe.torchrl.guards import Lendable
+from rbpipe.torchrl.likeness import namesake
+from rbpipe.torchrl.options import SLICE_END, check_options, nested_key
 from rbpipe.torchrl.samplers import InEpochs, PrioritizedSampler, Rng
 
-TRUNCATED, MASK, SLICE_END = (
-    ("next", "truncated"),
-    ("collector", "mask"),
-    ("collector", "slice_end"),
-)
+TRUNCATED, MASK = ("next", "truncated"), ("collector", "mask")
 _USUAL_TRAJ_KEYS = (("collector", "traj_ids"), ("episode",))
 _TRIES = 2  # for each slice, to find an episode that is long enough, before all are listed
 
@@ -33,16 +31,16 @@ def _without(batch: Any, *keys: tuple[str, str]) -> Any:
 
 
 @namesake
-class SliceSampler(rbpipe.SliceSampler):
-    def __new__(cls, *_: Any, replacement: bool = True, **options: Any) -> Any:
+class SliceSampler(Lendable, rbpipe.SliceSampler):
+    def __new__(cls, *arguments: Any, replacement: bool = True, **options: Any) -> Any:
         if replacement or issubclass(cls, SliceSamplerWithoutReplacement):
-            return super().__new__(cls)
+            return super().__new__(cls, *arguments, **options)
         if cls is not SliceSampler:
             raise TypeError(
                 f"{cls.__name__} always draws with replacement. Leave out replacement=False, or "
                 "use SliceSamplerWithoutReplacement."
             )
-        return super().__new__(SliceSamplerWithoutReplacement)
+        return super().__new__(SliceSamplerWithoutReplacement, *arguments, **options)
 
     def __init__(
         self,
@@ -52,27 +50,15 @@ class SliceSampler(rbpipe.SliceSampler):
         end_key: Any = None,
         end_keys: Any = None,
         traj_key: Any = None,
-        step_key: Any = "step_count",
-        fragmented: bool = False,
-        ends: Any = None,
-        trajectories: Any = None,
-        cache_values: bool = False,
         truncated_key: Any = TRUNCATED,
         init_key: Any = "is_init",
         strict_length: bool = True,
         pad_output: bool = False,
         output_layout: Any = "flat",
-        slice_end_key: Any = SLICE_END,
-        time_dim_name: str | None = "time",
-        compile: Any = False,
-        span: Any = False,
-        use_gpu: Any = False,
         replacement: bool = True,
+        **options: Any,
     ) -> None:
-        refuse(self, fragmented=(fragmented, False), ends=(ends, None))
-        refuse(self, trajectories=(trajectories, None), time_dim_name=(time_dim_name, "time"))
-        refuse(self, slice_end_key=(nested_key(slice_end_key), SLICE_END))
-        refuse(self, span=(nested_key(span), False, 0, (False, False), (0, 0)))
+        check_options(self, options)
         if pad_output and strict_length:
             raise ValueError("pad_output=True needs strict_length=False.")
         if end_key is not None and end_keys is not None:
@@ -97,14 +83,11 @@ class SliceSampler(rbpipe.SliceSampler):
 
     def episode_keys(self, fields: Collection[tuple[str, ...]]) -> tuple[Any, list[Any]]:
         """A trajectory's id or else its flags, and never both."""
-        usual = (
-            [] if self.end_key or self.end_keys else [k for k in _USUAL_TRAJ_KEYS if k in fields]
-        )
-        if self.traj_key or usual:
+        ends = [self.end_key] if self.end_key else [k for k in self.end_keys or () if k in fields]
+        usual = [key for key in _USUAL_TRAJ_KEYS if key in fields]
+        if self.traj_key or (usual and not ends):
             return self.traj_key or usual[0], []
-        if self.end_keys:
-            return None, [key for key in self.end_keys if key in fields]
-        return None, [self.end_key or ("next", "done")]
+        return None, ends or self.end_keys or [("next", "done")]
 
     def steps_in(self, batch_size: int) -> int:
         """The length of each slice."""

@@ -6,9 +6,11 @@ import torch
 from tensordict import is_tensor_collection
 
 from rbpipe.torchrl import samplers
-from rbpipe.torchrl.buffers import ReplayBuffer
-from rbpipe.torchrl.likeness import base_like, made, nested_key, reduced
-from rbpipe.torchrl.storages import ListStorage
+from rbpipe.torchrl.buffers import HIGHEST, ReplayBuffer
+from rbpipe.torchrl.containers import spread, without_bookkeeping
+from rbpipe.torchrl.likeness import base_like
+from rbpipe.torchrl.lists import ListStorage
+from rbpipe.torchrl.options import made, nested_key, reduced
 
 
 class TensorDictReplayBuffer(ReplayBuffer, base_like("TensorDictReplayBuffer")):  # type: ignore[misc]
@@ -20,9 +22,16 @@ class TensorDictReplayBuffer(ReplayBuffer, base_like("TensorDictReplayBuffer")):
         self.priority_key = nested_key(priority_key)
         super().__init__(**options)
 
+    def _write(self, data: Any, time_axes: int, reads_priorities: bool) -> Any:
+        index = super()._write(without_bookkeeping(data), time_axes, reads_priorities)
+        usual = TensorDictReplayBuffer.update_tensordict_priority
+        is_overridden = type(self).update_tensordict_priority is not usual
+        if is_overridden and not time_axes and data is not None:  # TorchRL's add calls it
+            row = data.copy().set("index", spread(torch.as_tensor(index), data))
+            self.update_tensordict_priority(row)
+        return index
+
     def _priorities_in(self, data: Any, axes: int) -> torch.Tensor | None:
-        if not isinstance(self._sampler, samplers.PrioritizedSampler):
-            return None
         errors = data.get(self.priority_key, None) if is_tensor_collection(data) else None
         if errors is None:
             return None
@@ -34,9 +43,9 @@ class TensorDictReplayBuffer(ReplayBuffer, base_like("TensorDictReplayBuffer")):
     def update_tensordict_priority(self, data: Any) -> None:
         if isinstance(self._sampler, samplers.PrioritizedSampler):
             index, errors = data.get("index"), data.get(self.priority_key, None)
-            axes = 1 if self._storage.ndim == 1 else index.ndim - 1
+            axes = min(index.ndim, 1) if self._storage.ndim == 1 else index.ndim - 1
             if errors is None:
-                errors = self._highest_priority.expand(index.shape[:axes])
+                errors = self._counts[HIGHEST].expand(index.shape[:axes])
             elif errors.ndim > axes:
                 errors = reduced(errors, axes, self._sampler.reduction)
             if self._storage.ndim == 1 and index.ndim > 1:
@@ -49,8 +58,7 @@ def _prioritized(
 ) -> dict[str, Any]:
     storage = made(options.pop("storage", None))
     storage = ListStorage(1000) if storage is None else storage
-    for hint in ("dtype", "sampler_device", "sync"):
-        options.pop(hint, None)
+    options.pop("dtype", None)
     if options.get("sampler") is None:
         options["sampler"] = samplers.PrioritizedSampler(
             storage.max_size, alpha, beta, eps, reduction=reduction
@@ -59,15 +67,7 @@ def _prioritized(
 
 
 class PrioritizedReplayBuffer(ReplayBuffer, base_like("PrioritizedReplayBuffer")):  # type: ignore[misc]
-    def __init__(
-        self,
-        *,
-        alpha: float,
-        beta: float,
-        eps: float = 1e-8,
-        delayed_init: bool = False,
-        **options: Any,
-    ) -> None:
+    def __init__(self, *, alpha: float, beta: float, eps: float = 1e-8, **options: Any) -> None:
         super().__init__(**_prioritized(alpha, beta, eps, "max", options))
 
 
@@ -82,7 +82,6 @@ class TensorDictPrioritizedReplayBuffer(
         beta: float,
         eps: float = 1e-8,
         reduction: str = "max",
-        compilable: bool = False,
         **options: Any,
     ) -> None:
         if options.get("sampler") is not None:

@@ -6,13 +6,27 @@ import numpy as np
 import torch
 
 import rbpipe
-from rbpipe.torchrl.likeness import checked_reduction, namesake, nested_key, reduced, refuse
+from rbpipe.torchrl import core
+from rbpipe.torchrl.guards import Lendable
+from rbpipe.torchrl.likeness import namesake
+from rbpipe.torchrl.options import check_options, checked_reduction, nested_key, reduced
+from rbpipe.torchrl.samplers import ConsumingSampler
 
 
 @namesake
-class RoundRobinWriter:
-    def __init__(self, compilable: bool = False, *, track_generations: bool = False) -> None:
-        refuse(self, track_generations=(track_generations, False))
+class RoundRobinWriter(Lendable):
+    native: Any = None  # the buffer of rbpipe's that it stands for
+
+    def __init__(self, compilable: bool = False, **options: Any) -> None:
+        check_options(self, options)
+
+    @property
+    def _cursor(self) -> int:
+        if self.native is None:
+            return 0
+        if isinstance(self.native.sampler, ConsumingSampler):
+            raise AttributeError  # a row takes any free slot
+        return core.next_step(self.native)
 
 
 @namesake
@@ -21,7 +35,7 @@ class TensorDictRoundRobinWriter(RoundRobinWriter):
 
 
 @namesake
-class TensorDictMaxValueWriter(rbpipe.Retention):
+class TensorDictMaxValueWriter(Lendable, rbpipe.Retention):
     def __init__(
         self, rank_key: Any = None, reduction: str = "sum", compilable: bool = False
     ) -> None:

@@ -12,7 +12,11 @@ import torch
 from scipy.stats import chi2_contingency
 from tensordict import TensorDict, TensorDictBase, is_tensorclass, tensorclass
 
-pytestmark = [pytest.mark.interop, pytest.mark.filterwarnings("ignore")]
+from rbpipe import torchrl as layer
+
+pytest.importorskip("torchrl", reason="No TorchRL fits this tensordict and torch.")
+pytestmark = pytest.mark.filterwarnings("ignore")
+needs_their_tree = pytest.mark.interop  # which is compiled for one version of torch
 TRUNCATED, DONE = ("next", "truncated"), ("next", "done")
 
 
@@ -22,7 +26,6 @@ def both():
     modules = ["torchrl.envs.transforms", "torchrl.data.replay_buffers.scheduler"]
     modules += ["torchrl.data.replay_buffers"]
     theirs = {k: v for name in modules for k, v in vars(importlib.import_module(name)).items()}
-    layer = importlib.import_module("rbpipe.torchrl")
     ours = theirs | {name: getattr(layer, name) for name in (*layer.__all__, "LinearScheduler")}
     return types.SimpleNamespace(**theirs), types.SimpleNamespace(**ours)
 
@@ -84,20 +87,36 @@ def assert_same_odds(both, draw):
     )
 
 
+NEEDED = {
+    "TensorStorage": {"storage": torch.ones(1)},
+    "PromptGroupSampler": {"num_groups": 1},
+    "HERReplayBuffer": {"storage": lambda: layer.LazyTensorStorage(1)},
+    **{name: {"slice_len": 1} for name in layer.__all__ if "Slice" in name},
+}
+
+
 def test_every_class_takes_every_argument_of_its_namesake_with_the_same_default(both):
     def defaults(kind):
         found = {}
         for base in reversed(kind.__mro__[:-1]):
-            if base.__module__.split(".")[:2] == kind.__module__.split(".")[:2]:
+            is_of_library = base.__module__.split(".")[:2] == kind.__module__.split(".")[:2]
+            if is_of_library and "__init__" in vars(base):
                 found |= inspect.signature(base.__init__).parameters
         return {name: own.default for name, own in found.items() if own.kind.name[:3] != "VAR"}
 
-    hints = {"dtype", "sampler_device", "sync"}  # taken with the other keywords
-    for name in set(importlib.import_module("rbpipe.torchrl").__all__) - {"HindsightStrategy"}:
+    for name in set(layer.__all__) - {"HindsightStrategy"}:
         theirs, ours = (getattr(rl, name) for rl in both)
-        own = inspect.signature(theirs.__init__).parameters.keys() - hints
+        own = inspect.signature(theirs.__init__).parameters.keys()
         expected = {key: value for key, value in defaults(theirs).items() if key in own}
-        assert {key: defaults(ours).get(key, "absent") for key in expected} == expected, name
+        named = {key: value for key, value in defaults(ours).items() if key in expected}
+        assert named == {key: expected[key] for key in named}, name
+        unnamed = {key: expected[key] for key in expected.keys() - named.keys()}
+        assert inspect.Parameter.empty not in unnamed.values(), name
+        required = {key for key in named if named[key] is inspect.Parameter.empty} - {"self"}
+        required = dict.fromkeys(required, 1) | NEEDED.get(name, {})
+        ours(**required, **unnamed)
+        with pytest.raises(TypeError, match="misspelt"):
+            ours(**required, misspelt=1)
 
 
 KINDS = ["ReplayBuffer", "TensorDictReplayBuffer"]
@@ -156,6 +175,8 @@ ROWS = {
     "list": lambda: [torch.ones(2), torch.ones(2)],
     "own index": lambda: TensorDict(index=torch.ones(3), batch_size=[3]),
     "agents": lambda: TensorDict(x=torch.ones(3, 2, 4), batch_size=[3, 2]),
+    "tensorclass with time": lambda: Picture(torch.ones(3, 2), torch.ones(3, 2), batch_size=[3, 2]),
+    "nested tensorclass": lambda: TensorDict(a={"b": ROWS["tensorclass"]()}, batch_size=[3]),
 }
 
 
@@ -208,6 +229,7 @@ def test_two_axes_have_coordinates(both, kind):
     assert_alike(both, program)
 
 
+@needs_their_tree
 def test_rows_with_axes_of_their_own_have_the_same_batches_and_priorities(both):
     def program(rl):
         buffer = holding(
@@ -231,6 +253,7 @@ def weights_by_row(buffer):
 
 
 @pytest.mark.parametrize("reduction", ["max", "min", "mean", "median"])
+@needs_their_tree
 def test_writes_and_updates_give_the_same_priorities(both, reduction):
     def program(rl):
         options = {"alpha": 0.7, "beta": 0.5, "reduction": reduction, "sync": True}
@@ -249,6 +272,7 @@ def test_writes_and_updates_give_the_same_priorities(both, reduction):
 
 
 @pytest.mark.parametrize("kind", ["PrioritizedReplayBuffer", "TensorDictPrioritizedReplayBuffer"])
+@needs_their_tree
 def test_only_a_tensordict_buffer_reads_td_error(both, kind):
     def program(rl):
         rows = numbered(3, td_error=torch.tensor([0.1, 0.2, 0.4]))
@@ -264,6 +288,7 @@ def test_only_a_tensordict_buffer_reads_td_error(both, kind):
     assert_alike(both, program)
 
 
+@needs_their_tree
 def test_priorities_reach_the_same_rows_of_a_storage_with_two_axes(both):
     def program(rl):
         options = {"alpha": 1, "beta": 1, "size": 4, "ndim": 2}
@@ -333,6 +358,7 @@ def test_slices_are_drawn_by_episode_and_then_by_place(both, fields, options):
     assert_same_odds(both, draw)
 
 
+@needs_their_tree
 def test_prioritized_slices_have_the_same_odds(both):
     def draw(rl):
         sampler = rl.PrioritizedSliceSampler(99, 1, 1, slice_len=2)
@@ -585,6 +611,7 @@ def test_compressed_rows_come_back_and_take_less_room(both):
 
 
 @pytest.mark.parametrize("by_folder", [False, True])
+@needs_their_tree
 def test_a_saved_buffer_comes_back_with_its_count_and_priorities(both, by_folder, tmp_path):
     def program(rl):
         def make():
@@ -605,6 +632,7 @@ def test_a_saved_buffer_comes_back_with_its_count_and_priorities(both, by_folder
     assert_alike(both, program)
 
 
+@needs_their_tree
 def test_priorities_and_indices_may_be_numpy_arrays_numbers_or_masks(both):
     def program(rl):
         buffer = holding(rl, numbered(3), "PrioritizedReplayBuffer", alpha=1, beta=1)
@@ -615,5 +643,26 @@ def test_priorities_and_indices_may_be_numpy_arrays_numbers_or_masks(both):
             buffer[np.array([2, 1])],
             buffer[torch.tensor([True, False, True])],
         )
+
+    assert_alike(both, program)
+
+
+def test_the_cursor_and_max_size_are_the_same(both):
+    def program(rl):
+        buffer = rl.ReplayBuffer(storage=rl.LazyTensorStorage(10, ndim=2))
+        for steps in (3, 2, 4, 1):
+            buffer.extend(numbered(3 * steps).view(3, steps))
+            yield buffer._writer._cursor, buffer.storage.max_size, len(buffer)
+
+    assert_alike(both, program)
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+def test_columns_and_the_rows_own_axes_are_indexed_alike(both, ndim):
+    def program(rl):
+        buffer = holding(rl, numbered(12).view(2, 3, 2), "ReplayBuffer", size=6, ndim=ndim)
+        yield buffer["x"], buffer.storage["x"], buffer[:, 0], buffer[1, 2, 0]
+        buffer[0] = buffer[1].clone()
+        yield buffer["x"]
 
     assert_alike(both, program)

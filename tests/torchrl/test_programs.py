@@ -10,9 +10,10 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
-from tests.interop.test_torchrl import cartpole, dqn, sac
+from tests.torchrl.agents import cartpole, dqn, sac
 
-pytestmark = [pytest.mark.interop, pytest.mark.filterwarnings("ignore")]
+pytest.importorskip("torchrl", reason="No TorchRL fits this tensordict and torch.")
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def packages():
@@ -55,6 +56,7 @@ def test_a_field_that_a_collectors_first_random_frames_lack_is_zeros_there(
     assert not values[:40].any() and values[40:].all()
 
 
+@pytest.mark.interop  # slow
 @pytest.mark.parametrize("kind", ["MultiSyncCollector", "MultiAsyncCollector"])
 def test_a_collector_of_several_processes_writes_to_a_prioritized_buffer(rl, kind):
     storage = rl.data.LazyTensorStorage(500)
@@ -147,6 +149,7 @@ PARTS = {
 }
 
 
+@pytest.mark.interop  # Hydra
 @pytest.mark.parametrize("kind", ["ReplayBuffer", "TensorDictReplayBuffer"])
 @pytest.mark.parametrize(("role", "name"), [(role, name) for role in PARTS for name in PARTS[role]])
 def test_hydra_configs_work_with_only_their_targets_changed(kind, role, name):
@@ -166,3 +169,24 @@ def test_hydra_configs_work_with_only_their_targets_changed(kind, role, name):
     buffer.extend(TensorDict(x=torch.arange(4), next=outcome, batch_size=[4]))
     assert type(getattr(buffer, role)).__module__.startswith("rbpipe.torchrl")
     assert buffer.sample()["x"].shape == (2,)
+
+
+@pytest.mark.parametrize("agent", [dqn, sac])
+def test_a_loss_an_estimator_and_torchrls_buffer_take_all_rows_held(rl, agent):
+    environment, loss = agent(rl)
+    rl.objectives.SoftUpdate(loss, tau=0.1)
+    rows = environment.rollout(8)
+    buffer = rl.data.TensorDictReplayBuffer(storage=rl.data.LazyTensorStorage(len(rows)))
+    buffer.extend(rows)
+    critic = rl.modules.ValueOperator(nn.Linear(rows["observation"].shape[-1], 1))
+    estimator = rl.objectives.value.GAE(gamma=0.9, lmbda=0.9, value_network=critic)
+
+    def results(batch):
+        torch.manual_seed(0)
+        return loss(batch).detach().set("advantage", estimator(batch)["advantage"])
+
+    assert (results(buffer[:]) == results(rows.clone())).all()
+    data = importlib.import_module("torchrl.data")
+    theirs = data.TensorDictReplayBuffer(storage=data.LazyTensorStorage(9))
+    theirs.extend(buffer[:])
+    assert theirs["observation"].mul_(2).equal(2 * rows["observation"])

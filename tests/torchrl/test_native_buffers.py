@@ -6,8 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule
-from torch import nn
+from tensordict.nn import TensorDictModule
 from torch.testing import assert_close
 
 from rbpipe import (
@@ -19,8 +18,9 @@ from rbpipe import (
     SliceSamplerWithoutReplacement,
     TensorDictPrioritizedReplayBuffer,
 )
+from tests.torchrl.agents import cartpole, dqn, sac
 
-pytestmark = pytest.mark.interop
+pytest.importorskip("torchrl", reason="No TorchRL fits this tensordict and torch.")
 
 GAMMA, LAMBDA = 0.9, 0.8
 # Each episode's length and ending. The last is still under way, and shorter than a slice.
@@ -30,7 +30,6 @@ SLICE = 4
 
 @pytest.fixture
 def rl():
-    """TorchRL's packages, imported late so that this file can be collected without them."""
     torch.manual_seed(0)
     names = ("collectors", "data", "envs", "modules", "objectives")
     return SimpleNamespace(**{name: importlib.import_module(f"torchrl.{name}") for name in names})
@@ -49,11 +48,6 @@ def collect(rl, environment, frames=200):
         return [batch.clone() for batch in collector]
     finally:
         collector.shutdown()
-
-
-def cartpole(rl):
-    tracked = rl.envs.Compose(rl.envs.StepCounter(15), rl.envs.InitTracker())
-    return rl.envs.TransformedEnv(rl.envs.GymEnv("CartPole-v1"), tracked)
 
 
 def episodes():
@@ -121,25 +115,6 @@ def test_a_collector_can_write_to_the_buffer_itself(rl):
         pass
     collector.shutdown()
     assert len(buffer) == 100
-
-
-def dqn(rl):
-    environment = cartpole(rl)
-    actor = rl.modules.QValueActor(nn.Linear(4, 2), spec=environment.action_spec)
-    return environment, rl.objectives.DQNLoss(actor, action_space=environment.action_spec)
-
-
-def sac(rl):
-    environment = rl.envs.GymEnv("Pendulum-v1")
-    head = nn.Sequential(nn.Linear(3, 2), NormalParamExtractor())
-    actor = rl.modules.ProbabilisticActor(
-        TensorDictModule(head, ["observation"], ["loc", "scale"]),
-        in_keys=["loc", "scale"],
-        spec=environment.action_spec,
-        distribution_class=rl.modules.TanhNormal,
-    )
-    critic = rl.modules.ValueOperator(rl.modules.MLP(4, 1, 1, 8), ["observation", "action"])
-    return environment, rl.objectives.SACLoss(actor, critic)
 
 
 @pytest.mark.parametrize("agent", [dqn, sac])

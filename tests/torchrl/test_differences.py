@@ -1,4 +1,4 @@
-"""What rbpipe.torchrl does without TorchRL, and where it differs. tests/interop compares them."""
+"""Where rbpipe.torchrl differs from TorchRL, or does more. None of this needs TorchRL."""
 
 import copy
 import multiprocessing
