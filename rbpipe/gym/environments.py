@@ -89,7 +89,8 @@ class Environments:
         self._takes_seeds = type(envs) in (SyncVectorEnv, AsyncVectorEnv)
         self._mode = _autoreset_mode(envs)
         # Without shared memory, a worker's own reset is not called off by one that is asked for.
-        self._resets_regardless = not getattr(envs.unwrapped, "shared_memory", True)
+        bare = envs.unwrapped
+        self._resets_regardless = isinstance(bare, AsyncVectorEnv) and not bare.shared_memory
         if self._mode is AutoresetMode.NEXT_STEP:
             self.reset_themselves = self._resets_regardless or not self._takes_seeds
         else:  # in an exact resume, a second reset gives the episode its seed

@@ -9,7 +9,7 @@ from rbpipe.gym.episodes import Episode
 def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
     """The state of a collector or of an ``Evaluation``, with every key that it has today."""
     if "curve" in state:
-        return {"last_counted": -1, "reached": None, **state}
+        return {"last_counted": -1, "reached": None, "statistics": {}, **state}
     new = {"dropped_steps": 0, "statistics": {}, **state}
     old = state.get("unfinished")
     if not old or "episodes" in old:

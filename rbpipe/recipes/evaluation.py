@@ -16,6 +16,7 @@ from rbpipe.gym.environments import EnvConfig, Environments, EnvSource, EnvWrapp
 from rbpipe.gym.evaluation import evaluate, play
 from rbpipe.gym.infos import InfoKeys
 from rbpipe.gym.upgrade import upgraded
+from rbpipe.gym.wrappers import Statistics
 from rbpipe.integrations.trainer.random_state import own_random_numbers
 from rbpipe.recipes.learning_curve import save_learning_curve, spell_return
 from rbpipe.settings import FixedArguments
@@ -93,6 +94,7 @@ class Evaluation(FixedArguments, Callback):
         self._last_counted = -1  # by the trainer's count, since a resume may repeat some batches
         self._reached: float | None = None  # the mean return that stopped this fit
         self._curve: list[tuple[int, list[float]]] = []
+        self._loaded_statistics: Statistics = {}
         self._final_returns: np.ndarray | None = None
         self.final_return: float | None = None
 
@@ -103,7 +105,7 @@ class Evaluation(FixedArguments, Callback):
                 f"Evaluation needs {type(pl_module).__name__} to have an act(observation) method "
                 "that returns a batch of actions."
             )
-        self._last_counted, self._reached = -1, None
+        self._last_counted, self._reached, self._loaded_statistics = -1, None, {}
         with own_random_numbers(0):
             Environments(self._config).close()
 
@@ -176,20 +178,29 @@ class Evaluation(FixedArguments, Callback):
         state = upgraded(state_dict)
         self._batches, self._curve = state["batches"], list(state["curve"])
         self._last_counted, self._reached = state["last_counted"], state["reached"]
+        self._loaded_statistics = state["statistics"]
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Adds the statistics of the collector's wrappers, since `validate` loads no collector."""
+        checkpoint["callbacks"][self.state_key]["statistics"] = self._statistics(trainer)
+
+    def _statistics(self, trainer: Any) -> Statistics:
+        """Of the normalizing wrappers on whose scale the policy has learned."""
+        if self._loaded_statistics and trainer.state.fn != TrainerFn.FITTING:
+            return self._loaded_statistics
+        collector = getattr(trainer.datamodule, "collector", None)
+        return collector.state_dict()["statistics"] if isinstance(collector, GymCollector) else {}
 
     def _play(self, trainer: Trainer, module: Any, episodes: int, series: int) -> np.ndarray:
-        # The policy has learned on the scale of the collector's normalizing wrappers.
-        collector = getattr(trainer.datamodule, "collector", None)  # type: ignore[attr-defined]
-        statistics = (
-            collector.state_dict()["statistics"] if isinstance(collector, GymCollector) else {}
-        )
         seeds = np.random.SeedSequence((self._seed, series))
         with (
             own_random_numbers(int(seeds.generate_state(1)[0])),
             _eval_mode(module),
             trainer.precision_plugin.forward_context(),
         ):
-            return play(module.act, self._config, episodes, seeds, statistics)
+            return play(module.act, self._config, episodes, seeds, self._statistics(trainer))
 
 
 @contextmanager

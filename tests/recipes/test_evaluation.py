@@ -108,6 +108,9 @@ class Noisy(LightningModule):
     def training_step(self, batch):
         return (self.layer(batch["observation"]) - batch["action"]).square().mean()
 
+    def validation_step(self, batch):
+        pass
+
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
 
@@ -143,10 +146,14 @@ def test_a_policy_is_evaluated_on_the_scale_that_the_collectors_wrappers_have_le
 
     by_turns = itertools.cycle([-1, 1]).__next__  # a mean of 0 and a deviation of 1
     scaled = {"wrappers": [NormalizeObservation]}
-    evaluation = Evaluation(partial(constant, lambda: 2), final_episodes=1, **scaled)
+    judge = partial(Evaluation, partial(constant, lambda: 2), final_episodes=1, **scaled)
+    saver = ModelCheckpoint(tmp_path, "trained", every_n_train_steps=12)
     env = partial(constant, by_turns)
-    agent = fit_online(tmp_path, evaluation, env=env, warmup_steps=900, **scaled)
-    assert agent.evaluated_on[0][0].tolist() == pytest.approx([2, 2, 2], abs=0.02)
+    trained = fit_online(tmp_path, judge(), saver, env=env, warmup_steps=900, **scaled)
+    loaded, trainer = Noisy(), trainer_for(tmp_path, callbacks=[judge()])
+    trainer.validate(loaded, [torch.zeros(1)], ckpt_path=tmp_path / "trained.ckpt")
+    for agent in (trained, loaded):
+        assert agent.evaluated_on[0][0].tolist() == pytest.approx([2, 2, 2], abs=0.02)
 
 
 @pytest.mark.parametrize(("goal", "steps"), [(-1000, 4), (1, 12)])
