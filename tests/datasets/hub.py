@@ -8,7 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 COMMIT, REPOSITORY = "c" * 40, "someone/tests"
 
@@ -75,6 +75,7 @@ def serving(folder, monkeypatch, tmp_path):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(file_download, name, value, raising=False)  # its own copy before 1.0
     thread = threading.Thread(target=server.serve_forever, args=[0.01])
     thread.start()
     yield server
