@@ -54,14 +54,14 @@ install-check: .venv/.ready
 	$(PYTHON) -m venv --clear $(@D)
 	$(PYTHON) tests/lower_bounds.py > $(@D)/bounds.txt
 	$(@D)/bin/pip install --quiet uv
-	$(@D)/bin/python -m uv pip install --quiet -c $(@D)/bounds.txt -e '.[test]'
+	$(@D)/bin/python -m uv pip install --quiet --compile-bytecode -c $(@D)/bounds.txt -e '.[test]'
 	touch $@
 
 # Never up to date, since any day may bring a release.
 .venv-newest/.ready: FORCE
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet uv
-	$(@D)/bin/python -m uv pip install --quiet --upgrade -e '.[test]'
+	$(@D)/bin/python -m uv pip install --quiet --compile-bytecode --upgrade -e '.[test]'
 	touch $@
 
 FORCE:

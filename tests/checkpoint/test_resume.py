@@ -138,7 +138,9 @@ def test_a_loaders_state_says_when_the_rows_are_not_there():
     loader = ReplayLoader(filled(numbered(9), batch_size=2))
     next(iter(loader))
     with pytest.raises(CheckpointError, match="not those"):
-        ReplayLoader(filled(numbered(9).flip(0), batch_size=2)).load_state_dict(loader.state_dict())
+        ReplayLoader(filled(numbered(9)[torch.arange(9).flip(0)], batch_size=2)).load_state_dict(
+            loader.state_dict()
+        )
     loader.buffer.add({"x": 9})
     with pytest.raises(CheckpointError, match="holds no rows"):
         ReplayLoader(filled(numbered(9), batch_size=2)).load_state_dict(loader.state_dict())

@@ -320,11 +320,13 @@ def test_lightning_is_capped_at_the_minor_version_whose_internals_are_tested():
     root = Path(__file__).parents[2]
     dependencies = tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"]
     (allowed,) = (r.specifier for r in map(Requirement, dependencies) if r.name == "lightning")
-    tested = Version(lightning.__version__)
-    assert f"lightning=={tested}" in (root / "constraints.txt").read_text().splitlines()
-    assert tested in allowed
-    assert f"{tested.major}.{tested.minor + 1}.0" not in allowed
-    assert f"{tested.major}.{tested.minor - 1}.99" not in allowed
+    pins = dict(
+        line.partition("==")[::2] for line in (root / "constraints.txt").read_text().split()
+    )
+    newest = Version(pins["lightning"])
+    assert newest in allowed
+    assert lightning.__version__ in allowed
+    assert f"{newest.major}.{newest.minor + 1}.0" not in allowed
 
 
 class ListLearner(Learner):

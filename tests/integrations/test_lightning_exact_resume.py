@@ -69,7 +69,9 @@ def fit(folder, setup, seed=0, resume=None, max_epochs=3, **keywords):
     torch.manual_seed(seed)
     model, data = setup()
     trainer = trainer_for(folder, max_epochs=max_epochs, **keywords)
-    trainer.fit(model, datamodule=data, ckpt_path=resume, weights_only=True)
+    if resume is not None:
+        torch.load(resume, weights_only=True)  # as Lightning does from 2.6 on
+    trainer.fit(model, datamodule=data, ckpt_path=resume)
     weights = [each.tolist() for each in model.parameters()]
     return weights, plain(data.buffer[:].exclude("row_id")), data.collector.stats()
 
