@@ -92,7 +92,7 @@ def test_plain_objects_are_saved_as_they_are_and_others_are_refused_by_name(tmp_
     )
     buffer.dumps(tmp_path)
     buffer.add({"where": Path("x")})
-    with pytest.raises(TypeError, match=r"\['where'\] is a pathlib.PosixPath.*pickle"):
+    with pytest.raises(TypeError, match=r"\['where'\] is a pathlib.*PosixPath.*pickle"):
         buffer.dumps(tmp_path)
     loaded.loads(tmp_path)
     assert list(map(repr, loaded[:])) == list(map(repr, plain_rows + arrays))

@@ -174,7 +174,7 @@ def test_a_checkpoint_that_fails_to_be_overwritten_keeps_its_own_rows(tmp_path):
             checkpoint["fault"] = (lambda: 0) if trainer.global_step == 3 else None
 
     saver = ModelCheckpoint(tmp_path, "only", every_n_train_steps=1, enable_version_counter=False)
-    with pytest.raises(AttributeError, match="pickle"):
+    with pytest.raises(AttributeError, match="local object"):
         fit(tmp_path, "live", max_steps=8, callbacks=[saver, Unsavable()])
     resumed = fit(tmp_path, "live", max_steps=8, resume=tmp_path / "only.ckpt")
     assert resumed[0] == fit(tmp_path, "live", max_steps=8)[0][2:]
