@@ -1,4 +1,4 @@
-"""The public names and signatures. ``interface.txt`` may gain lines and optional arguments only."""
+"""The public names and signatures. A change to ``interface.txt`` needs an upgrade step."""
 
 import importlib
 import inspect
