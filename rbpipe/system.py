@@ -37,8 +37,8 @@ def if_offered() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def locked_file(path: Path) -> Iterator[None]:
-    lock = FileLock(path)
+def locked_file(path: Path, **options: Any) -> Iterator[None]:
+    lock = FileLock(path, **options)
     with if_offered():
         lock.acquire()
     try:

@@ -18,7 +18,7 @@ import xxhash
 from filelock import FileLock
 
 from rbpipe.paths import local_path
-from rbpipe.system import HAS_FILE_LOCKS, if_offered
+from rbpipe.system import HAS_FILE_LOCKS, if_offered, locked_file
 
 if HAS_FILE_LOCKS:
     import fcntl
@@ -52,15 +52,8 @@ def make_cache(cache: Path) -> None:
         ) from error
 
 
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    lock = FileLock(path, mode=PRIVATE_FILE)
-    with if_offered():
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+def locked(path: Path) -> contextlib.AbstractContextManager[None]:
+    return locked_file(path, mode=PRIVATE_FILE)
 
 
 class Entry:
