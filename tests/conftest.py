@@ -13,6 +13,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+multiprocessing.get_start_method()  # settles the default, or importing TorchRL would change it
+
 # A fork server's process gets its arguments by pickle and imports rbpipe anew, as a spawned one
 # does. It is spared only these imports, which take five to ten seconds.
 multiprocessing.set_forkserver_preload(["lightning.pytorch", "numba", "pytest", "tensordict"])
