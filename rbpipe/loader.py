@@ -72,23 +72,22 @@ class ReplayLoader(FixedArguments):
             world_size,
         )
         self.sampler = EpochListener()
-        self._epochs = Epochs(buffer, options, self.sampler)
-        self.buffer, self.batch_size = buffer, self._epochs.batch_size
+        self.internals = Epochs(buffer, options, self.sampler)  # for rbpipe's integrations
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("sampler", "batch_sampler") and "_epochs" in vars(self):
+        if name in ("sampler", "batch_sampler") and "internals" in vars(self):
             raise AttributeError(f"A ReplayLoader uses no {name}. Give the buffer a sampler=.")
         super().__setattr__(name, value)
 
     @property
-    def internals(self) -> Epochs:
-        """For rbpipe's integrations. It follows assignments to ``buffer`` and ``batch_size``."""
-        if self.buffer is not self._epochs.buffer:
-            if self._epochs.steering != Steering():
-                raise RuntimeError("This loader feeds a trainer. Assign the DataModule's buffer.")
-            self._epochs = Epochs(self.buffer, self._epochs.options, self.sampler)
-        self._epochs.batch_size = count("batch_size", self.batch_size)
-        return self._epochs
+    def buffer(self) -> ReplaySource:
+        """The buffer or mixture that the batches come from."""
+        return self.internals.buffer
+
+    @property
+    def batch_size(self) -> int:
+        """Rows in a batch, which is the buffer's batch size."""
+        return self.internals.batch_size
 
     def __len__(self) -> int:
         return self.internals.length()

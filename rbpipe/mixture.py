@@ -119,13 +119,6 @@ class Mixture(ReplaySource):
         )
         super().__init__(runner)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # A subclass's constructor may note what it passes on to this one, before or after.
-        if name in ("buffers", "weights") and not hasattr(self, "_mixed"):
-            vars(self)[name] = value
-        elif name != "buffers" or value != self._buffers:
-            super().__setattr__(name, value)
-
     def _checked(self, weights: Sequence[float]) -> tuple[float, ...]:
         shares = tuple(amount("A weight", weight) for weight in weights)
         if len(shares) != len(self._buffers) or not sum(shares):
@@ -137,12 +130,12 @@ class Mixture(ReplaySource):
     @property
     def buffers(self) -> list[ReplayBuffer]:
         """The buffers, in the order that ``buffer_id`` counts them."""
-        return FixedList(self._buffers) if hasattr(self, "_buffers") else vars(self)["buffers"]
+        return FixedList(self._buffers)
 
     @property
     def weights(self) -> Sequence[float]:
         """The buffers' shares. New ones hold from the next batch that is planned."""
-        return self._mixed.schedule.weights if hasattr(self, "_mixed") else vars(self)["weights"]
+        return self._mixed.schedule.weights
 
     @weights.setter
     def weights(self, weights: Sequence[float]) -> None:

@@ -338,12 +338,12 @@ class Schema:
                 tuple(f["key"]),
                 as_dtype(f["dtype"]),
                 tuple(f["shape"]),
-                *(f["text"], f["declared"], f.get("binary", False), f.get("ragged", "")),
+                *(f["text"], f["declared"], f["binary"], f["ragged"]),
             )
             for f in data["fields"]
         )
         nodes = {tuple(key): tuple(size) for key, size in data["nodes"]}
-        return cls(fields, nodes, {tuple(key): tuple(each) for key, each in data.get("names", ())})
+        return cls(fields, nodes, {tuple(key): tuple(each) for key, each in data["names"]})
 
 
 def _ragged_column(field: Field, leaf: Ragged, lead: Shape) -> Ragged:

@@ -126,30 +126,23 @@ def test_ranks_that_disagree_fail_together_and_ranks_never_draw_alike():
 
 
 @pytest.mark.parametrize(
-    "name", ["batches_per_epoch", "num_workers", "pin_memory", "device", "shard", "sampler"]
+    "name",
+    [
+        *("batches_per_epoch", "num_workers", "pin_memory", "device", "shard", "sampler"),
+        *("buffer", "batch_size"),
+    ],
 )
 def test_a_setting_that_cannot_change_cannot_be_assigned(name):
     with pytest.raises(AttributeError, match=name):
         setattr(ReplayLoader(epochs_of(4, 2)), name, 1)
 
 
-def test_an_assigned_buffer_or_batch_size_serves_the_next_epoch():
-    loader = ReplayLoader(epochs_of(12, 2), batches_per_epoch=2)
-    assert len(flat(loader)) == 4
-    loader.buffer, loader.batch_size = epochs_of(6, 2), 3
-    assert sorted(flat(loader)) == list(range(6))
-    loader.batch_size = 0
-    with pytest.raises(ValueError, match="batch_size"):
-        list(loader)
-
-
-def test_an_epoch_saved_with_another_assigned_batch_size_begins_anew():
-    saved, loader = ReplayLoader(epochs_of(12, 2)), ReplayLoader(epochs_of(12, 2))
+def test_an_epoch_saved_with_another_batch_size_begins_anew():
+    saved, loader = ReplayLoader(epochs_of(12, 2)), ReplayLoader(epochs_of(12, 4))
     next(iter(saved))
-    loader.batch_size = 4
-    loader.load_state_dict(saved.state_dict())
     with pytest.warns(UserWarning, match="batch size"):
-        assert list(map(len, loader)) == [4, 4, 4]
+        loader.load_state_dict(saved.state_dict())
+    assert list(map(len, loader)) == [4, 4, 4]
 
 
 def test_a_steered_loader_calls_back_and_can_repeat_its_first_epoch():

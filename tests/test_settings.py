@@ -334,13 +334,3 @@ def test_a_load_that_anneals_a_view_reaches_planned_batches_and_other_buffers():
         expected = (rewards * (torch.arange(8) < steps)).sum(1, keepdim=True)
         torch.testing.assert_close(batch["next", "reward"], expected)
     assert steps.max() == 8
-
-
-def test_a_mixtures_subclass_may_note_its_buffers_and_weights():
-    class Mine(Mixture):
-        def __init__(self, buffers, weights):
-            self.weights = weights
-            super().__init__(buffers, self.weights, 4)
-            self.buffers = buffers
-
-    assert Mine([epochs_of(9, 1), epochs_of(9, 1)], [1, 3]).sample()["buffer_id"].sum() == 3

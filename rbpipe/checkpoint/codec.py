@@ -14,6 +14,7 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from rbpipe.batch import Batch, RowList
+from rbpipe.checkpoint import upgrade
 from rbpipe.ragged import Ragged, as_jagged
 from rbpipe.records import KINDS, NAMES
 from rbpipe.values import as_dtype, dense, dtype_name
@@ -127,7 +128,7 @@ def unpack(blob: bytes) -> Any:
             case "dict":
                 return dict(body)
             case "record":
-                return KINDS[body[0]](**dict(body[1]))
+                return KINDS[body[0]](**upgrade.record_fields(body[0], dict(body[1])))
             case "bytes":
                 return blobs[body].tobytes()
             case "array" | "scalar":

@@ -10,7 +10,7 @@ import xxhash
 
 from rbpipe.atomic import Result
 from rbpipe.bars import Bar
-from rbpipe.checkpoint import manifest, targets
+from rbpipe.checkpoint import manifest, targets, upgrade
 from rbpipe.checkpoint.codec import pack, unpack
 from rbpipe.checkpoint.locking import Visit, locked
 from rbpipe.checkpoint.manifest import FORMAT, PARTS, VERSION, CheckpointError, Manifest
@@ -119,7 +119,7 @@ class SavedParts(Mapping[str, Any]):
                 f"The checkpoint has no part {name!r}. It comes from another kind of object: "
                 "load it into the kind that saved it."
             )
-        return unpack(self._read(self._sources[name]))
+        return upgrade.part(name, unpack(self._read(self._sources[name])), self.version)
 
     def __contains__(self, name: object) -> bool:
         return name in self._sources

@@ -37,9 +37,8 @@ def fill_loose(planner: KeepingPlanner, header: Any, chunks: Iterable[tuple[Any,
     """Store the chunks' encoded rows. Returns whether they keep their ids."""
     timeline, tail = planner.table.timeline, header["clock"][0, TAIL]
     assert isinstance(timeline, LooseTimeline)
-    same_places = header["table"]["geometry"] == [timeline.streams, 1, 1] and header["table"].get(
-        "loose"
-    )
+    described = header["table"]
+    same_places = described["loose"] and described["geometry"] == [timeline.streams, 1, 1]
     for chunk, columns in chunks:
         history = max(tail - chunk["runs"][0, 1], 0) if "ids" not in chunk else 0
         if not len(rows := np.arange(history, len(chunk["edges"]))):
@@ -89,7 +88,7 @@ def take_on(store: KeepingStore, planner: KeepingPlanner, header: Any) -> None:
     atomically(book.review, slots)
 
     def drop_unfit(change: Change) -> None:
-        unfit = np.append(book.expired(header.get("version", 0)), ids[book.of(USES, ids) <= 0])
+        unfit = np.append(book.expired(header["version"]), ids[book.of(USES, ids) <= 0])
         if len(unfit):
             keeper.drop(change, book.with_their_groups(unfit))
 

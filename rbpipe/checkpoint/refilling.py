@@ -85,7 +85,7 @@ def fill(
     encoded = ((chunk, _encoded(chunk, header["table"], table)) for chunk in each)
     if isinstance(draft, KeepingPlanner) and isinstance(table.timeline, LooseTimeline):
         return None if kept.fill_loose(draft, header, encoded) else np.zeros(1, np.int64)
-    timeline, was_loose = table.timeline, header["table"].get("loose")
+    timeline, was_loose = table.timeline, header["table"]["loose"]
     moved = bool(was_loose) or header["table"]["geometry"][1] != timeline.length
     shift = -clock[:, TAIL] % timeline.length * moved
     if table.twins is not None:
@@ -109,9 +109,7 @@ def fill(
         clock[:, TAIL] + shift,
         clock[:, CLOSED],
     )
-    # Format 1 does not say where an episode began that has lost its first rows.
-    origins = np.minimum(header.get("origins", clock[:, FLOOR]), floors)
-    timeline.clock[:, ORIGIN] = origins + shift
+    timeline.clock[:, ORIGIN] = np.minimum(header["origins"], floors) + shift
     return shift if moved else None
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from rbpipe.arguments import spell
 from rbpipe.atomic import Change, Result, atomically
-from rbpipe.checkpoint import chunks, fingerprints, kept, refilling, weights
+from rbpipe.checkpoint import chunks, fingerprints, kept, refilling, upgrade, weights
 from rbpipe.checkpoint.codec import Later, pack
 from rbpipe.checkpoint.folder import SavedParts
 from rbpipe.checkpoint.manifest import VERSION, CheckpointError
@@ -89,11 +89,8 @@ class Snapshots:
         return self.hold(hashed)
 
     def _has_our_rows(self, header: Any) -> bool:
-        table, fingerprint = self._store.table, header["fingerprint"]
-        if fingerprint == self.fingerprint():
-            return True
-        is_format_1 = "signature" not in header
-        return is_format_1 and table is not None and fingerprints.was_once(table, fingerprint)
+        is_same = header["fingerprint"] == self.fingerprint()
+        return is_same or upgrade.may_stand_for(header, self._store.table)
 
     def parts(
         self, prefix: str, rows: SavedRows, priorities: bool, loan: Loan | None = None
@@ -122,7 +119,7 @@ class Snapshots:
             header["late_updates"] = [list(update.arguments()) for update in store.late_updates]
         if store.planner is not None:
             timeline, meta = store.planner.table.timeline, store.planner.table.directory.meta
-            header["table"] = {name: meta.get(name) for name in _DESCRIPTION}
+            header["table"] = {name: meta[name] for name in _DESCRIPTION}
             clock = timeline.saved_clock()
             header |= {"clock": clock[:, :ORIGIN].copy(), "origins": clock[:, ORIGIN].copy()}
             header["ndim"] = setup.storage.ndim
@@ -190,16 +187,13 @@ class Snapshots:
         if isinstance(store, KeepingStore) and isinstance(draft, KeepingPlanner):
             kept.take_on(store, draft, header)
         self._restore_settings(change, header, planner)
-        if (
-            shift is None
-            and header.get("signature", {}).get("sampler") == self.signature()["sampler"]
-        ):
+        if shift is None and header["signature"]["sampler"] == self.signature()["sampler"]:
             loads = store.era()[1] + (draft is not None)
             store.briefing.restore(
                 change, header["sampler"], planner.table if planner else None, loads
             )
         keeps_version = not rebuild and self._setup.terms.apply  # its rows were dropped by that
-        version = store.version if keeps_version else header.get("version", 0)
+        version = store.version if keeps_version else header["version"]
         era = store.restore(change, tally, version, draft)
         return Restored(shift is None, era, tally.written, tally.sampled)
 
@@ -209,7 +203,7 @@ class Snapshots:
         if setup.prioritized and "exponents" in header:
             alpha, beta = header["exponents"]
             setup.prioritized.exponents.put(change, alpha=alpha, beta=beta)
-        same_views = header.get("signature", {}).get("views") == self.signature()["views"]
+        same_views = header["signature"]["views"] == self.signature()["views"]
         if same_views and header["views"] != setup.annealed():
             each = zip(setup.views, setup.first_settings, header["views"], strict=True)
             for view, first, annealed in each:

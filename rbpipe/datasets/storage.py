@@ -1,8 +1,5 @@
 """An import, or some of its episodes, as a storage."""
 
-import contextlib
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,10 +7,8 @@ import numpy as np
 import xxhash
 
 from rbpipe.datasets.cache import Entry
-from rbpipe.datasets.importing import import_rows
 from rbpipe.datasets.media.pictures import Picture, Pictures
 from rbpipe.datasets.media.video import VideoFrame, VideoFrames
-from rbpipe.datasets.readers.buffers import table_runs
 from rbpipe.storage import kinds
 from rbpipe.storage.arena import Arena, Directory
 from rbpipe.storage.frozen import FrozenStorage, mapped_rows
@@ -92,14 +87,6 @@ class PartTable(DatasetTable):
     def mark_all_edges(self) -> None:
         whole = self._opened(Path(self.directory.meta["folder"]))
         self.timeline.edges[:] = _edges_at(whole.timeline.edges, self._places[:-1])
-
-    @contextlib.contextmanager
-    def as_released(self) -> Iterator[Table]:
-        """rbpipe 0.1.0 copied each side of a split, and its checkpoints have the copy's hash."""
-        whole = Path(self.directory.meta["folder"])
-        with tempfile.TemporaryDirectory(dir=whole.parents[1]) as scratch:
-            import_rows(lambda _: table_runs(self), whole, Path(scratch, "rows"), {})
-            yield self._opened(Path(scratch, "rows"))
 
     def _opened(self, folder: Path) -> Table:
         """The import in ``folder``, with its episodes divided by this table's rule."""

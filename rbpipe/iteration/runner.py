@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 
 from rbpipe.arguments import MOST_AT_ONCE, optional_count
 from rbpipe.atomic import Change, atomically
-from rbpipe.checkpoint import folder, v1
+from rbpipe.checkpoint import folder, upgrade
 from rbpipe.checkpoint.folder import SavedParts
 from rbpipe.checkpoint.snapshot import SavedRows
 from rbpipe.checkpoint.unsaved import Loan
@@ -308,8 +308,9 @@ class Runner:
         return self.feed.saver.hold(restore)
 
     def _prepare_restore(self, change: Change, saved: SavedParts) -> Any:
-        feed, position = self.feed, v1.position(saved) if saved.version == 1 else saved["position"]
-        same_use = position["signature"] == self._signature()
+        feed, signature = self.feed, self._signature()
+        position = upgrade.position(saved, saved.version, signature)
+        same_use = position["signature"] == signature
         restored = feed.saver.restore(change, saved, "0/")
         seed, resume, sampled = position["seed"], None, None
         if same_use and restored.same_places:

@@ -59,7 +59,7 @@ class Planned:
 
     def _as_planned(self) -> tuple[Draw, Plan]:
         planner = self._store.planner or self._store.laid_out()
-        # It may be from format 1, or from before a load or a fork that changed a view.
+        # It may be from before a load or a fork that changed a view.
         if self._plan.paths != planner.draw.trails.paths and planner.draw.trails.is_needed:
             self._plan = planner.follow(self._plan, self._request)
         if not self._plan.derived:

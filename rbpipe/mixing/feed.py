@@ -122,7 +122,7 @@ class MixedSaver:
             raise CheckpointError(
                 f"The checkpoint is of {header['buffers']} buffers, not {len(self._savers)}."
             )
-        if header.get("first_weights") == self._schedule.first_weights:
+        if header["first_weights"] == self._schedule.first_weights:
             change.assign(self._schedule, weights=header["weights"])
         each = [s.restore(change, saved, f"{prefix}{i}/") for i, s in enumerate(self._savers)]
         return Restored(

@@ -7,7 +7,7 @@ import numpy as np
 from rbpipe.native import derive
 
 _SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # odd, so that no two keys give one state
-_SAMPLER, _VIEWS, _RULES = 1, 2, 3  # branches; those of `throw` are negative
+_SAMPLER, _VIEWS, _RULES = 1, 2, 3  # branches
 
 
 class Dice:
@@ -22,9 +22,7 @@ class Dice:
     def throw(self) -> tuple[int, int]:
         """A key and a position for a kernel, new at each call."""
         self.throws += 1
-        if self.throws == 1:
-            return self.key, self.position
-        return derive(self.key, self.position), -self.throws
+        return self.key ^ (self.throws - 1), self.position
 
     def for_sampler(self) -> np.random.Generator:
         return self._seeded(derive(derive(self.key, self.position), _SAMPLER))

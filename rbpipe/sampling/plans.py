@@ -77,7 +77,6 @@ class Plan(NamedTuple):
     derived: list[np.ndarray] | None = (
         None  # the values of unstored taps, which the batch takes over
     )
-    reach: np.ndarray | None = None  # in place of a trail: how many steps ahead each row had
     buffers: np.ndarray | None = None  # in a mixture, which buffer each row is from
 
 

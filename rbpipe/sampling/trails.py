@@ -24,8 +24,6 @@ from rbpipe.sampling.taps import (
 from rbpipe.sampling.windows import CELLS, DISTANCES, IDS
 from rbpipe.storage.table import Table
 
-_NO_LIMIT = np.zeros(0, np.int64)
-
 
 class _Leg(NamedTuple):
     """The lines that set out from the rows that one function picks."""
@@ -123,8 +121,7 @@ class Trails:
         timeline, ids, picked = self._timeline, plan.ids, None
         trail = np.empty((3, len(self._hops), len(ids)), np.int64)
         fixed = timeline.edges, timeline.clock, self._hop_table, trail
-        reach = _NO_LIMIT if plan.reach is None else plan.reach
-        windows.follow(*fixed, ids, reach, 0, self._first_stop)
+        windows.follow(*fixed, ids, 0, self._first_stop)
         results = [self._call(call, fixed, rows, rng) for call in self._calls]
         if len(self._firsts) > 1:
             is_all = len(self._firsts) == len(self._hops)
@@ -153,7 +150,7 @@ class Trails:
             if picks.ndim != 1 or picks.dtype.kind not in "iu":
                 raise TypeError(f"{name_of(function)} must return one row id for each row.")
             picks = (picks if len(lines) == 1 else picks[column :: len(lines)]).astype(np.int64)
-            if (stray := windows.follow(*fixed, picks, _NO_LIMIT, first, stop)) >= 0:
+            if (stray := windows.follow(*fixed, picks, first, stop)) >= 0:
                 raise not_held(picks[stray], name_of(function))
         return results
 

@@ -74,15 +74,13 @@ def follow(
     hops: np.ndarray,
     trail: np.ndarray,
     ids: np.ndarray,
-    reach: np.ndarray,
     first: int,
     stop: int,
 ) -> int:
     """Fill line ``first`` of the trail from ``ids``, and the lines up to ``stop`` by their hops.
 
-    A negative cell stands for zeros, and distances are the steps from ``ids``. If ``reach`` is not
-    empty, each row sees only that many steps ahead, itself included. Returns the place of an id
-    that is not kept, or -1.
+    A negative cell stands for zeros, and distances are the steps from ``ids``. Returns the place
+    of an id that is not kept, or -1.
     """
     cells, distances, starts = trail[CELLS], trail[DISTANCES], trail[IDS, first]
     streams, size = len(clock), len(edges) // len(clock)
@@ -109,7 +107,6 @@ def follow(
                 position, stream = divmod(starts[i], streams) if streams > 1 else (starts[i], 0)
                 base, position = stream * size, position + went
                 most = min(steps, clock[stream, HEAD] - position - 1)
-                most = min(most, reach[i] - went - 1) if len(reach) else most
                 least = max(steps, clock[stream, FLOOR] - position)
                 while moved < most:
                     after = cell + 1 if cell + 1 < base + size else base

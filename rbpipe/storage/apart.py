@@ -30,7 +30,7 @@ class Kept(NamedTuple):
 
     @classmethod
     def listed_in(cls, meta: Any) -> list["Kept"]:
-        return [cls(own["kind"], list(map(tuple, own["keys"]))) for own in meta.get("apart", ())]
+        return [cls(own["kind"], list(map(tuple, own["keys"]))) for own in meta["apart"]]
 
 
 class Site(NamedTuple):

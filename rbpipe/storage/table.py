@@ -1,6 +1,5 @@
 """Rows of one schema, packed into records on a timeline."""
 
-import contextlib
 import functools
 from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
@@ -82,7 +81,7 @@ class Table:
         clock = directory.array("clock", (geometry.streams, CLOCK_COLUMNS), np.int64)
         edges = directory.array("edges", (cells,), np.uint8)
         self.timeline = Timeline(geometry, clock, edges)
-        if meta.get("loose"):
+        if meta["loose"]:
             tally = directory.array("loose", (TALLY,), np.int64)
             self.timeline = LooseTimeline(geometry, clock, edges, tally)
         self.twins = Twins(directory, self.timeline, schema, twins) if twins else None
@@ -337,10 +336,6 @@ class Table:
     ) -> None:
         """Fill the leaves from row ``at`` on; see ``gathering.gather``."""
         gathering.gather_in_threads(self.kernel_for(moves), ids, trail, leaves, nbytes, at)
-
-    def as_released(self) -> contextlib.AbstractContextManager["Table"]:
-        """These rows as rbpipe 0.1.0 would have held them, to know them in its checkpoints."""
-        return contextlib.nullcontext(self)
 
     def kept_ids(self) -> Iterable[np.ndarray]:
         return self.timeline.kept_ids(_SCAN_ROWS)

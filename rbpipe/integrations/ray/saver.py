@@ -81,7 +81,7 @@ class ShardedSaver:
         def restore(shard: int, era: tuple[int, int] | None) -> bool:
             own = f"{prefix}{shard}/"
             packed = {n.removeprefix(own): pack(saved[n]) for n in saved if n.startswith(own)}
-            return bool(link.ask_one(shard, "restore", packed, saved.version, era))
+            return bool(link.ask_one(shard, "restore", packed, era))
 
         same_places = all([restore(shard, None) for shard in range(link.shards)])  # noqa: C419
         era = self._era_after_load()
@@ -90,7 +90,7 @@ class ShardedSaver:
         if self._setup.prioritized is not None and header["exponents"]:
             self._setup.prioritized.alpha, self._setup.prioritized.beta = header["exponents"]
         # Which rank creates the shards differs from run to run, and must not change its batches.
-        if header.get("rank") == rank_and_world().rank and not link.is_copy:
+        if header["rank"] == rank_and_world().rank and not link.is_copy:
             change.assign(link, lane=header["lane"])
         if self.after_restore is not None:
             self.after_restore(self._gate.totals()[0])

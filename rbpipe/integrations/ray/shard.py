@@ -19,9 +19,9 @@ from rbpipe.arguments import Key
 from rbpipe.atomic import Change, atomically
 from rbpipe.batch import INDEX, ROW_ID, new_batch
 from rbpipe.buffer import ReplayBuffer
-from rbpipe.checkpoint import folder, v1
+from rbpipe.checkpoint import folder
 from rbpipe.checkpoint.codec import pack
-from rbpipe.checkpoint.manifest import MANIFEST, CheckpointError
+from rbpipe.checkpoint.manifest import MANIFEST, VERSION, CheckpointError
 from rbpipe.integrations.ray import wire
 from rbpipe.integrations.ray.layout import Layout
 from rbpipe.iteration.local import StoreFeed
@@ -234,9 +234,7 @@ class Shard:
     def _plan(self, planner: Planner, window: int, ask: Any) -> Plan | None:
         if isinstance(ask, np.ndarray):
             ids = ask[planner.rows.holds(ask.copy())]
-            # Shuffled once more, since seeds must go on giving the same batches.
-            order = Order.of(ids)._replace(shuffle=self._buffer.sampler.shuffle)
-            request = Request(0, 0, len(ids), window, order)
+            request = Request(0, 0, len(ids), window, Order.of(ids))
         else:
             request = Request(ask[0], self._number, ask[1], window)
         # The shard may have been emptied since the client last heard from it.
@@ -295,11 +293,9 @@ class Shard:
             self.save_for_recovery()
         return packed | {"ledger": pack(self._ledger.totals())}
 
-    def restore(
-        self, packed: Mapping[str, bytes], version: int, era: tuple[int, int] | None
-    ) -> bool:
+    def restore(self, packed: Mapping[str, bytes], era: tuple[int, int] | None) -> bool:
         """Without an era, only check. Returns whether the rows keep their ids and slots."""
-        saved = folder.SavedParts(packed, bytes, version)
+        saved = folder.SavedParts(packed, bytes, VERSION)
         change = Change()
         same_places = self._saver.restore(change, saved, "").same_places
         if era is not None:
@@ -307,7 +303,7 @@ class Shard:
         if era is not None and saved["buffer"]["rows"] is not None:
             self._era, self._last_writers, self._just_loaded = era, {}, True
             self._ledger = Ledger(self._ledger.limiter)
-            self._ledger.count(**(v1.ledger(saved["ledger"]) if version == 1 else saved["ledger"]))
+            self._ledger.count(**saved["ledger"])
             self.save_for_recovery()
         return same_places
 
