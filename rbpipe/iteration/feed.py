@@ -164,7 +164,7 @@ class Saver(Protocol):
 class Feed(ABC):
     """Turns a schedule's requests into tickets.
 
-    Planning runs on the consumer's thread, in order, but for ``draw_early``.
+    Planning runs on the consumer's thread, in order.
     """
 
     schedule: Schedule
@@ -172,7 +172,6 @@ class Feed(ABC):
     saver: Saver
     # How often all rows were dropped or replaced, and how often replaced.
     era: Callable[[], tuple[int, int]]
-    slow = False  # whether a fetch waits for a disk, so that it should never run inline
     on_device: torch.device | None = None  # the accelerator that batches are gathered on
     shared = False  # whether a copy in another process sees the same rows
     can_lapse = False  # whether a planned batch may have to be planned again; see `renew`
@@ -189,21 +188,6 @@ class Feed(ABC):
     def draw_later(self, request: Any) -> Ticket:
         """Plan a batch that comes after others of its pass."""
         return self.draw(request, True)
-
-    def plans_version(self) -> int | None:
-        """While this stays the same, so does each request's plan. None if there is no telling.
-
-        Only a feed that has one needs the next two methods; see ``Foresight``.
-        """
-        return None
-
-    def draw_early(self, request: Any) -> Ticket:
-        """A ticket that no write looks after, until its ``is_early`` is cleared."""
-        raise NotImplementedError
-
-    def hand_over_at(self, version: int, rows: int, steps: list[Any]) -> bool:
-        """Count so many rows and take the steps, as one. False if the version has changed."""
-        raise NotImplementedError
 
     def renew(self, tickets: list[Any]) -> bool:
         """Whether these planned batches can still be handed out. They have their rows again."""

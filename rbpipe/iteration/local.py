@@ -58,11 +58,10 @@ class StoreFeed(Feed):
                 store.setup.sampler, self.order_now, self.order_now.with_tokens, budget
             )
         self.gate, self.saver = StoreGate(store), Snapshots(store)
-        self.slow, self.shared = store.on_disk or store.read_only, store.shared
+        self.shared = store.shared
         self.on_device = store.setup.storage.device
         self._lane = os.getpid(), 0
         self.take, self.era = store.take, store.era  # type: ignore[method-assign]
-        self.hand_over_at = store.hand_over_at  # type: ignore[method-assign]
         self._seen_version: tuple[int, int] | None = None
 
     def __len__(self) -> int:
@@ -73,17 +72,6 @@ class StoreFeed(Feed):
 
     def _draw_ahead(self, request: Request) -> Planned:
         return Planned(self.store, request, self.store.plan(request))
-
-    def plans_version(self) -> int | None:
-        return self.store.plans_version()
-
-    def draw_early(self, request: Request) -> Ticket:
-        def draw() -> Planned:
-            ticket = self._draw_ahead(request)
-            ticket.is_early = True
-            return ticket
-
-        return self.store.hold(draw)
 
     def revive(self, saved: dict[str, Any]) -> Planned:
         device, copy = self.on_device, saved["copy"]

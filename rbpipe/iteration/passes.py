@@ -11,19 +11,15 @@ from rbpipe.atomic import Change, Lock, atomically
 from rbpipe.batch import loadable
 from rbpipe.iteration.delegating import Delegates
 from rbpipe.iteration.feed import Feed, Patience, Ticket
-from rbpipe.iteration.foresight import Foresight
 from rbpipe.iteration.outputs import copy_into
 from rbpipe.iteration.progress import Pending, Progress, Settings
 from rbpipe.native import derive
-from rbpipe.pipeline.engine import BURST_SECONDS, Pipeline
+from rbpipe.pipeline.engine import Pipeline
 from rbpipe.pipeline.stage import Stage
 from rbpipe.pipeline.transfer import Transfer
 from rbpipe.sampling.plans import Lapsed, NothingToSample, Overwritten
 from rbpipe.state.limiter import WaitTimeout
 
-# A consumer who returns sooner than this leaves no time for a gather to overlap with, and waking
-# a thread would cost more than doing it on the spot.
-_WORTH_A_HANDOVER = 2e-4
 END = object()
 
 
@@ -35,7 +31,6 @@ class Pass:
         self._turns = Lock()
         self._closed = False
         self.on_consumers_thread: Callable[..., bool] = operator.call  # if that is another
-        self._left_at = 0.0
         self._delegates = Delegates(feed, settings) if settings.workers else None
         # Stages that work on a device storage's batches need the hand-over between streams too.
         device = settings.device or (feed.on_device if settings.stages else None)
@@ -50,11 +45,6 @@ class Pass:
         self._bare = not stages and not settings.workers
         waits = settings.prefetch or settings.workers or feed.gate.limits
         self._direct = not (waits or self._pinned or feed.can_lapse)
-        self._foresight: Foresight | None = None
-        self._seen_version: int | None = None
-        self._can_foresee = (
-            self._pipeline.has_one_thread and not settings.workers and progress.workers == 1
-        )
         if progress.era is None:
             progress.era = feed.era()
         for entry in progress.pending:
@@ -70,22 +60,14 @@ class Pass:
                 "A stage or a signal handler asked for a batch while this thread was waiting for "
                 "one from the same pass. Sample in the loop itself."
             )
-        is_plain, taken = timeout is None and out is None, None
-        if (foresight := self._foresight) and is_plain and batch_size == progress.batch_size:
-            receive = None if self._bare else self._receive
-            with self._turns.mutex: taken = foresight.take(receive)  # fmt: skip  # noqa: E701
-        if taken is None:
-            if not endless and (progress.cycle or not feed.schedule.exhausts) and feed.gate.ended:
-                progress.dry = True
-                return END
-            if self._direct and is_plain and not progress.pending:
-                with self._turns.mutex: taken = self._take_now(batch_size)  # fmt: skip  # noqa: E701
-            else:
-                taken = self._await_batch(
-                    batch_size, Patience(timeout, started, self._is_closed), out
-                )
-        self._left_at = now = time.monotonic()
-        self._settings.seconds[""] += now - started
+        if not endless and (progress.cycle or not feed.schedule.exhausts) and feed.gate.ended:
+            progress.dry = True
+            return END
+        if self._direct and timeout is None and out is None and not progress.pending:
+            with self._turns.mutex: taken = self._take_now(batch_size)  # fmt: skip  # noqa: E701
+        else:
+            taken = self._await_batch(batch_size, Patience(timeout, started, self._is_closed), out)
+        self._settings.seconds[""] += time.monotonic() - started
         return taken
 
     def _await_batch(self, batch_size: int, patience: Patience, out: Any) -> Any:
@@ -189,21 +171,8 @@ class Pass:
         feed.gate.hand_over(entry.ticket, self._past(entry))
         return batch, entry.ticket
 
-    def _foresee(self, version: int | None) -> None:
-        """Begin to, if nothing has changed since the batch before this one."""
-        is_unchanged, self._seen_version = version == self._seen_version, version
-        pending = self.progress.pending
-        if is_unchanged and version is not None and len(pending) == self._settings.prefetch > 0:
-            self._submit_all(pending)
-            self._foresight = Foresight(
-                self.feed, self.progress, self._pipeline, version, self._pinned
-            )
-
     def _take_in_turn(self, batch_size: int, patience: Patience, out: Any) -> Any:
         try:
-            if (foresight := self._foresight) is not None:
-                self._foresight = None
-                foresight.end()
             return self._take_queued(batch_size, patience, out)
         except WaitTimeout:
             raise
@@ -225,7 +194,6 @@ class Pass:
             if progress.era != feed.era():
                 self._follow_era()
             written = feed.gate.totals()[0]
-            version = feed.plans_version() if self._can_foresee else None
             try:
                 planned = self._plan_ahead(batch_size)
             except NothingToSample as error:
@@ -237,9 +205,7 @@ class Pass:
             if not planned:
                 return END
             entry = planned[0]
-            was_busy = patience.started - self._left_at > _WORTH_A_HANDOVER
-            was_ready = entry.future is not None and entry.future.is_settled
-            self._submit(planned, was_busy)
+            self._submit(planned)
             if feed.gate.limits and not feed.gate.await_turn(entry.ticket, patience):
                 return END
             try:
@@ -251,8 +217,6 @@ class Pass:
                     # Another consumer was quicker.
                     if not feed.gate.await_turn(entry.ticket, patience):
                         return END
-                if self._can_foresee and was_busy and was_ready:
-                    self._foresee(version)
                 return batch, entry.ticket
             except Overwritten:
                 continue
@@ -291,26 +255,11 @@ class Pass:
             pending.append(entry)
         return pending
 
-    def _submit(self, planned: Sequence[Pending], consumer_was_busy: bool) -> None:
-        settings, feed = self._settings, self.feed
+    def _submit(self, planned: Sequence[Pending]) -> None:
         if self._delegates is not None:
             self._delegates.start(self.progress)
-        elif (
-            not settings.prefetch
-            or (self._bare and feed.on_device)
-            or (self._bare and not feed.slow and not consumer_was_busy)
-        ):
+        elif not self._settings.prefetch or (self._bare and self.feed.on_device):
             return
-        elif (at_once := self._pipeline.jobs_at_once(len(planned))) > 1:
-            if planned[0].future is None and not consumer_was_busy:
-                # The two threads take long turns, or they would trade the GIL at every tensor.
-                self._submit_all(planned)
-                planned[-1].future.wait(BURST_SECONDS)  # type: ignore[union-attr]
-            if not consumer_was_busy or planned[-at_once].future is not None:
-                return
-        self._submit_all(planned)
-
-    def _submit_all(self, planned: Sequence[Pending]) -> None:
         for entry in planned:
             if entry.future is None:
                 key = 0 if self._bare else self.progress.stage_key(entry.number)
@@ -343,7 +292,6 @@ class Pass:
 
     def stop(self, wait: bool = True) -> None:
         """End the threads and workers. The planned batches stay, to be fetched again."""
-        self._foresight = None
         for entry in list(self.progress.pending):
             self.feed.release(entry.ticket)
             future, entry.future = entry.future, None

@@ -18,8 +18,6 @@ class Planned:
     cannot, so after one that took its rows it is planned again.
     """
 
-    is_early = False  # it is dropped at any change, and so needs no copy
-
     def __init__(
         self, store: Store, request: Request, plan: Plan, copy: Any = None, revived: bool = False
     ) -> None:
@@ -38,7 +36,7 @@ class Planned:
     def protect(self, appending: int | None) -> None:
         """Take a copy if so many new rows could replace one of its own; with None, in any case."""
         table = self._store.table
-        if self._copy is not None or table is None or self.is_early:
+        if self._copy is not None or table is None:
             return
         if appending is not None:
             loads, written = self._store.era()[1], self._store.totals()[0]

@@ -145,7 +145,6 @@ class MixedFeed(Feed):
             MixedSaver(members, self.schedule),
         )
         self.on_device = next((feed.on_device for feed in self.feeds if feed.on_device), None)
-        self.slow = any(feed.slow for feed in self.feeds)
         self.shared = any(feed.shared for feed in self.feeds)
 
     def check_stacking(self) -> None:

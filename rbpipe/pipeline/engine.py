@@ -16,8 +16,6 @@ from rbpipe.pipeline.stage import Stage, Step
 from rbpipe.threads import Crew, Promise, Thread
 
 Job = Callable[[], Any]
-# Waking a thread costs as much as a quick job, so it is given about this much work at a time.
-BURST_SECONDS = 0.002
 
 
 class _Group(NamedTuple):
@@ -62,30 +60,16 @@ class Pipeline:
                 self._groups.append(_Group(stage.concurrency, stage.awaits, []))
             self._groups[-1].stages.append((number, stage))
         self.awaits = any(group.awaits for group in self._groups)
-        self.has_one_thread = len(self._groups) == 1 and jobs_at_once == 1
-        self._usual_seconds = BURST_SECONDS  # of a job and its stages, on one thread
         self._crew: Crew | None = None
         self._loop: _Loop | None = None
 
     def _run(self, stages: list[tuple[int, Step]], value: Any, key: int) -> Any:
-        first = ended = time.perf_counter()
+        ended = time.perf_counter()
         for number, stage in stages:
             value = stage.checked(stage.call(value, key, number))
             started, ended = ended, time.perf_counter()
             self._seconds[stage.name] += ended - started
-        self._usual_seconds += (ended - first - self._usual_seconds) / 8
         return value
-
-    def jobs_at_once(self, ahead: int) -> int:
-        """How many jobs to submit together. Of those ``ahead``, at most half are held back."""
-        if not self.has_one_thread:
-            return 1
-        return max(int(min(BURST_SECONDS / self._usual_seconds, ahead // 2)), 1)
-
-    def call_aside(self, errand: Job) -> None:
-        """On the one thread, after the jobs so far; or never, if that has been stopped."""
-        if (crew := self._crew) is not None:
-            crew.submit(errand)
 
     def run(self, job: Job, key: int) -> Any:
         """Carry one job through and wait for it, on this thread if no stage needs the loop."""

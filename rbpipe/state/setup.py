@@ -59,11 +59,6 @@ class Setup:
         self.token_budget = optional_count("token_budget", token_budget)
         in_order = self.needs_episodes or storage.ndim == 2 or bool(storage.share_next)
         self.terms = Terms(self.sampler, retention, in_order)
-        has_hooks = any(samplers.is_own_code(self.sampler, name) for name in samplers.HOOKS)
-        # Whether a plan follows from the rows, the priorities and the settings alone.
-        self.plans_repeat = not (limiter or self.terms.apply or has_hooks) and all(
-            type(part).__module__.startswith("rbpipe.sampling.") for part in (self.sampler, *given)
-        )
         self.note_views()
         self.check()
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import starmap
 from operator import call, setitem
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rbpipe.atomic import Change, atomically, exhaust
 from rbpipe.sampling.draw import Gathered
@@ -22,7 +22,6 @@ from rbpipe.storage.counters import (
     READERS,
     ROW_VERSION,
     SAMPLED,
-    VERSION,
     WRITTEN,
 )
 
@@ -107,23 +106,6 @@ class Store(RowChanges):
             self.count(change, len(plan.ids))
             exhaust(starmap(call, change))  # as `commit` does
         return gathered
-
-    def plans_version(self) -> int | None:
-        """Users' code may go by anything, and a copy's settings change unannounced."""
-        is_ours_alone = self._mutex is not None and not self._arena.is_copy
-        return self._counters[VERSION] if is_ours_alone and self.setup.plans_repeat else None
-
-    def hand_over_at(self, version: int, rows: int, steps: list[Any]) -> bool:
-        assert self._mutex is not None
-        with self._mutex: return self._hand_over_at(version, rows, steps)  # fmt: skip  # noqa: E701
-
-    def _hand_over_at(self, version: int, rows: int, steps: list[Any]) -> bool:
-        counters = self._counters
-        if counters[VERSION] != version or counters[FINISHED]:
-            return False
-        steps.append((setitem, counters, SAMPLED, counters[SAMPLED] + rows))
-        exhaust(starmap(call, steps))  # as `commit` does
-        return True
 
     @property
     def version(self) -> int:
