@@ -1,10 +1,13 @@
 """Building blocks of the compiled kernels: raw copies, prefetch and counter-based randomness."""
 
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
+import xxhash
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, register_jitable
@@ -14,8 +17,24 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
 
 
+def _digest_of_kernels() -> str:
+    """Of every file with compiled code, and of ``batch.py``, whose constants that code reads."""
+    package, digest = Path(__file__).parent, xxhash.xxh3_64()
+    for file in sorted(package.rglob("*.py")):
+        source = file.read_bytes()
+        if re.search(rb"\n@(kernel|long_kernel|inlined)\b", source) or file.name == "batch.py":
+            digest.update(source)
+    return digest.hexdigest()
+
+
+_DIGEST = _digest_of_kernels()
+
+
 def _compiler(**options: bool) -> Callable[[Callable[..., Any]], Any]:
     def compile_lazily(function: Callable[..., Any]) -> Any:
+        # numba's cache goes by the name and the kernel's own file, and would miss a change to
+        # what is inlined from another.
+        function.__qualname__ += f"_{_DIGEST}"
         try:
             return numba.njit(cache=True, **_OPTIONS, **options)(function)
         except RuntimeError:  # numba found no writable folder for its cache

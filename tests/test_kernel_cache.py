@@ -1,0 +1,32 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import rbpipe
+
+PROGRAM = """
+import numpy as np
+from rbpipe.sampling.picking import draw_uniform
+clock, ids = np.array([[1000, 0, 0, 0, 0]]), np.empty(8, np.int64)
+draw_uniform(clock, 0, 0, ids)
+print(bool(draw_uniform.stats.cache_hits), ids.tolist())
+"""
+
+
+def test_an_upgrade_runs_no_kernel_that_inlined_the_old_code(tmp_path):
+    def run():
+        environment = {name: value for name, value in os.environ.items() if "NUMBA" not in name}
+        command = [sys.executable, "-c", PROGRAM]
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).strip()
+
+    package = tmp_path / "rbpipe"
+    shutil.copytree(
+        Path(rbpipe.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__")
+    )
+    first = run()
+    assert run() == first.replace("False", "True") != first
+    native = package / "native.py"
+    native.write_text(native.read_text().replace("* 2.0**-53", "* 0.0"))
+    assert run() == f"False {[0] * 8}"
