@@ -323,9 +323,11 @@ class ReplayBuffer(ReplaySource):
 
     def close(self) -> None:
         """End every pass and release the storage. Other processes keep a shared one."""
-        super().close()
-        self._store.close()
-        self.internals.forget_passes()
+        try:
+            super().close()
+        finally:
+            self._store.close()
+            self.internals.forget_passes()
 
     def _readable(self) -> Planner:
         self._store.check_open()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rbpipe.atomic import Result
+from rbpipe.lock import Result
 
 
 class Seat:

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rbpipe.atomic import Change
 from rbpipe.native import kernel, scramble
 from rbpipe.timeline import (
     CLOCK_COLUMNS,
@@ -92,12 +91,14 @@ class LooseTimeline(Timeline):
         """New rows take free slots."""
         return np.zeros(0, np.int64)
 
-    def drop(self, change: Change, ids: np.ndarray) -> np.ndarray:
-        """Let these held, distinct rows go. Returns all that go."""
-        self.restart(change, ids % self.streams, ids // self.streams + 1)
-        change.put(self.edges, ids % self.streams, 0)
-        change.put(self._tally, _HELD, len(self) - len(ids))
+    def gone_with(self, ids: np.ndarray) -> np.ndarray:
         return ids
+
+    def drop(self, ids: np.ndarray) -> None:
+        """Let these held, distinct rows go."""
+        self.restart(ids % self.streams, ids // self.streams + 1)
+        self.edges[ids % self.streams] = 0
+        self._tally[_HELD] -= len(ids)
 
     def ids_for(self, count: int, leaving: np.ndarray) -> np.ndarray:
         """Those of the next rows, once these have been dropped."""
@@ -106,18 +107,18 @@ class LooseTimeline(Timeline):
         reused = self.next_id + (leaving - self.next_id) % self.streams
         return np.sort(np.append(free, reused))[:count] if len(reused) else free
 
-    def expect(self, change: Change, ids: np.ndarray, held: int) -> None:
-        """Rows of these ids are about to be appended, after which so many are held."""
-        change.put(self._tally, slice(None), (held, max(self.next_id, ids.max(initial=-1) + 1)))
-        self.restart(change, ids % self.streams, ids // self.streams)
+    def expect(self, ids: np.ndarray) -> None:
+        """Rows of these ids are about to be appended."""
+        self._tally[:] = len(self) + len(ids), max(self.next_id, ids.max(initial=-1) + 1)
+        self.restart(ids % self.streams, ids // self.streams)
 
     def go_on_from(self, next_id: int) -> None:
         """For a table that no buffer uses yet."""
         self._tally[_NEXT_ID] = next_id
 
-    def clear(self, change: Change) -> None:
-        self.drop(change, self.by_age())
-        change.put(self._tally, _NEXT_ID, self.next_id + -self.next_id % self.streams)
+    def clear(self) -> None:
+        self.drop(self.by_age())
+        self._tally[_NEXT_ID] += -self.next_id % self.streams
 
     def repair(self) -> None:
         super().repair()

@@ -1,7 +1,7 @@
 """Work on other threads that is safe to start and to wait for when an exception can come any time.
 
-``concurrent.futures`` and ``Thread.start`` take locks in Python code. A Ctrl-C there leaves one
-held for good, and a signal handler that uses them again waits for itself. These take none.
+``concurrent.futures`` takes locks in Python code. A Ctrl-C there leaves one held for good, and a
+signal handler that uses them again waits for itself. These take none.
 """
 
 import _thread
@@ -10,17 +10,16 @@ import contextlib
 import os
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from rbpipe.atomic import Change
+from rbpipe.signals import signals_deferred
 
 
 class Bell:
-    """Wakes the one thread that waits on it. ``ring(None)`` runs no Python code."""
+    """Wakes the one thread that waits on it."""
 
     def __init__(self) -> None:
         self._rings: SimpleQueue[None] = SimpleQueue()
@@ -94,18 +93,10 @@ class Promise:
         return value
 
 
-def in_background(
-    job: Callable[..., Any], *args: Any, listed_in: deque[Promise] | None = None
-) -> Promise:
-    """Run a short job on a new thread, which keeps its arguments alive until it ends.
-
-    It is added to ``listed_in`` if and only if it starts.
-    """
-    promise, change = Promise(), Change()
-    change.call(_thread.start_new_thread, promise.keep, (job, *args))
-    if listed_in is not None:
-        change.call(listed_in.append, promise)
-    change.commit()
+def in_background(job: Callable[..., Any], *args: Any) -> Promise:
+    """Run a short job on a new thread, which keeps its arguments alive until it ends."""
+    promise = Promise()
+    _thread.start_new_thread(lambda: promise.keep(job, *args), ())
     return promise
 
 
@@ -129,25 +120,18 @@ def in_shares(
         helper.result()
 
 
-class Thread:
-    """A named thread. It is started from another, since signals reach only the main one."""
+class Thread(threading.Thread):
+    """One that starts at once."""
 
     def __init__(
         self, name: str, target: Callable[..., None], *args: Any, daemon: bool = True
     ) -> None:
-        self._thread = threading.Thread(None, target, name, args, daemon=daemon)
-        self._started = in_background(self._thread.start)
-
-    def check_started(self) -> None:
-        self._started.result()
+        super().__init__(None, target, name, args, daemon=daemon)
+        with signals_deferred:
+            self.start()
 
     def is_current(self) -> bool:
-        return self._thread.ident == threading.get_ident()
-
-    def join(self) -> None:
-        self._started.wait()
-        if self._thread.ident is not None:
-            self._thread.join()
+        return self.ident == threading.get_ident()
 
 
 def _work(jobs: SimpleQueue[Any], stopped: list[bool], enlist: Callable[[], None]) -> None:
@@ -175,8 +159,9 @@ class Crew:
     def submit(self, job: Callable[..., Any], *args: Any) -> Promise:
         promise = Promise()
         if len(self._threads) < self._size:
-            self._threads.append(Thread(self._name, _work, self._jobs, self._stopped, self._enlist))
-            self._threads[-1].check_started()
+            work = _work, self._jobs, self._stopped, self._enlist
+            with signals_deferred:
+                self._threads.append(Thread(self._name, *work))
         self._jobs.put((promise, job, *args))
         if self._stopped:
             promise.cancel()

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rbpipe.atomic import Change
 from rbpipe.batch import PADDING
 from rbpipe.native import inlined, kernel
 
@@ -307,28 +306,31 @@ class Timeline:
         _list_episodes(self.clock, self.edges, runs)
         return Runs(*runs)
 
-    def restart(self, change: Change, streams: np.ndarray, positions: np.ndarray) -> None:
+    def restart(self, streams: np.ndarray, positions: np.ndarray) -> None:
         """Drop these streams' rows, and go on from ``positions``, at or after their heads."""
-        change.run(_restart, self.clock, streams, positions)
+        _restart(self.clock, streams, positions)
 
-    def drop(self, change: Change, ids: np.ndarray) -> np.ndarray:
-        """Let these held rows go, and all before them in their streams. Returns all that go."""
+    def gone_with(self, ids: np.ndarray) -> np.ndarray:
+        """These held rows, and all before them in their streams."""
         tails = self.clock[:, TAIL].copy()
         np.maximum.at(tails, ids % self.streams, ids // self.streams + 1)
-        change.put(self.clock, (slice(None), TAIL), tails)
         return self.ids_between(self.clock[:, TAIL], tails)
 
-    def clear(self, change: Change) -> None:
+    def drop(self, ids: np.ndarray) -> None:
+        """Let the rows go that are ``gone_with`` these."""
+        np.maximum.at(self.clock[:, TAIL], ids % self.streams, ids // self.streams + 1)
+
+    def clear(self) -> None:
         """Drop every row. Positions jump ahead, so slots begin at 0 again and ids are new."""
         heads = self.clock[:, HEAD]
-        self.restart(change, np.arange(self.streams), heads + -heads % self.length)
+        self.restart(np.arange(self.streams), heads + -heads % self.length)
 
-    def end_episodes(self, change: Change, streams: np.ndarray | slice = slice(None)) -> None:
-        change.put(self.clock, (streams, CLOSED), 1)
+    def end_episodes(self, streams: np.ndarray | slice = slice(None)) -> None:
+        self.clock[streams, CLOSED] = 1
 
-    def cut_before(self, change: Change, ids: np.ndarray) -> None:
+    def cut_before(self, ids: np.ndarray) -> None:
         """Make these rows begin an episode, if they do not."""
-        change.run(_cut, self.edges, self.cells_of(ids))
+        _cut(self.edges, self.cells_of(ids))
 
     def repair(self) -> None:
         """Finish a ``restart`` or an eviction whose process was killed."""

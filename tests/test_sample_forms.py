@@ -105,7 +105,7 @@ def test_epochs_with_no_full_batch_for_a_group_are_an_error():
         filled(transitions(6, episode=6), sampler=sampler).sample((2, 16))
 
 
-def test_a_plain_sample_runs_through_the_five_files_of_the_architecture_tour():
+def test_a_plain_sample_runs_through_the_five_files_of_the_architecture_tour_and_the_lock():
     package, visited = Path(rbpipe.__file__).parent, set()
     buffer = filled(transitions(9), batch_size=4)
     buffer.sample()
@@ -116,5 +116,6 @@ def test_a_plain_sample_runs_through_the_five_files_of_the_architecture_tour():
         sys.settrace(None)
     files = {str(path.relative_to(package)) for path in visited if package in path.parents}
     tour = (package.parent / "docs/architecture.md").read_text().split("\n## ")[1]
-    assert files == set(re.findall(r"^\d\. \*\*\[`(.+?)`", tour, re.MULTILINE))
-    assert len(files) == 5
+    toured = re.findall(r"^\d\. \*\*\[`(.+?)`", tour, re.MULTILINE)
+    assert files == {*toured, "lock.py", "signals.py"}
+    assert len(toured) == 5

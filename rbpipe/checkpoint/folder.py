@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import xxhash
 
-from rbpipe.atomic import Result
 from rbpipe.bars import Bar
 from rbpipe.checkpoint import manifest, targets, upgrade
 from rbpipe.checkpoint.codec import pack, unpack
-from rbpipe.checkpoint.locking import Visit, locked
+from rbpipe.checkpoint.locking import locked
 from rbpipe.checkpoint.manifest import FORMAT, PARTS, VERSION, CheckpointError, Manifest
+from rbpipe.lock import Result
 from rbpipe.paths import Place, place
+from rbpipe.signals import signals_deferred
 from rbpipe.threads import Promise, in_background
 
 _WRITERS = 3
@@ -25,51 +26,31 @@ def _progress(verb: str, folder: Place, total: int | None = None) -> Bar:
     return Bar(desc=f"{verb} {folder.name}", total=total, unit="B", unit_scale=True, delay=2)
 
 
-class Turn:
-    """One save among those of a buffer to a folder. It gives way if a later one ends first."""
-
-    def __init__(self, folder: Place, running: Iterable["Turn"] = ()) -> None:
-        self.folder, self.is_overtaken = folder, False
-        self.earlier = [turn for turn in running if turn.folder == folder]
-
-
 def save(
-    folder: Place,
-    parts: Iterable[tuple[str, Any]],
-    nbytes: int,
-    earlier: Place | None = None,
-    turn: Turn | None = None,
+    folder: Place, parts: Iterable[tuple[str, Any]], nbytes: int, earlier: Place | None = None
 ) -> None:
     """Write the parts that the folder lacks. Those that ``earlier`` has are taken from there."""
-    own_turn = turn or Turn(folder)
 
-    def write(visit: Visit, interrupting: bool) -> None:
+    def write() -> None:
         manifest.refuse_newer(folder)
-        target, running = targets.target(folder, earlier, visit.spared), deque[Promise]()
+        target, running = targets.target(folder, earlier), deque[Promise]()
         try:
             with _progress("Saving", folder, nbytes) as progress:
                 new = Manifest(_write_parts(target.put, parts, progress, running))
-            if interrupting:
-                visit.spared.update(new.file_names())
-            if own_turn.is_overtaken:
-                return None if interrupting else target.undo()
             target.commit(new)
-            for overtaken in own_turn.earlier:
-                overtaken.is_overtaken = True
         except BaseException:
             for writer in running:
                 writer.wait()
-            if not interrupting:
-                target.undo()
+            target.undo()
             raise
-        if not interrupting:
-            target.keep_only(new.file_names())
+        target.keep_only(new.file_names())
 
     try:
         (folder / PARTS).mkdir(parents=True, exist_ok=True)
-        locked(folder, True, write)
+        with locked(folder, writing=True):
+            write()
     except OSError as error:
-        if error.errno is None:  # a signal handler's, such as a TimeoutError, or fsspec's
+        if error.errno is None:  # fsspec's, or a signal handler's
             error.add_note(f"It stopped a save to {folder}. Any checkpoint there is intact.")
             raise
         message = (
@@ -99,7 +80,8 @@ def _write_parts(
         progress.update(size)
 
     for name, value in parts:
-        in_background(store, name, pack(value, name), listed_in=running)
+        signals_deferred.allow_interrupt()
+        running.append(in_background(store, name, pack(value, name)))
         if len(running) > _WRITERS:
             finish_oldest()
     while running:
@@ -137,7 +119,7 @@ def read(path: str | Place, action: Callable[[SavedParts], Result]) -> Result:
     if not folder.is_dir():
         raise CheckpointError(f"There is no checkpoint folder at {folder}.")
 
-    def read_all(visit: Visit, interrupting: bool) -> Result:
+    with locked(folder, writing=False):
         listed, sizes = manifest.read(folder), _sizes_in(folder / PARTS)
         if missing := listed.file_names() - sizes.keys():
             file = folder / PARTS / min(missing)
@@ -145,6 +127,7 @@ def read(path: str | Place, action: Callable[[SavedParts], Result]) -> Result:
         with _progress("Loading", folder, sum(sizes.values())) as progress:
 
             def read_one(digest: str) -> bytes:
+                signals_deferred.allow_interrupt()
                 content = (file := folder / PARTS / manifest.file_name(digest)).read_bytes()
                 if xxhash.xxh3_128_hexdigest(content) != digest:
                     raise CheckpointError(
@@ -155,14 +138,12 @@ def read(path: str | Place, action: Callable[[SavedParts], Result]) -> Result:
 
             return action(SavedParts(listed.digests, read_one, listed.version))
 
-    return locked(folder, False, read_all)
-
 
 def copy(source: Place, folder: Place) -> None:
     """The same checkpoint, in the same format, to a new folder."""
     listed = manifest.read(source)
     (folder / PARTS).mkdir(parents=True, exist_ok=True)
-    target = targets.target(folder, source, set())
+    target = targets.target(folder, source)
     for name in listed.file_names():
         target.put(name, (source / PARTS / name).read_bytes())
     target.commit(listed)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from rbpipe.atomic import Change, atomically
 from rbpipe.checkpoint.manifest import CheckpointError
 from rbpipe.keeping.book import NAME, USES, WORTH
 from rbpipe.keeping.keeper import SEED
@@ -49,7 +48,7 @@ def fill_loose(planner: KeepingPlanner, header: Any, chunks: Iterable[tuple[Any,
             or (np.diff(ids, prepend=timeline.next_id - 1) <= 0).any()
         ):
             raise CheckpointError("The checkpoint's parts do not add up to the rows it lists.")
-        atomically(planner.keeper.place, some_rows(columns, rows), np.zeros((1, 1), np.int64), ids)
+        planner.keeper.place(some_rows(columns, rows), np.zeros((1, 1), np.int64), ids)
     if same_places:
         timeline.go_on_from(int(header["clock"][0, 0]))
     return bool(same_places)
@@ -64,9 +63,7 @@ def take_on(store: KeepingStore, planner: KeepingPlanner, header: Any) -> None:
         keeper.tally[SEED:] = saved["tally"]
     for start, own in _pieces(ids):
         shown = NewRows(table.schema, lambda key, own=own: table.read_values(key, own), len(own))  # type: ignore[misc]
-        atomically(
-            keeper.note, slots[start : start + len(own)], store.judged(shown, keeper, -1 - start)
-        )
+        keeper.note(slots[start : start + len(own)], store.judged(shown, keeper, -1 - start))
     for line, values in saved["lines"].items() if saved is not None else ():
         rule: Any = store.terms.worth if line == WORTH else store.terms.uses
         if rule is not None and view.signature(rule) in saved["terms"]:
@@ -85,14 +82,10 @@ def take_on(store: KeepingStore, planner: KeepingPlanner, header: Any) -> None:
                 f"The checkpoint has a {'group' if store.terms.groups else 'row'} of {most} "
                 f"tokens, which fits no batch under token_budget={allowed}. Raise the budget."
             )
-    atomically(book.review, slots)
-
-    def drop_unfit(change: Change) -> None:
-        unfit = np.append(book.expired(header["version"]), ids[book.of(USES, ids) <= 0])
-        if len(unfit):
-            keeper.drop(change, book.with_their_groups(unfit))
-
-    atomically(drop_unfit)
+    book.review(slots)
+    unfit = np.append(book.expired(header["version"]), ids[book.of(USES, ids) <= 0])
+    if len(unfit):
+        keeper.drop(book.with_their_groups(unfit))
 
 
 def _pieces(ids: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

@@ -1,94 +1,56 @@
 """The lock that keeps a save from deleting parts that another save or a load is using."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from rbpipe.atomic import Change, Lock, Result, atomically
 from rbpipe.paths import Place
-from rbpipe.system import HAS_FILE_LOCKS, locked_file
+from rbpipe.signals import signals_deferred
+from rbpipe.system import HAS_FILE_LOCKS, if_offered, locked_file
 
 if HAS_FILE_LOCKS:
     import fcntl
 
-
-class Visit(NamedTuple):
-    """One thread's use of a folder. A signal handler that interrupts it shares its lock."""
-
-    descriptor: int | None
-    writing: bool
-    spared: set[str]  # what such a handler has saved, which the interrupted save must not delete
+_descriptors: set[int] = set()
+_mutexes: dict[Place, threading.RLock] = {}
 
 
-_visits: dict[tuple[object, ...], Visit] = {}
-_turns: dict[tuple[object, ...], Lock] = {}
+def _forget_in_child() -> None:
+    """A child that kept a descriptor would keep its lock, even once its parent was killed."""
+    while _descriptors:
+        os.close(_descriptors.pop())
+    _mutexes.clear()
 
 
-def locked(folder: Place, writing: bool, action: Callable[[Visit, bool], Result]) -> Result:
-    """Call ``action(visit, interrupting)`` with the folder locked.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)
 
-    A lock on the folder itself lets loads run side by side, and needs no right to write. A URL has
-    none, and there only this process's threads are kept apart.
+
+@contextlib.contextmanager
+def locked(folder: Place, writing: bool) -> Iterator[None]:
+    """A lock on the folder itself lets loads run side by side, and needs no right to write.
+
+    A URL has none, and there only this process's threads are kept apart. Signal handlers wait, as
+    one that saved here would wait for ever for the call that it interrupted.
     """
-    key = os.getpid(), folder.resolve()
-    if (visit := _visits.get((*key, threading.get_ident()))) is not None:
-        _lock(visit)
-        return action(visit, True)
-    if HAS_FILE_LOCKS and isinstance(folder, Path):
-        return _visit(key, folder, writing, action)
-    if isinstance(folder, Path) and writing:
-        action = _under_lock_file(folder / "rbpipe.lock", action)
-    return _turns.setdefault(key, Lock()).hold(_visit, key, None, writing, action)
+    with signals_deferred, contextlib.ExitStack() as held:
+        if HAS_FILE_LOCKS and isinstance(folder, Path):
+            _descriptors.add(descriptor := os.open(folder, os.O_RDONLY))
+            held.callback(_close, descriptor)
+            with contextlib.suppress(OSError):  # some cluster file systems have no locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
+        else:
+            held.enter_context(_mutexes.setdefault(folder.resolve(), threading.RLock()))
+            if isinstance(folder, Path) and writing:
+                held.enter_context(locked_file(folder / "rbpipe.lock"))
+        yield
 
 
-def _under_lock_file(
-    path: Path, action: Callable[[Visit, bool], Result]
-) -> Callable[[Visit, bool], Result]:
-    def with_lock(visit: Visit, interrupting: bool) -> Result:
-        with locked_file(path):
-            return action(visit, interrupting)
-
-    return with_lock
-
-
-def _visit(
-    key: tuple[object, ...],
-    to_lock: Path | None,
-    writing: bool,
-    action: Callable[[Visit, bool], Result],
-) -> Result:
-    key = (*key, threading.get_ident())
-    try:
-        visit = _visits[key] = Visit(
-            os.open(to_lock, os.O_RDONLY) if to_lock else None, writing, set()
-        )
-        _lock(visit)
-        result = action(visit, False)
-        atomically(_leave, key)
-    except BaseException:
-        atomically(_leave, key)
-        raise
-    return result
-
-
-def _lock(visit: Visit) -> None:
-    if visit.descriptor is not None:
-        _flock(visit.descriptor, fcntl.LOCK_EX if visit.writing else fcntl.LOCK_SH)
-
-
-def _flock(descriptor: int, mode: int) -> None:
-    try:
-        fcntl.flock(descriptor, mode)
-    except OSError as error:  # some cluster file systems have no locks
-        if error.errno is None:  # but this one is a signal handler's, such as a TimeoutError
-            raise
-
-
-def _leave(change: Change, key: tuple[object, ...]) -> None:
-    if key in _visits:
-        change.call(_visits.pop, key)
-        if (descriptor := _visits[key].descriptor) is not None:
-            _flock(descriptor, fcntl.LOCK_UN)  # a child forked meanwhile would otherwise keep it
-            change.call(os.close, descriptor)
+def _close(descriptor: int) -> None:
+    if descriptor in _descriptors:
+        _descriptors.remove(descriptor)
+        with if_offered():
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child may have been forked just now
+        os.close(descriptor)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import spell
-from rbpipe.atomic import Change, atomically
 from rbpipe.checkpoint import chunks, folder, kept
 from rbpipe.checkpoint.manifest import CheckpointError
 from rbpipe.keeping.planner import KeepingPlanner
@@ -24,24 +23,20 @@ from rbpipe.storage.table import Placement, Table
 from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, ORIGIN, TAIL, Runs, ranges
 
 
-def draft_for(
+def layout_for(
     store: Store,
-    change: Change,
     saved: Mapping[str, Any],
     prefix: str,
     header: Any,
     wider: Schema | None = None,
-) -> Planner | None:
+) -> tuple[Schema, int] | None:
+    """The schema and the streams of the table to load into, if there is to be one."""
     storage, current, dtypes = store.setup.storage, store.table, store.setup.dtypes
     if header["table"] is None:
-        return (
-            None
-            if current is None
-            else store.draft(change, current.schema, current.timeline.streams)
-        )
+        return None if current is None else (current.schema, current.timeline.streams)
     schema, streams = Schema.from_json(header["table"]["schema"]), len(header["clock"])
     if wider is not None:
-        return store.draft(change, wider, streams)
+        return (wider, streams)
     own_streams = len(current.timeline.saved_clock()) if current else storage.streams
     if header["ndim"] != storage.ndim or own_streams not in (None, streams):
         raise CheckpointError(
@@ -55,10 +50,10 @@ def draft_for(
             f"storage has {storage.max_size}."
         )
     if storage.holds_objects:
-        return store.draft(change, Schema([], {}), streams)
+        return (Schema([], {}), streams)
     if not schema.fields:
         if not header["rows"]:
-            return None if current is None else store.draft(change, current.schema, streams)
+            return None if current is None else (current.schema, streams)
         first = Leaves(saved[prefix + header["rows"][0]]["objects"][0], storage.ragged)
         schema = current.schema if current else Schema.infer(first, 0, dtypes)
     faults = current.schema.differences(schema) if current else []
@@ -71,7 +66,7 @@ def draft_for(
             f"The checkpoint's rows do not fit this buffer: {'; '.join(faults)}. Load it into "
             "a new buffer."
         )
-    return store.draft(change, schema, streams)
+    return (schema, streams)
 
 
 def fill(
@@ -146,7 +141,7 @@ def _append_chunk(
     heads = timeline.clock[streams, HEAD]
     if (counts > timeline.cells).any() or ends[-1] != len(chunk["edges"]):
         raise CheckpointError("The checkpoint's parts do not add up to the rows it lists.")
-    atomically(table.append, columns, Placement(streams, sources, counts, heads))
+    table.append(columns, Placement(streams, sources, counts, heads))
     firsts = heads * timeline.streams + streams
     cuts = chunk["edges"][ranges(sources, counts)] & np.uint8(taken_over)
     if cuts.any():

@@ -6,8 +6,6 @@ for each piece, a description of them all, and then whatever was set aside.
 
 import mmap
 import os
-from itertools import starmap
-from operator import call
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -55,7 +53,6 @@ class Shelf:
         return cls(file, save)
 
     def clear(self) -> None:
-        """An interrupted call may still look at the entries."""
         self._file.truncate(self._head.item(_BARE_SIZE))
 
     def _read(self, at: int, size: int) -> bytes:
@@ -106,8 +103,6 @@ class Shelf:
 
     def _lose(self, error: Exception) -> None:
         """It is the save that fails, and not the change."""
-        if isinstance(error, OSError) and error.errno is None:  # a signal handler's
-            raise error
         self._fault, self._entries[:, _SIZE] = error, _LOST
 
     @property
@@ -137,8 +132,8 @@ def _pieces_for(slots: int) -> int:
 
 
 def _append(file: IO[bytes], content: bytes) -> int:
-    """Returns where. One compiled call, so that no signal handler can append in between."""
-    at, size = tuple(starmap(call, [(file.seek, 0, os.SEEK_END), (file.write, content)]))
-    if size < len(content):
+    """Returns where."""
+    at = file.seek(0, os.SEEK_END)
+    if file.write(content) < len(content):
         raise OSError(0, "The disk is full")
     return int(at)

@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from rbpipe.arguments import spell
-from rbpipe.atomic import Change, Result, atomically
 from rbpipe.checkpoint import chunks, fingerprints, kept, refilling, upgrade, weights
 from rbpipe.checkpoint.codec import Later, pack
 from rbpipe.checkpoint.folder import SavedParts
@@ -15,6 +15,7 @@ from rbpipe.checkpoint.shelf import Contents
 from rbpipe.checkpoint.unsaved import Loan, Unsaved
 from rbpipe.keeping.planner import KeepingPlanner
 from rbpipe.keeping.store import KeepingStore
+from rbpipe.lock import Result
 from rbpipe.sampling.planner import Planner
 from rbpipe.schema import Schema
 from rbpipe.settings import owners_of
@@ -28,12 +29,12 @@ _DESCRIPTION = ("geometry", "schema", "twins", "apart", "loose")
 
 
 class Restored(NamedTuple):
-    """How things will stand once a load is committed."""
+    """A load that has been checked, and how things will stand after it."""
 
     same_places: bool  # whether rows keep their ids and slots, as a saved position needs
-    era: tuple[int, int]
     written: int
     sampled: int
+    commit: Callable[[], None]
 
 
 class Snapshots:
@@ -57,10 +58,9 @@ class Snapshots:
         planner = self._store.planner
         return planner is None or not self._unsaved.is_busy(planner)
 
-    def set_aside(self, for_a_save: bool = False) -> None:
-        planner = self._store.planner
-        if planner is not None and not (for_a_save and self._unsaved.is_of_this_thread(planner)):
-            self._unsaved.keep(planner, None)
+    def set_aside(self) -> None:
+        if self._store.planner is not None:
+            self._unsaved.keep(self._store.planner, None)
 
     def signature(self) -> dict[str, Any]:
         return self._setup.signature()
@@ -160,58 +160,73 @@ class Snapshots:
         wider = Schema(fields, given.nodes | own.nodes, given.names | own.names)
         self.set_aside()
         saved = SavedParts(dict(self.parts("", "all", True)), pack, VERSION)
-        atomically(self.restore, saved, "", wider)
+        with ExitStack() as drafts:
+            self.restore(drafts, saved, "", wider).commit()
 
     def restore(
-        self, change: Change, saved: Mapping[str, Any], prefix: str, wider: Schema | None = None
+        self, drafts: ExitStack, saved: Mapping[str, Any], prefix: str, wider: Schema | None = None
     ) -> Restored:
-        """Read and check everything, and prepare to take it on. The caller holds the lock."""
+        """Read and check everything, and change nothing as yet. The caller holds the lock."""
         store, header = self._store, saved[f"{prefix}buffer"]
         store.check_open()
         rebuild, draft, shift = header["rows"] is not None and not store.read_only, None, None
         if not rebuild:
             self._check_same_rows(header)
-        elif draft := refilling.draft_for(store, change, saved, prefix, header, wider):
+        elif layout := refilling.layout_for(store, saved, prefix, header, wider):
+            draft = drafts.enter_context(store.draft(*layout))
             shift = refilling.fill(self._setup.storage, draft, saved, prefix, header)
-        store.begin_restore(change, to_rows=rebuild)
+        store.take_over()
         planner, tally = draft or store.planner, store.tally()
         if header["rows"] is not None:
             tally = Tally(*(header[name] for name in Tally._fields))
         elif header["fingerprint"] is not None:
             tally = tally._replace(sampled=header["sampled"])
-        if planner is not None:
-            priorities = [saved[prefix + name] for name in header["priorities"]]
-            weights.restore(None if draft else change, planner, priorities, header, shift)
-        late = header.get("late_updates", ()) if shift is None and self._setup.prioritized else ()
-        change.assign(store, late_updates=tuple(LateUpdate.of(*update) for update in late))
+        weights.check(priorities := [saved[prefix + name] for name in header["priorities"]])
+        if draft is not None:
+            weights.restore(draft, True, priorities, header, shift)
         if isinstance(store, KeepingStore) and isinstance(draft, KeepingPlanner):
             kept.take_on(store, draft, header)
-        self._restore_settings(change, header, planner)
+        late = header.get("late_updates", ()) if shift is None and self._setup.prioritized else ()
+        late_updates, restore_sampler = tuple(LateUpdate.of(*update) for update in late), None
         if shift is None and header["signature"]["sampler"] == self.signature()["sampler"]:
-            loads = store.era()[1] + (draft is not None)
-            store.briefing.restore(
-                change, header["sampler"], planner.table if planner else None, loads
-            )
+            table = planner.table if planner else None
+            restore_sampler = store.briefing.restorer(header["sampler"], table)
         keeps_version = not rebuild and self._setup.terms.apply  # its rows were dropped by that
         version = store.version if keeps_version else header["version"]
-        era = store.restore(change, tally, version, draft)
-        return Restored(shift is None, era, tally.written, tally.sampled)
+        # Asked now, since in a mixture another buffer's load may set a view that both have.
+        same_views = header["signature"]["views"] == self.signature()["views"]
+        changes_views = same_views and header["views"] != self._setup.annealed()
+        publish = store.publisher(draft) if draft else None
 
-    def _restore_settings(self, change: Change, header: Any, planner: Planner | None) -> None:
+        def commit() -> None:
+            store.announce_load(to_rows=rebuild)
+            with store.mutation():
+                if publish is not None:
+                    publish()
+                elif planner is not None:
+                    weights.restore(planner, False, priorities, header, shift)
+                store.restore_counters(tally, version, has_new_rows=draft is not None)
+            store.late_updates = late_updates
+            self._restore_settings(header, changes_views)
+            if restore_sampler is not None:
+                restore_sampler(store.era()[1])
+
+        return Restored(shift is None, tally.written, tally.sampled, commit)
+
+    def _restore_settings(self, header: Any, changes_views: bool) -> None:
         """Those that a run anneals."""
         setup = self._setup
         if setup.prioritized and "exponents" in header:
             alpha, beta = header["exponents"]
-            setup.prioritized.exponents.put(change, alpha=alpha, beta=beta)
-        same_views = header["signature"]["views"] == self.signature()["views"]
-        if same_views and header["views"] != setup.annealed():
+            setup.prioritized.exponents.put(alpha=alpha, beta=beta)
+        if changes_views:
             each = zip(setup.views, setup.first_settings, header["views"], strict=True)
             for view, first, annealed in each:
-                change.assign(view, **copy.deepcopy(first | annealed))
+                for name, value in copy.deepcopy(first | annealed).items():
+                    object.__setattr__(view, name, value)
                 for owner in owners_of(view):  # other buffers may have the same view
                     if isinstance(owner, Store):
-                        owner.note_changed_views(change, owner.planner)
-            self._store.note_changed_views(change, planner)
+                        owner.note_changed_views()
 
     def _check_same_rows(self, header: Any) -> None:
         table = self._store.table

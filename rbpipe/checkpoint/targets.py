@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import re
-from collections import deque
 from pathlib import Path
 
 from rbpipe.checkpoint import manifest
@@ -18,10 +17,8 @@ _drafts = itertools.count()
 
 
 class Disk:
-    """``spared`` names the parts that must stay. A signal handler may add to it at any time."""
-
-    def __init__(self, folder: Path, earlier: Place | None, spared: set[str]) -> None:
-        self._folder, self._earlier, self._spared = folder, earlier, spared
+    def __init__(self, folder: Path, earlier: Place | None) -> None:
+        self._folder, self._earlier = folder, earlier
         self._before = self._our_files()
 
     def _our_files(self) -> set[str]:
@@ -60,17 +57,15 @@ class Disk:
         self.keep_only(self._before | (listed.file_names() if listed else set()))
 
     def keep_only(self, names: set[str]) -> None:
-        doomed = {name: str(self._folder / PARTS / name) for name in self._our_files() - names}
-        # One compiled loop, so that no signal handler can save between a check and its unlink.
-        unspared = itertools.filterfalse(self._spared.__contains__, doomed)
-        deque(map(os.unlink, map(doomed.__getitem__, unspared)), 0)
+        for name in self._our_files() - names:
+            (self._folder / PARTS / name).unlink()
 
 
 class Remote:
     """A write may stop half way here, so only a part that a manifest lists counts as whole."""
 
-    def __init__(self, folder: Url, earlier: Place | None, spared: set[str]) -> None:
-        self._folder, self._spared = folder, spared
+    def __init__(self, folder: Url, earlier: Place | None) -> None:
+        self._folder = folder
         self._sizes = _whole_parts(folder)
         self._earlier = earlier if isinstance(earlier, Url) else None
         self._earlier_sizes = _whole_parts(self._earlier) if self._earlier else {}
@@ -102,8 +97,7 @@ class Remote:
     def keep_only(self, names: set[str]) -> None:
         with contextlib.suppress(OSError):  # the checkpoint is whole, and the next save tries again
             for file in (self._folder / PARTS).iterdir():
-                is_needed = file.name in names or file.name in self._spared
-                if _OUR_FILE.fullmatch(file.name) and not is_needed:
+                if _OUR_FILE.fullmatch(file.name) and file.name not in names:
                     file.unlink()
 
 
@@ -115,7 +109,7 @@ def _whole_parts(folder: Url) -> dict[str, int]:
     return {file.name: info["size"] for file, info in entries if file.name in names}
 
 
-def target(folder: Place, earlier: Place | None, spared: set[str]) -> Disk | Remote:
+def target(folder: Place, earlier: Place | None) -> Disk | Remote:
     if isinstance(folder, Url):
-        return Remote(folder, earlier, spared)
-    return Disk(folder, earlier, spared)
+        return Remote(folder, earlier)
+    return Disk(folder, earlier)

@@ -4,12 +4,11 @@ The save reads one piece at a time, and holds the buffer's lock only for that. W
 change something that it has not read, in any process, first puts that on the save's shelf.
 """
 
-import threading
-from typing import Any, NamedTuple
+import contextlib
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from rbpipe.atomic import Change, atomically
 from rbpipe.checkpoint.shelf import SLOTS_PER_PIECE, Contents, Shelf
 from rbpipe.sampling.planner import Planner
 from rbpipe.state.store import Store
@@ -19,11 +18,8 @@ from rbpipe.system import is_alive, this_process
 _SECONDS_BETWEEN_LOOKS = 0.01
 
 
-class Loan(NamedTuple):
-    """Lets a save read the buffer as it is now, after the lock has been given up."""
-
-    ending: Change  # the save commits it once it needs nothing more
-    in_background: bool
+# Lets a save read the buffer as it is now, after the lock has been given up, until it is closed.
+Loan: TypeAlias = contextlib.ExitStack
 
 
 class Borrowed:
@@ -64,7 +60,6 @@ class Unsaved:
 
     def __init__(self) -> None:
         self._shelf: Shelf | None = None
-        self._thread: int | None = None  # that waits for the latest save of this process
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Unsaved, ()
@@ -88,10 +83,6 @@ class Unsaved:
             counters[SAVER] = 0
         return bool(counters[SAVER])
 
-    def is_of_this_thread(self, planner: Planner) -> bool:
-        is_here = planner.table.directory.arena.counters[SAVER] == this_process()
-        return is_here and self._thread == threading.get_ident()
-
     def keep(self, planner: Planner, ids: np.ndarray | None) -> None:
         if (shelf := self._running(planner)) is not None:
             pieces = shelf.unread(None if ids is None else shelf.chunks.having(ids))
@@ -114,14 +105,7 @@ class Unsaved:
                 if arena.shared:  # other files go with their last user
                     shelf.clear()
 
-        def register(change: Change) -> None:
-            thread = None if loan.in_background else threading.get_ident()
-            change.assign(self, _shelf=shelf, _thread=thread)
-            change.put(counters, SAVES, shelf.save)
-            change.put(counters, SAVER, this_process())
-            change.call(loan.ending.append, (counters.__setitem__, SAVER, 0))
-
-        patience = 10 * _SECONDS_BETWEEN_LOOKS
-        loan.ending.afterwards(lambda: store.hold_within(patience, give_back_space))
-        atomically(register)
+        self._shelf, counters[SAVES], counters[SAVER] = shelf, shelf.save, this_process()
+        loan.callback(store.hold_within, 10 * _SECONDS_BETWEEN_LOOKS, give_back_space)
+        loan.callback(counters.__setitem__, SAVER, 0)
         return Borrowed(store, shelf, contents.slots)

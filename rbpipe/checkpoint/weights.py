@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from rbpipe.atomic import Change, atomically
 from rbpipe.checkpoint.codec import Later, pack
 from rbpipe.checkpoint.manifest import CheckpointError
 from rbpipe.loose import LooseTimeline
@@ -44,21 +43,21 @@ def parts(
         yield f"priorities-{multiple}", Later(functools.partial(packed, multiple))
 
 
-def restore(
-    change: Change | None, planner: Planner, saved: list[Any], header: Any, shift: Any
-) -> None:
-    """Without a change, the table is a draft, and takes them at once."""
+def check(saved: list[Any]) -> None:
     if any(first_invalid(part["values"]) >= 0 for part in saved):
         raise CheckpointError("The checkpoint holds a priority that is not valid.")
+
+
+def restore(planner: Planner, is_draft: bool, saved: list[Any], header: Any, shift: Any) -> None:
     tree, timeline = planner.tree, planner.table.timeline
     if tree is None:
         return
-    if change is None:
-        atomically(tree.rebuild)
+    if is_draft:
+        tree.rebuild()
     by_age = timeline.by_age() if isinstance(timeline, LooseTimeline) else None
     if (
         by_age is not None
-        and change is not None
+        and not is_draft
         and (timeline.saved_clock()[:, :2] != header["clock"][:, :2]).any()
     ):
         return  # rows have come or gone since, so the saved ranks are no longer theirs
@@ -70,7 +69,4 @@ def restore(
             ids = timeline.ids_between(
                 *(at + (0 if shift is None else shift) for at in (starts, stops))
             )
-        if change is None:
-            atomically(tree.update, ids, part["values"])
-        else:
-            tree.update(change, ids, part["values"])
+        tree.update(ids, part["values"])

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from rbpipe.atomic import Change
 from rbpipe.iteration.feed import Patience, Ticket
 from rbpipe.iteration.gate import StoreGate
 from rbpipe.iteration.local import StoreFeed
@@ -43,9 +42,9 @@ class ClaimGate(StoreGate):
     def may_sample(self, rows: int) -> bool:
         return (self._store.terms.is_queue and self.finished) or super().may_sample(rows)
 
-    def _count(self, ticket: Any, change: Change) -> None:
-        self._store.hand_out(change, ticket.claim)
-        super()._count(ticket, change)
+    def _count(self, ticket: Any) -> None:
+        self._store.hand_out(ticket.claim)
+        super()._count(ticket)
 
     def await_rows(self, patience: Patience, written: int, error: NothingToSample) -> bool:
         store, before = self._store, error.news or (written,)

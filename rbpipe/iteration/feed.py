@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from rbpipe.atomic import Change, Result
 from rbpipe.checkpoint.snapshot import Restored, SavedRows
 from rbpipe.checkpoint.unsaved import Loan
+from rbpipe.lock import Result
 from rbpipe.sampling.plans import NothingToSample
 
 
@@ -102,8 +103,8 @@ class Gate(Protocol):
         False if that time will never come, after ``finish()`` or when the consumer has gone.
         """
 
-    def hand_over(self, ticket: Any, change: Change) -> bool:
-        """Count the ticket and commit the change, as one. False if its turn has passed."""
+    def hand_over(self, ticket: Any, move_on: Callable[[], None]) -> bool:
+        """Count the ticket and call ``move_on``, as one. False if its turn has passed."""
 
     def await_rows(self, patience: Patience, written: int, error: NothingToSample) -> bool:
         """After a draw found nothing at ``written`` rows, wait for more. False if in vain."""
@@ -119,7 +120,7 @@ class Saver(Protocol):
         """Call ``action`` while nothing changes."""
 
     def check_not_interrupting(self) -> None:
-        """Raise in a signal handler that has interrupted a call on these rows."""
+        """Raise in a user's code that runs inside a call on these rows."""
 
     def is_held_here(self) -> bool:
         """Whether this thread is inside ``hold``."""
@@ -127,11 +128,8 @@ class Saver(Protocol):
     def can_lend(self) -> bool:
         """Inside ``hold``, whether ``parts`` can take a loan. It serves one save at a time."""
 
-    def set_aside(self, for_a_save: bool = False) -> None:
-        """Inside ``hold``, let a running save finish without the lock, so that it can be awaited.
-
-        A save has no need to await one that it has interrupted on its own thread.
-        """
+    def set_aside(self) -> None:
+        """Inside ``hold``, let a running save finish without the lock."""
 
     def signature(self) -> dict[str, Any]:
         """Plain data on which the meaning of cursors and tickets depends."""
@@ -157,8 +155,8 @@ class Saver(Protocol):
         Under a loan, those that are ``Later`` can be packed afterwards.
         """
 
-    def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
-        """Inside ``hold``, check a checkpoint and prepare to take it on."""
+    def restore(self, drafts: ExitStack, saved: Mapping[str, Any], prefix: str) -> Restored:
+        """Inside ``hold``, check a checkpoint. Its new tables last until ``drafts`` is closed."""
 
 
 class Feed(ABC):
@@ -201,10 +199,10 @@ class Feed(ABC):
         """The same for this thread's latest draw, which an exception may have left astray."""
         return
 
-    def take(self, request: Any, change: Change) -> Ticket:
+    def take(self, request: Any, move_on: Callable[[], None]) -> Ticket:
         """``draw`` and ``hand_over`` at once, where the gate sets no limits."""
         ticket = self.draw(request, False)
-        self.gate.hand_over(ticket, change)
+        self.gate.hand_over(ticket, move_on)
         return ticket
 
     @abstractmethod

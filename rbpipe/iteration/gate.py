@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from rbpipe.atomic import Change, atomically
 from rbpipe.iteration.feed import Patience, Ticket
 from rbpipe.sampling.plans import NothingToSample
 from rbpipe.state.store import Store
@@ -49,18 +48,18 @@ class StoreGate:
             attempt, patience, "the rate limiter to allow a batch"
         )
 
-    def hand_over(self, ticket: Ticket, change: Change) -> bool:
-        return self._store.hold(self._hand_over, ticket, change)
+    def hand_over(self, ticket: Ticket, move_on: Callable[[], None]) -> bool:
+        return self._store.hold(self._hand_over, ticket, move_on)
 
-    def _hand_over(self, ticket: Ticket, change: Change) -> bool:
+    def _hand_over(self, ticket: Ticket, move_on: Callable[[], None]) -> bool:
         if self.limits and not self.may_sample(ticket.rows):
             return False
-        self._count(ticket, change)
-        change.commit()
+        self._count(ticket)
+        move_on()
         return True
 
-    def _count(self, ticket: Ticket, change: Change) -> None:
-        self._store.count(change, ticket.rows)
+    def _count(self, ticket: Ticket) -> None:
+        self._store.count(ticket.rows)
 
     def await_rows(self, patience: Patience, written: int, error: NothingToSample) -> bool:
         store = self._store
@@ -80,4 +79,4 @@ class StoreGate:
         return bool(self._store.waiters.wait(lambda: self._store.hold(attempt), deadline, what))
 
     def wake(self) -> None:
-        atomically(self._store.waiters.wake)
+        self._store.waiters.wake()

@@ -2,12 +2,12 @@
 
 import functools
 import operator
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
-from rbpipe.atomic import Change, Lock, atomically
 from rbpipe.batch import loadable
 from rbpipe.iteration.delegating import Delegates
 from rbpipe.iteration.feed import Feed, Patience, Ticket
@@ -18,6 +18,7 @@ from rbpipe.pipeline.engine import Pipeline
 from rbpipe.pipeline.stage import Stage
 from rbpipe.pipeline.transfer import Transfer
 from rbpipe.sampling.plans import Lapsed, NothingToSample, Overwritten
+from rbpipe.signals import signals_deferred
 from rbpipe.state.limiter import WaitTimeout
 
 END = object()
@@ -28,7 +29,7 @@ class Pass:
 
     def __init__(self, feed: Feed, progress: Progress, settings: Settings) -> None:
         self.feed, self.progress, self._settings = feed, progress, settings
-        self._turns = Lock()
+        self._turns: Any = threading.RLock()  # it is held while waiting, so signals get through
         self._closed = False
         self.on_consumers_thread: Callable[..., bool] = operator.call  # if that is another
         self._delegates = Delegates(feed, settings) if settings.workers else None
@@ -55,7 +56,7 @@ class Pass:
     ) -> Any:
         """The next ``(batch, ticket)``, or ``END``. With ``endless``, it outlasts ``finish()``."""
         feed, progress, started = self.feed, self.progress, time.monotonic()
-        if self._turns.is_held_here():
+        if self._turns._is_owned():  # noqa: SLF001
             raise RuntimeError(
                 "A stage or a signal handler asked for a batch while this thread was waiting for "
                 "one from the same pass. Sample in the loop itself."
@@ -64,18 +65,24 @@ class Pass:
             progress.dry = True
             return END
         if self._direct and timeout is None and out is None and not progress.pending:
-            with self._turns.mutex: taken = self._take_now(batch_size)  # fmt: skip  # noqa: E701
+            with self._turns:
+                taken = self._take_now(batch_size)
         else:
             taken = self._await_batch(batch_size, Patience(timeout, started, self._is_closed), out)
         self._settings.seconds[""] += time.monotonic() - started
         return taken
 
     def _await_batch(self, batch_size: int, patience: Patience, out: Any) -> Any:
-        taken = self._turns.hold_within(
-            patience.timeout, self._take_in_turn, batch_size, patience, out
-        )
-        if taken is None:
-            raise WaitTimeout("Timed out waiting for another thread's batch.")
+        seconds = -1 if patience.timeout is None else patience.timeout
+        try:
+            if not self._turns.acquire(timeout=seconds):
+                raise WaitTimeout("Timed out waiting for another thread's batch.")
+            taken = self._take_in_turn(batch_size, patience, out)
+            self._turns.release()
+        except BaseException:  # a Ctrl-C can come just before or after either call
+            if self._turns._is_owned():  # noqa: SLF001
+                self._turns.release()
+            raise
         if taken is END:
             self.progress.dry = self.feed.gate.finished and not self.progress.finished(self.feed)
         return taken
@@ -104,7 +111,8 @@ class Pass:
             if number % progress.workers == progress.worker:
                 try:
                     if hand_over:
-                        return feed.take(request, self._moved_to(number + 1, cursor))
+                        move_on = functools.partial(self._move_to, number + 1, cursor)
+                        return feed.take(request, move_on)
                     if number > progress.handed_out and progress.pending:
                         return Pending(number, cursor, feed.draw_later(request))
                     return Pending(number, cursor, feed.draw(request, ahead))
@@ -113,7 +121,7 @@ class Pass:
                         continue  # an epoch of a set length still gets all its batches
             number += 1
         if not progress.pending:
-            self._moved_to(number, cursor).commit()
+            self._move_to(number, cursor)
         return None
 
     def _follow_era(self) -> None:
@@ -125,13 +133,11 @@ class Pass:
         if replaced and self.feed.schedule.exhausts and not progress.cycle:
             raise RuntimeError("A checkpoint was loaded during this pass. Begin a new one.")
         self._drop_pending()
-        news: dict[str, Any] = {"era": era}
-        if (
-            progress.cycle or not self.feed.schedule.exhausts
-        ):  # its cursor may list rows that are gone
-            taken = progress.handed_out
-            news |= {"seed": derive(progress.seed, taken), "cursor": None}
-        atomically(lambda change: change.assign(progress, **news))
+        with signals_deferred:
+            progress.era = era
+            if progress.cycle or not self.feed.schedule.exhausts:
+                # Its cursor may list rows that are gone.
+                progress.seed, progress.cursor = derive(progress.seed, progress.handed_out), None
 
     def _drop_pending(self) -> None:
         while self.progress.pending:
@@ -139,19 +145,18 @@ class Pass:
             if entry.future is not None:
                 entry.future.cancel()
 
-    def _moved_to(self, handed_out: int, cursor: Any) -> Change:
-        at = self.progress
-        return Change(((setattr, at, "handed_out", handed_out), (setattr, at, "cursor", cursor)))
+    def _move_to(self, handed_out: int, cursor: Any) -> None:
+        self.progress.handed_out, self.progress.cursor = handed_out, cursor
 
-    def _past(self, entry: Pending) -> Change:
-        """The change that moves the pass beyond this batch."""
-        change, progress = self._moved_to(entry.number + 1, entry.cursor), self.progress
-        if progress.pending and progress.pending[0] is entry:
-            change.call(progress.pending.popleft)
-        elif progress.pending:  # it had a size of its own, and those planned no longer follow it
-            change.keep(list(progress.pending))
-            change.call(progress.pending.clear)
-        return change
+    def _move_past(self, entry: Pending) -> None:
+        self._move_to(entry.number + 1, entry.cursor)
+        if (pending := self.progress.pending) and pending[0] is entry:
+            pending.popleft()
+        else:  # it had a size of its own, and those planned no longer follow it
+            pending.clear()
+
+    def _past(self, entry: Pending) -> Callable[[], None]:
+        return functools.partial(self._move_past, entry)
 
     def _take_now(self, batch_size: int) -> Any:
         feed, progress = self.feed, self.progress
@@ -173,7 +178,10 @@ class Pass:
 
     def _take_in_turn(self, batch_size: int, patience: Patience, out: Any) -> Any:
         try:
-            return self._take_queued(batch_size, patience, out)
+            taken = self._take_queued(batch_size, patience, out)
+            if self._closed:  # by another thread, after which this one may have started some anew
+                self.stop(wait=False)
+            return taken
         except WaitTimeout:
             raise
         except BaseException:
@@ -206,6 +214,8 @@ class Pass:
                 return END
             entry = planned[0]
             self._submit(planned)
+            if self._closed:
+                return END
             if feed.gate.limits and not feed.gate.await_turn(entry.ticket, patience):
                 return END
             try:
@@ -283,7 +293,8 @@ class Pass:
             raise
         except Exception:
             if not self.feed.gate.hand_over(entry.ticket, self._past(entry)):
-                self._past(entry).commit()
+                with signals_deferred:
+                    self._move_past(entry)
             raise
         if self._delegates is not None:
             self._delegates.check_copy()
@@ -299,7 +310,7 @@ class Pass:
                 future.cancel()
         if self._delegates is not None:
             self._delegates.stop()
-        # A signal handler may have interrupted a call whose lock those threads are waiting for.
+        # The collector can run this under the lock that those threads are waiting for.
         self._pipeline.stop(wait and not self.feed.saver.is_held_here())
 
     def close(self, wait: bool = True) -> None:

@@ -84,14 +84,12 @@ class Progress:
         return saved | {"outdated": outdated, "pending": pending}
 
     @classmethod
-    def revive(
-        cls, saved: dict[str, Any], feed: Feed, era: tuple[int, int] | None = None
-    ) -> "Progress":
+    def revive(cls, saved: dict[str, Any], feed: Feed) -> "Progress":
         pending = deque(
             Pending(each["number"], each["cursor"], feed.revive(each["ticket"]))
             for each in saved["pending"]
         )
         # Eras are not saved, only whether the pass has yet to notice a new one.
-        dropped, replaced = era or feed.era()
+        dropped, replaced = feed.era()
         fields = {name: saved[name] for name in _SAVED}
         return cls(**fields, pending=pending, era=(dropped - saved["outdated"], replaced))

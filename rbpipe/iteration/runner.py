@@ -1,5 +1,6 @@
 """Begins the passes over a feed, and saves where they are."""
 
+import contextlib
 import os
 import time
 import warnings
@@ -13,7 +14,6 @@ import torch
 from torch.utils.data import get_worker_info
 
 from rbpipe.arguments import MOST_AT_ONCE, optional_count
-from rbpipe.atomic import Change, atomically
 from rbpipe.checkpoint import folder, upgrade
 from rbpipe.checkpoint.folder import SavedParts
 from rbpipe.checkpoint.snapshot import SavedRows
@@ -303,40 +303,34 @@ class Runner:
 
         def restore() -> Any:
             self.feed.saver.set_aside()  # a running save may hold the folder's lock
-            return read(lambda saved: atomically(self._prepare_restore, saved))
+            return read(self._restore)
 
         return self.feed.saver.hold(restore)
 
-    def _prepare_restore(self, change: Change, saved: SavedParts) -> Any:
+    def _restore(self, saved: SavedParts) -> Any:
         feed, signature = self.feed, self._signature()
         position = upgrade.position(saved, saved.version, signature)
-        same_use = position["signature"] == signature
-        restored = feed.saver.restore(change, saved, "0/")
-        seed, resume, sampled = position["seed"], None, None
-        if same_use and restored.same_places:
-            resume, sampled = (
-                position[name] and Progress.revive(position[name], feed, restored.era)
-                for name in ("pass", "sample")
-            )
-        elif position["pass"] or position["sample"]:
-            seed = derive(seed, restored.sampled)  # or sample() would repeat the saved run's draws
-            warnings.warn(
-                "The checkpoint was saved with another sampler, view, batch size or capacity. Its "
-                "rows are loaded, and sampling begins afresh.",
-                stacklevel=2,
-            )
-        change.assign(
-            self,
-            _seed=seed,
-            _next_epoch=position["next_epoch"],
-            _worker_seed=position["worker_seed"],
-            _loaded_in_worker=get_worker_info() is not None,
-            latest=None,
-            resume=resume,
-            _sampled=sampled,
-            sampling=None,
-            _marks=[(time.monotonic(), restored.written, restored.sampled)] * 2,
+        with contextlib.ExitStack() as drafts:
+            restored = feed.saver.restore(drafts, saved, "0/")
+            seed = position["seed"]
+            goes_on = position["signature"] == signature and restored.same_places
+            if not goes_on and (position["pass"] or position["sample"]):
+                seed = derive(seed, restored.sampled)  # or sample() would repeat the saved draws
+                warnings.warn(
+                    "The checkpoint was saved with another sampler, view, batch size or capacity. "
+                    "Its rows are loaded, and sampling begins afresh.",
+                    stacklevel=2,
+                )
+            restored.commit()
+        self.resume, self._sampled = (
+            Progress.revive(position[name], feed) if goes_on and position[name] else None
+            for name in ("pass", "sample")
         )
+        self._seed, self._next_epoch = seed, position["next_epoch"]
+        self._worker_seed = position["worker_seed"]
+        self._loaded_in_worker = get_worker_info() is not None
+        self.latest = self.sampling = None
+        self._marks = [(time.monotonic(), restored.written, restored.sampled)] * 2
         return position["loader"]
 
     def stats(self) -> dict[str, float]:
@@ -360,3 +354,4 @@ class Runner:
         for workers in list(self._idle_workers):
             workers.close()
         self._saves.await_background()
+        self._saves.raise_unheard_failure()

@@ -6,7 +6,6 @@ and ``review`` works it out for any slots. So it can be made whole after a kill 
 
 import numpy as np
 
-from rbpipe.atomic import Change
 from rbpipe.keeping.leases import LEASED_ROW, Leases
 from rbpipe.keeping.ranking import Ranking
 from rbpipe.native import inlined, kernel, scramble
@@ -199,25 +198,25 @@ class Book:
         members = self.members(np.unique(self.of(NAME, ids)))
         return members[members >= 0]
 
-    def follow_clock(self, change: Change, slots: np.ndarray) -> None:
+    def follow_clock(self, slots: np.ndarray) -> None:
         """By itself, this must come between dropping a row and writing other terms in its slot."""
         state, timeline = (self.lines, self._counts, self._chains), self._timeline
-        change.run(_follow_clock, *state, timeline.clock, timeline.length, slots)
+        _follow_clock(*state, timeline.clock, timeline.length, slots)
 
-    def review(self, change: Change, slots: np.ndarray, came_or_went: bool = True) -> None:
-        """After the steps that change these slots' rows, terms or leases."""
+    def review(self, slots: np.ndarray, came_or_went: bool = True) -> None:
+        """After these slots' rows, terms or leases have changed."""
         if came_or_went:
-            self.follow_clock(change, slots)
+            self.follow_clock(slots)
         state, leased = (self.lines, self._counts, self._chains), self._leases.entries[LEASED_ROW]
-        change.run(_judge, *state, leased, self._size, slots)
+        _judge(*state, leased, self._size, slots)
         others = (self._first_to_go, self._expiring) if came_or_went else ()
         for ranking in filter(None, (self._in_line, *others)):
-            ranking.review(change, slots)
+            ranking.review(slots)
         if self._tree is not None:
-            self._tree.bar(change, slots, self.lines[OPEN])
+            self._tree.bar(slots, self.lines[OPEN])
 
-    def rebuild(self, change: Change) -> None:
-        change.put(self.lines, slice(TERMS, None), 0)
-        change.put(self._chains, slice(None), 0)
-        change.put(self._counts, slice(_REVIEWS), 0)
-        self.review(change, np.arange(self.lines.shape[1]))
+    def rebuild(self) -> None:
+        self.lines[TERMS:] = 0
+        self._chains[:] = 0
+        self._counts[:_REVIEWS] = 0
+        self.review(np.arange(self.lines.shape[1]))

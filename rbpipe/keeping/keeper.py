@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from rbpipe.arguments import spell
-from rbpipe.atomic import Change
 from rbpipe.keeping.book import LAST_VERSION, NAME, TERMS, USES, WHOLE, Book
 from rbpipe.keeping.leases import Leases
 from rbpipe.keeping.room import NO_ROWS
@@ -24,7 +23,7 @@ BATCH_SIZE, WRITE_SIZE, SEED, _INCOMPLETE_ROWS, _INCOMPLETE_GROUPS, _RULES = ran
 
 
 class Keeper:
-    """Prepares changes. The caller holds the lock, and has announced them."""
+    """The caller holds the lock, and has announced the changes."""
 
     def __init__(self, table: Table, tree: Tree | None, terms: Terms) -> None:
         self._table, self._timeline, self._tree, self._terms = table, table.timeline, tree, terms
@@ -32,16 +31,15 @@ class Keeper:
         self.book = Book(table, tree, terms, self.leases)
         self.tally = table.directory.array("kept", (_RULES + len(terms.rules),), np.int64)
 
-    def count_dropped(self, change: Change, rule: Retention | None, rows: Any) -> None:
+    def count_dropped(self, rule: Retention | None, rows: Any) -> None:
         if rows and rule is not None:
-            line = _RULES + self._terms.rules.index(rule)
-            change.call(np.add.at, self.tally, line, rows)
+            self.tally[_RULES + self._terms.rules.index(rule)] += rows
 
-    def count_incomplete(self, change: Change, ids: np.ndarray) -> None:
+    def count_incomplete(self, ids: np.ndarray) -> None:
         """These rows are dropped for room."""
         names = self.book.of(NAME, ids[self.book.of(WHOLE, ids) == 0])
-        change.call(np.add.at, self.tally, _INCOMPLETE_ROWS, len(names))
-        change.call(np.add.at, self.tally, _INCOMPLETE_GROUPS, len(np.unique(names)))
+        self.tally[_INCOMPLETE_ROWS] += len(names)
+        self.tally[_INCOMPLETE_GROUPS] += len(np.unique(names))
 
     def dropped(self) -> Counter[str]:
         """Rows, by the name of the rule."""
@@ -76,17 +74,17 @@ class Keeper:
             )
         return members[members >= 0]
 
-    def drop(self, change: Change, ids: np.ndarray) -> np.ndarray:
+    def drop(self, ids: np.ndarray) -> np.ndarray:
         """``ids`` are held, distinct, and whole groups. Returns all rows that go with them."""
-        gone = self._timeline.drop(change, ids)
+        gone = self._timeline.gone_with(ids)
+        self._timeline.drop(ids)
         # In a ring, the row after them is now its stream's first, which may begin a slice.
         changed = gone if self._terms.are_loose else np.append(gone, ids + self._timeline.streams)
-        self.book.review(change, self._timeline.slots_of(changed))
+        self.book.review(self._timeline.slots_of(changed))
         return gone
 
     def place(
         self,
-        change: Change,
         columns: Columns,
         new: np.ndarray,
         ids: np.ndarray,
@@ -100,27 +98,28 @@ class Keeper:
         assert isinstance(timeline, LooseTimeline)
         positions, slots = np.divmod(ids, timeline.streams)
         if len(leaving):
-            self.book.follow_clock(change, timeline.slots_of(timeline.drop(change, leaving)))
-        timeline.expect(change, ids, len(timeline) - len(leaving) + len(ids))
-        self.note(change, slots, new)
+            timeline.drop(leaving)
+            self.book.follow_clock(timeline.slots_of(leaving))
+        timeline.expect(ids)
+        self.note(slots, new)
         placement = Placement(slots, np.arange(len(ids)), np.ones_like(ids), positions)
-        self._table.append(change, columns, placement)
+        self._table.append(columns, placement)
         if self._tree is not None:
-            self._tree.admit(change, slots)
+            self._tree.admit(slots)
         return slots
 
-    def note(self, change: Change, slots: np.ndarray, new: np.ndarray) -> None:
-        change.put(self.book.lines, (slice(TERMS), slots), new)
+    def note(self, slots: np.ndarray, new: np.ndarray) -> None:
+        self.book.lines[:TERMS, slots] = new
 
     def unfit(self, new: np.ndarray, version: int) -> tuple[np.ndarray, np.ndarray]:
         """Which new rows have no use, and which others are too stale already."""
         unused = new[USES] <= 0
         return unused, (new[LAST_VERSION] < version) & ~unused
 
-    def release(self, change: Change, lease: int) -> None:
+    def release(self, lease: int) -> None:
         ids = self.leases.rows_of(lease)
-        self.leases.end(change, lease)
-        self.review_leased(change, ids[self._timeline.holds(ids)])
+        self.leases.end(lease)
+        self.review_leased(ids[self._timeline.holds(ids)])
 
-    def review_leased(self, change: Change, ids: np.ndarray) -> None:
-        self.book.review(change, self._timeline.slots_of(ids), came_or_went=False)
+    def review_leased(self, ids: np.ndarray) -> None:
+        self.book.review(self._timeline.slots_of(ids), came_or_went=False)

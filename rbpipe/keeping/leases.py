@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from rbpipe.atomic import Change
 from rbpipe.native import kernel
 from rbpipe.storage.arena import Directory
 from rbpipe.system import this_process
@@ -71,14 +70,14 @@ class Leases:
         leases, rows = self.entries[LEASE], self.entries[LEASED_ROW]
         return rows[rows >= 0 if lease == EVERY_LEASE else (leases == lease) & (rows >= 0)]
 
-    def add(self, change: Change, lease: int, ids: np.ndarray) -> None:
+    def add(self, lease: int, ids: np.ndarray) -> None:
         if (lacking := len(ids) - _count(self.entries, 0)) > 0:
             old = self.entries
             entries = self._directory.allocate((3, 2 * (old.shape[1] + lacking)), np.int64)
             entries[LEASED_ROW] = -1
             entries[:, : old.shape[1]] = old
             self._directory.replace(leases=entries)
-        change.run(_add, self.entries, lease, this_process(), ids)
+        _add(self.entries, lease, this_process(), ids)
 
-    def end(self, change: Change, lease: int) -> None:
-        change.run(_end, self.entries, lease)
+    def end(self, lease: int) -> None:
+        _end(self.entries, lease)

@@ -4,7 +4,6 @@ import heapq
 
 import numpy as np
 
-from rbpipe.atomic import Change
 from rbpipe.native import inlined, kernel
 from rbpipe.storage.arena import Directory
 
@@ -66,9 +65,9 @@ class Ranking:
         self._state = directory.array(name, (2 * len(keys),), np.int64), keys, ties
         self._is_in = is_in
 
-    def review(self, change: Change, slots: np.ndarray) -> None:
-        """After the steps that change these slots' keys or marks."""
-        change.run(_rank, *self._state, self._is_in, slots)
+    def review(self, slots: np.ndarray) -> None:
+        """After these slots' keys or marks have changed."""
+        _rank(*self._state, self._is_in, slots)
 
     @property
     def winner(self) -> int:

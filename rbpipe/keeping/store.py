@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from rbpipe.atomic import Change, atomically
 from rbpipe.keeping.book import LAST_VERSION, RESERVED, UNLIMITED, USES
 from rbpipe.keeping.keeper import BATCH_SIZE, WRITE_SIZE
 from rbpipe.keeping.leases import EVERY_LEASE
@@ -18,7 +17,7 @@ from rbpipe.keeping.room import NO_ROWS
 from rbpipe.keeping.writing import JudgingStore
 from rbpipe.sampling.new_rows import NewRows
 from rbpipe.sampling.plans import Lapsed, NothingToSample, Plan, Request
-from rbpipe.sampling.retention import USUAL_VERSION_KEY, MaxStaleness
+from rbpipe.sampling.retention import USUAL_VERSION_KEY, MaxStaleness, Retention
 from rbpipe.sampling.rows import held_ids
 from rbpipe.system import is_alive, this_process
 
@@ -55,7 +54,7 @@ class KeepingStore(JudgingStore):
         planner = self.kept
         self.setup.check_batch_size(request.anchors)
         if self.terms.last_version:
-            atomically(self._drop_expired, self.version)
+            self._drop_expired(self.version)
         if self.terms.is_queue:
             planner.keeper.tally[BATCH_SIZE] = request.anchors
         self.reclaim()
@@ -81,7 +80,7 @@ class KeepingStore(JudgingStore):
                 raise
         # Their holders may never come back for them. Whoever hands a row out first has it.
         if planner.keeper.leases.holders():
-            atomically(self._release, EVERY_LEASE)
+            self._release(EVERY_LEASE)
         return planner.pick(request, reserve, is_last)
 
     def _are_leases_in_the_way(self) -> bool:
@@ -91,24 +90,21 @@ class KeepingStore(JudgingStore):
         return self.finished() or is_full or not self.terms.is_queue
 
     def _reserve(self, claim: Claim, ids: np.ndarray) -> None:
-        def prepare(change: Change) -> None:
-            self._arena.guard(change)
-            self.keeper.leases.add(change, claim.lease, ids)
-            self.keeper.review_leased(change, ids)
+        with self.mutation():
+            self.keeper.leases.add(claim.lease, ids)
+            self.keeper.review_leased(ids)
 
-        atomically(prepare)
-
-    def _release(self, change: Change, lease: int) -> None:
-        self._arena.guard(change)
-        self.keeper.release(change, lease)
-        self.waiters.wake(change)
+    def _release(self, lease: int) -> None:
+        with self.mutation():
+            self.keeper.release(lease)
+        self.waiters.wake()
 
     def release(self, claim: Claim) -> None:
         """If that cannot be done now, the next batch that is planned does it."""
 
         def at_once() -> None:
             if self.planner is not None and self.keeper.leases.has(claim.lease):
-                atomically(self._release, claim.lease)
+                self._release(claim.lease)
 
         self.claims.pop(claim.lease, None)
         if self.terms.counts_uses and not self.is_held_here():
@@ -132,7 +128,7 @@ class KeepingStore(JudgingStore):
                 self._next_roll_call = time.monotonic() + _SECONDS_BETWEEN_ROLL_CALLS
         for lease, process in holders.items():
             if process in gone or (process == own and lease not in self.claims):
-                atomically(self._release, lease)
+                self._release(lease)
 
     def renew(self, claim: Claim) -> bool:
         """Whether the batch can still be handed out. If its lease has ended, it takes another."""
@@ -152,7 +148,7 @@ class KeepingStore(JudgingStore):
         left = book.of(USES, ids) - book.of(RESERVED, ids) * beside_leases
         return self.kept.table.timeline.holds_all(ids) and bool((left >= counts).all())
 
-    def _note_lag(self, change: Change, ids: np.ndarray) -> None:
+    def _note_lag(self, ids: np.ndarray) -> None:
         """By ``MaxStaleness``, or else by the field that it would read."""
         rule, table, versions = self.terms.last_version, self.kept.table, np.zeros(0)
         if isinstance(rule, MaxStaleness):
@@ -165,46 +161,50 @@ class KeepingStore(JudgingStore):
         if not len(versions):
             return
         lags = self.version - versions
-        change.assign(self, _lags={"lag_mean": float(lags.mean()), "lag_max": float(lags.max())})
+        self._lags = {"lag_mean": float(lags.mean()), "lag_max": float(lags.max())}
 
-    def hand_out(self, change: Change, claim: Claim) -> None:
-        """The caller holds the lock, and commits."""
+    def hand_out(self, claim: Claim) -> None:
+        """The caller holds the lock."""
         if self.planner is None or claim.last_version < self.version:
             raise Lapsed
         terms, planner, keeper = self.terms, self.kept, self.keeper
-        timeline, book = planner.table.timeline, keeper.book
+        timeline = planner.table.timeline
         has_lease = terms.counts_uses and keeper.leases.has(claim.lease)
         if terms.counts_uses and not (has_lease or self._has_uses(claim.ids, beside_leases=False)):
             raise Lapsed
         held = claim.ids[timeline.holds(claim.ids)]
-        self._note_lag(change, held)
+        self._note_lag(held)
         if not (terms.counts_uses or terms.listeners):
             return
-        self._before_rows_change(change, appending=0)
-        leaving = self._use(change, claim, held, has_lease) if terms.counts_uses else NO_ROWS
-        for rule in terms.listeners:
-            chosen = rule.handed_out(planner.rows, held.copy())
-            chosen = held_ids(
-                timeline, [] if chosen is None else chosen, f"{type(rule).__name__}.handed_out"
-            )
-            more = np.setdiff1d(book.with_their_groups(chosen), leaving)
-            self._protect(more)
-            keeper.count_dropped(change, rule, len(more))
-            leaving = np.append(leaving, more)
-        if len(leaving):
-            self._drop(change, leaving)
+        dismissed = [(rule, self._dismissed_by(rule, held)) for rule in terms.listeners]
+        self.before_rows_change(appending=0)
+        with self.mutation():
+            leaving = self._use(claim, held, has_lease) if terms.counts_uses else NO_ROWS
+            for rule, ids in dismissed:
+                keeper.count_dropped(rule, len(more := np.setdiff1d(ids, leaving)))
+                leaving = np.append(leaving, more)
+            if len(leaving):
+                self._drop(leaving)
 
-    def _use(self, change: Change, claim: Claim, held: np.ndarray, has_lease: bool) -> np.ndarray:
+    def _dismissed_by(self, rule: Retention, held: np.ndarray) -> np.ndarray:
+        """The rows that it wants gone. Planned batches take their copies of them."""
+        chosen = rule.handed_out(self.kept.rows, held.copy())
+        name, timeline = f"{type(rule).__name__}.handed_out", self.kept.table.timeline
+        ids = held_ids(timeline, [] if chosen is None else chosen, name)
+        self._protect(ids := self.keeper.book.with_their_groups(ids))
+        return ids
+
+    def _use(self, claim: Claim, held: np.ndarray, has_lease: bool) -> np.ndarray:
         """Returns the rows that have no use left."""
         keeper, book = self.keeper, self.keeper.book
         if self.terms.is_queue and has_lease:
-            keeper.leases.end(change, claim.lease)
+            keeper.leases.end(claim.lease)
             return held
         ids, counts = np.unique(held, return_counts=True)
         left = book.of(USES, ids) - counts
-        change.put(book.lines[USES], self.kept.table.timeline.slots_of(ids), left)
+        book.lines[USES, self.kept.table.timeline.slots_of(ids)] = left
         # Without a lease it may take rows that others have reserved, who must then look again.
-        keeper.release(change, claim.lease if has_lease else EVERY_LEASE)
+        keeper.release(claim.lease if has_lease else EVERY_LEASE)
         leaving = book.with_their_groups(ids[left == 0])
-        keeper.count_dropped(change, self.terms.uses, len(leaving))
+        keeper.count_dropped(self.terms.uses, len(leaving))
         return leaving

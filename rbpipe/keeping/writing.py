@@ -1,11 +1,12 @@
 """A store that judges its rows as they are written, and drops those that go stale."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from rbpipe.arguments import Key, as_key, spell
-from rbpipe.atomic import Change, atomically
 from rbpipe.keeping import judging
 from rbpipe.keeping.book import NAME
 from rbpipe.keeping.keeper import BATCH_SIZE, SEED, WRITE_SIZE, Keeper
@@ -20,6 +21,7 @@ from rbpipe.sampling.new_rows import NewRows
 from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.retention import keys_of
 from rbpipe.schema import Columns, Schema, lookup
+from rbpipe.state.appending import append_encoded
 from rbpipe.state.setup import Setup
 from rbpipe.state.store import Store
 from rbpipe.state.writes import Write, some_rows
@@ -54,23 +56,24 @@ class JudgingStore(Store):
     def keeper(self) -> Keeper:
         return self.kept.keeper
 
-    def draft(self, change: Change, schema: Schema, streams: int) -> Planner:
-        planner = super().draft(change, schema, streams)
-        assert isinstance(planner, KeepingPlanner)
-        planner.keeper.tally[[SEED, BATCH_SIZE]] = self._seed, self._batch_size
-        return planner
+    @contextlib.contextmanager
+    def draft(self, schema: Schema, streams: int) -> Iterator[Planner]:
+        with super().draft(schema, streams) as planner:
+            assert isinstance(planner, KeepingPlanner)
+            planner.keeper.tally[[SEED, BATCH_SIZE]] = self._seed, self._batch_size
+            yield planner
 
     def _repair(self) -> None:
         super()._repair()
         if self.planner is not None:
-            atomically(self.keeper.book.rebuild)
+            self.keeper.book.rebuild()
 
-    def _clear(self, change: Change, planner: Planner) -> None:
+    def _clear(self, planner: Planner) -> None:
         timeline = planner.table.timeline
         slots = timeline.slots_of(timeline.ids_of(timeline.held()))
-        super()._clear(change, planner)
-        self.keeper.leases.end(change, EVERY_LEASE)
-        self.keeper.book.review(change, slots)
+        super()._clear(planner)
+        self.keeper.leases.end(EVERY_LEASE)
+        self.keeper.book.review(slots)
 
     def stats(self) -> dict[str, float]:
         return self.keeper.stats()
@@ -81,21 +84,24 @@ class JudgingStore(Store):
         self._dice.begin(keeper.tally.item(SEED), written)
         return judging.terms_of(new, self.terms, self._dice.for_rules())
 
-    def _prepare_append(self, change: Change, planner: Planner, write: Write) -> np.ndarray | None:
+    def _append_to(self, planner: Planner, write: Write) -> np.ndarray | None:
         assert isinstance(planner, KeepingPlanner)
         keeper, rows = planner.keeper, (write.sources[:, None] + np.arange(write.steps)).ravel()
         shown = NewRows(write.schema, write.columns.__getitem__, len(rows), rows)
         new = self.judged(shown, keeper, self._counters[WRITTEN])
         if self.terms.are_loose:
-            return self._prepare_loose(change, planner, write, shown, new)
-        slots = super()._prepare_append(change, planner, write)
-        assert slots is not None
-        keeper.note(change, slots.ravel(), new)
-        keeper.book.review(change, slots.ravel())
+            return self._append_loose(planner, write, shown, new)
+        table, in_order = planner.table, self.setup.needs_episodes
+        columns = table.encode(write.columns, write.streams, write.sources)
+        self._before_append(write.streams, write.steps)
+        with self.mutation():
+            slots = append_encoded(table, planner.tree, write, columns, in_order)
+            keeper.note(slots.ravel(), new)
+            keeper.book.review(slots.ravel())
         return slots
 
-    def _prepare_loose(
-        self, change: Change, planner: KeepingPlanner, write: Write, shown: NewRows, new: np.ndarray
+    def _append_loose(
+        self, planner: KeepingPlanner, write: Write, shown: NewRows, new: np.ndarray
     ) -> np.ndarray | None:
         terms, keeper, timeline = self.terms, planner.keeper, planner.table.timeline
         assert isinstance(timeline, LooseTimeline)
@@ -113,25 +119,28 @@ class JudgingStore(Store):
         if (room := room_for(new[:, fit], keeper.book, terms, *sizes, planner.has_batch)) is None:
             return None
         rows, leaving = fit[room.staying], room.leaving
-        keeper.count_dropped(change, terms.uses, np.count_nonzero(unused))
-        keeper.count_dropped(change, terms.last_version, np.count_nonzero(stale))
-        keeper.count_dropped(change, terms.worth, len(leaving) + len(fit) - len(rows))
+        columns = write.columns if len(rows) == write.steps else some_rows(write.columns, rows)
+        encoded = planner.table.encode(columns) if len(rows) else None
         slots = np.full(write.steps, -1)
-        if not len(rows):
-            return slots
+        self._before_append(write.streams, write.steps)
         if len(leaving):
             self._protect(leaving)
             self.keep_for_save(leaving)
-            if terms.groups:
-                keeper.count_incomplete(change, leaving)
-        columns = write.columns if len(rows) == write.steps else some_rows(write.columns, rows)
-        ids, encoded = timeline.ids_for(len(rows), leaving), planner.table.encode(columns)
-        slots[rows] = placed = keeper.place(change, encoded, new[:, rows], ids, leaving)
-        if terms.groups:  # otherwise each row that leaves has a new one in its slot
-            placed = np.append(placed, timeline.slots_of(np.append(siblings, leaving)))
-        keeper.book.review(change, placed)
-        if planner.tree is not None and write.priorities is not None:
-            planner.tree.update(change, ids, write.priorities[rows])
+        with self.mutation():
+            keeper.count_dropped(terms.uses, np.count_nonzero(unused))
+            keeper.count_dropped(terms.last_version, np.count_nonzero(stale))
+            keeper.count_dropped(terms.worth, len(leaving) + len(fit) - len(rows))
+            if encoded is None:
+                return slots
+            if terms.groups and len(leaving):
+                keeper.count_incomplete(leaving)
+            ids = timeline.ids_for(len(rows), leaving)
+            slots[rows] = placed = keeper.place(encoded, new[:, rows], ids, leaving)
+            if terms.groups:  # otherwise each row that leaves has a new one in its slot
+                placed = np.append(placed, timeline.slots_of(np.append(siblings, leaving)))
+            keeper.book.review(placed)
+            if planner.tree is not None and write.priorities is not None:
+                planner.tree.update(ids, write.priorities[rows])
         return slots
 
     def update_rows(self, ids: np.ndarray, columns: Columns) -> int:
@@ -158,13 +167,12 @@ class JudgingStore(Store):
                 f"{self.setup.token_budget}. Nothing was written. Raise the budget."
             )
 
-    def _drop(self, change: Change, ids: np.ndarray) -> np.ndarray:
-        gone = self.keeper.drop(change, ids)
+    def _drop(self, ids: np.ndarray) -> np.ndarray:
         if self.terms.are_loose:
-            self.keep_for_save(gone)
+            self.keep_for_save(ids)
         else:  # in a ring, their bytes stay until they are overwritten
-            self.keep_priorities_for_save(gone)
-        return gone
+            self.keep_priorities_for_save(self.kept.table.timeline.gone_with(ids))
+        return self.keeper.drop(ids)
 
     def _protect(self, leaving: np.ndarray) -> None:
         for ticket in list(self.tickets):
@@ -188,17 +196,18 @@ class JudgingStore(Store):
 
     # Versions
 
-    def _prepare_version(self, change: Change, version: int) -> None:
-        super()._prepare_version(change, version)
-        self._drop_expired(change, version)
+    def _set_version(self, version: int) -> None:
+        super()._set_version(version)
+        self._drop_expired(version)
 
-    def _drop_expired(self, change: Change, version: int) -> None:
+    def _drop_expired(self, version: int) -> None:
         if self.planner is not None and len(expired := self.keeper.book.expired(version)):
-            self._before_rows_change(change, appending=0)
-            gone = self._drop(change, self.keeper.book.with_their_groups(expired))
-            self.keeper.count_dropped(change, self.terms.last_version, len(gone))
+            self.before_rows_change(appending=0)
+            with self.mutation():
+                gone = self._drop(self.keeper.book.with_their_groups(expired))
+                self.keeper.count_dropped(self.terms.last_version, len(gone))
 
     def _after_write(self, sweep_all: bool = False) -> None:
         if self.terms.last_version and not self.terms.are_loose:  # a ring stores a stale row first
-            atomically(self._drop_expired, self.version)
+            self._drop_expired(self.version)
         super()._after_write(sweep_all)

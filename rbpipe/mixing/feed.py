@@ -1,17 +1,18 @@
 """Drawing, waiting and saving for several buffers at once."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from rbpipe.atomic import Change, Result
 from rbpipe.checkpoint import CheckpointError
 from rbpipe.checkpoint.snapshot import Restored, SavedRows
 from rbpipe.checkpoint.unsaved import Loan
 from rbpipe.iteration.feed import Feed, Patience, Ticket
 from rbpipe.iteration.runner import Runner
 from rbpipe.iteration.tickets import Planned
+from rbpipe.lock import Result
 from rbpipe.mixing.schedule import MixedRequest, MixedSchedule
 from rbpipe.mixing.tickets import Joined, Members, MixedTicket
 from rbpipe.sampling.plans import NothingToSample, Overwritten
@@ -45,16 +46,17 @@ class MixedGate:
         shares = ticket.shares if ticket else [0] * len(self._gates)
         return all(g.await_allowance(n, patience) for g, n in zip(self._gates, shares, strict=True))
 
-    def hand_over(self, ticket: MixedTicket | Joined, change: Change) -> bool:
-        return self._members.hold(self.count, ticket.shares, change)
+    def hand_over(self, ticket: MixedTicket | Joined, move_on: Callable[[], None]) -> bool:
+        return self._members.hold(self.count, ticket.shares, move_on)
 
-    def count(self, shares: list[int], change: Change) -> bool:
+    def count(self, shares: list[int], move_on: Callable[[], None]) -> bool:
         """The caller holds every lock."""
-        for feed, share in zip(self._members.feeds, shares, strict=True):
-            if share and self.limits and not feed.gate.may_sample(share):
-                return False
-            feed.store.count(change, share)
-        change.commit()
+        each = list(zip(self._members.feeds, shares, strict=True))
+        if self.limits and not all(feed.gate.may_sample(share) for feed, share in each if share):
+            return False
+        for feed, share in each:
+            feed.store.count(share)
+        move_on()
         return True
 
     def await_rows(self, patience: Patience, written: int, error: NothingToSample) -> bool:
@@ -85,9 +87,9 @@ class MixedSaver:
     def can_lend(self) -> bool:
         return all(saver.can_lend() for saver in self._savers)
 
-    def set_aside(self, for_a_save: bool = False) -> None:
+    def set_aside(self) -> None:
         for saver in self._savers:
-            saver.set_aside(for_a_save)
+            saver.set_aside()
 
     def signature(self) -> dict[str, Any]:
         buffers = [saver.signature() for saver in self._savers]
@@ -116,20 +118,25 @@ class MixedSaver:
         weights = {"first_weights": self._schedule.first_weights, "weights": self._schedule.weights}
         yield f"{prefix}mixture", {"buffers": len(self._savers), **weights}
 
-    def restore(self, change: Change, saved: Mapping[str, Any], prefix: str) -> Restored:
+    def restore(self, drafts: ExitStack, saved: Mapping[str, Any], prefix: str) -> Restored:
         header = saved[f"{prefix}mixture"]
         if header["buffers"] != len(self._savers):
             raise CheckpointError(
                 f"The checkpoint is of {header['buffers']} buffers, not {len(self._savers)}."
             )
-        if header["first_weights"] == self._schedule.first_weights:
-            change.assign(self._schedule, weights=header["weights"])
-        each = [s.restore(change, saved, f"{prefix}{i}/") for i, s in enumerate(self._savers)]
+        each = [s.restore(drafts, saved, f"{prefix}{i}/") for i, s in enumerate(self._savers)]
+
+        def commit() -> None:
+            if header["first_weights"] == self._schedule.first_weights:
+                self._schedule.weights = header["weights"]
+            for member in each:
+                member.commit()
+
         return Restored(
             all(member.same_places for member in each),
-            (sum(member.era[0] for member in each), sum(member.era[1] for member in each)),
             sum(member.written for member in each),
             sum(member.sampled for member in each),
+            commit,
         )
 
 
@@ -157,12 +164,12 @@ class MixedFeed(Feed):
     def draw(self, request: MixedRequest, ahead: bool) -> Ticket:
         return self._members.hold(self._draw, request, ahead)
 
-    def take(self, request: MixedRequest, change: Change) -> Ticket:
-        return self._members.hold(self._take, request, change)
+    def take(self, request: MixedRequest, move_on: Callable[[], None]) -> Ticket:
+        return self._members.hold(self._take, request, move_on)
 
-    def _take(self, request: MixedRequest, change: Change) -> Ticket:
+    def _take(self, request: MixedRequest, move_on: Callable[[], None]) -> Ticket:
         ticket = self._draw(request, False)
-        self.gate.count(ticket.shares, change)
+        self.gate.count(ticket.shares, move_on)
         return ticket
 
     def _draw(self, request: MixedRequest, ahead: bool) -> MixedTicket | Joined:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from rbpipe.atomic import Result
 from rbpipe.batch import BOOKKEEPING, BUFFER_ID, ROW_ID
 from rbpipe.iteration.local import StoreFeed
 from rbpipe.iteration.runner import Runner
+from rbpipe.lock import Result
 from rbpipe.mixing.joining import gather_as_one, join, joined_info
 from rbpipe.native import derive
 from rbpipe.pipeline.engine import Pipeline

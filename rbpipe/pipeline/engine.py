@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rbpipe.pipeline.stage import Stage, Step
+from rbpipe.signals import signals_deferred
 from rbpipe.threads import Crew, Promise, Thread
 
 Job = Callable[[], Any]
@@ -177,8 +178,8 @@ class _Loop:
         self._thread: Thread | None = None
 
     def begin(self) -> None:
-        self._thread = Thread("rbpipe-loop", self._serve)
-        self._thread.check_started()
+        with signals_deferred:
+            self._thread = Thread("rbpipe-loop", self._serve)
 
     def is_here(self) -> bool:
         return self._thread is not None and self._thread.is_current()

@@ -1,13 +1,12 @@
 """Keeping a sampler that has hooks up to date with its buffer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rbpipe.atomic import Change
 from rbpipe.sampling.rows import STATE, Rows
 from rbpipe.sampling.samplers import Sampler, is_own_code
-from rbpipe.storage.arena import Directory
 from rbpipe.storage.table import Table
 from rbpipe.timeline import HEAD, TAIL
 
@@ -15,8 +14,7 @@ from rbpipe.timeline import HEAD, TAIL
 class Briefing:
     """Compares the clock with the one that the sampler last heard of, just before it is used.
 
-    So a write costs nothing, and no write is missed: not one in another process, nor one that was
-    interrupted.
+    So a write costs nothing, and none is missed, even one in another process.
     """
 
     def __init__(self, sampler: Sampler) -> None:
@@ -27,11 +25,9 @@ class Briefing:
         self._heard: np.ndarray | None = None  # the clock
         self._loads = 0  # how often the rows had been replaced by then
         self._telling = False
-        self._unloaded: dict[str, Any] | None = None
 
     def catch_up(self, table: Table, rows: Rows, loads: int) -> None:
-        self._load_state()
-        if self._listens and not self._telling:  # a signal handler may save in the middle of it
+        if self._listens and not self._telling:  # a hook may ask for the state
             try:
                 self._telling = True
                 self._tell(table, rows, loads)
@@ -51,40 +47,37 @@ class Briefing:
             self._sampler.added(rows, np.sort(added))
         self._heard, self._loads = now, loads
 
-    def _load_state(self) -> None:
-        if self._unloaded is not None:
-            self._sampler.load_state_dict(self._unloaded)
-            self._unloaded = None
-
     def save(self, table: Table | None) -> dict[str, Any]:
         """Call ``catch_up`` first, if there are rows."""
-        self._load_state()
         arrays = table.directory.arrays if table else {}
         own = {name: array.copy() for name, array in arrays.items() if name.startswith(STATE)}
         state = self._sampler.state_dict() if self._saves else None
         kind = type(self._sampler).__name__
         return {"kind": kind, "arrays": own, "state": state, "heard": self._heard}
 
-    def restore(self, change: Change, saved: Any, table: Table | None, loads: int) -> None:
-        """A sampler that has saved nothing hears of the load as of any other change."""
-        if saved["kind"] != type(self._sampler).__name__:
-            return
-        if table is not None:
-            self._restore_arrays(change, saved["arrays"], table.directory)
-        state = saved["state"] if self._saves else None
-        if state is not None or saved["arrays"]:
-            change.assign(self, _heard=saved["heard"], _loads=loads, _unloaded=state)
-            change.afterwards(self._load_state)
+    def restorer(self, saved: Any, table: Table | None) -> Callable[[int], None]:
+        """Check a saved state. The call that takes it on gets the count of loads.
 
-    def _restore_arrays(self, change: Change, saved: dict[str, Any], directory: Directory) -> None:
-        for name, array in directory.arrays.items():
-            if name.startswith(STATE):
-                change.put(array, ..., 0)
-        for name, values in saved.items():
-            array = directory.array(name, values.shape, values.dtype)
-            if array.shape != values.shape:
+        A sampler that has saved nothing hears of the load as of any other change.
+        """
+        if saved["kind"] != type(self._sampler).__name__:
+            return lambda loads: None
+        for name, values in saved["arrays"].items():
+            shape = table.directory.array(name, values.shape, values.dtype).shape if table else None
+            if shape is not None and shape != values.shape:
                 raise ValueError(
-                    f"The sampler's {name} has shape {list(array.shape)}, and the checkpoint's "
+                    f"The sampler's {name} has shape {list(shape)}, and the checkpoint's "
                     f"{list(values.shape)}. Load it into a new buffer."
                 )
-            change.put(array, ..., values)
+
+        def restore(loads: int) -> None:
+            for name, array in table.directory.arrays.items() if table else ():
+                if name.startswith(STATE):
+                    array[...] = saved["arrays"].get(name, 0)
+            state = saved["state"] if self._saves else None
+            if state is not None or saved["arrays"]:
+                self._heard, self._loads = saved["heard"], loads
+            if state is not None:
+                self._sampler.load_state_dict(state)
+
+        return restore

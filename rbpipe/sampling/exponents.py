@@ -4,7 +4,6 @@ import functools
 import struct
 from typing import Any
 
-from rbpipe.atomic import Change, atomically
 from rbpipe.storage.arena import Arena
 from rbpipe.storage.counters import ALPHA, BETA
 
@@ -27,18 +26,18 @@ class Exponents:
     def get(self, name: str) -> float:
         return _as_float(self._bits[_COUNTERS[name]])
 
-    def put(self, change: Change, **values: float) -> None:
+    def put(self, **values: float) -> None:
         for name, value in values.items():
-            change.put(self._bits, _COUNTERS[name], _BITS.unpack(_FLOAT.pack(value))[0])
+            self._bits[_COUNTERS[name]] = _BITS.unpack(_FLOAT.pack(value))[0]
 
     def set(self, **values: float) -> None:
         arena = self._arena or Arena()
 
-        def prepare(change: Change) -> None:
-            arena.announce(change)
-            self.put(change, **values)
+        def assign() -> None:
+            arena.announce()
+            self.put(**values)
 
-        arena.lock.hold(atomically, prepare)
+        arena.lock.hold(assign)
 
     def attach(self, arena: Arena, fresh: bool) -> None:
         if fresh:
@@ -47,8 +46,8 @@ class Exponents:
             arena.counters[ALPHA], arena.counters[BETA] = self._bits[ALPHA], self._bits[BETA]
         self._arena, self._bits = arena, arena.counters
 
-    def detach(self, change: Change) -> None:
-        change.assign(self, **self.__getstate__())
+    def detach(self) -> None:
+        vars(self).update(self.__getstate__())
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_arena": None, "_bits": {at: self._bits[at] for at in _COUNTERS.values()}}

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rbpipe.atomic import Change
 from rbpipe.sampling import budget, windows
 from rbpipe.sampling.dice import Dice
 from rbpipe.sampling.draw import Draw, Gathered
@@ -85,11 +84,10 @@ class Planner:
             else self.draw
         )
 
-    def forget_draws(self, change: Change) -> None:
+    def forget_draws(self) -> None:
         """A view's settings are about to change."""
         for name in ("draw", "_view_draw"):
-            change.keep(vars(self).get(name))
-            change.call(vars(self).pop, name, None)
+            vars(self).pop(name, None)
 
     def read(self, ids: np.ndarray) -> Gathered:
         """These held rows, through the views and without the marks of slices."""
@@ -105,10 +103,10 @@ class Planner:
         alpha = self._prioritized.alpha if self._prioritized is not None else 0.0
         return self.tree is None or self.tree.is_tuned(alpha, window)
 
-    def tune(self, change: Change, window: int) -> None:
+    def tune(self, window: int) -> None:
         """Weigh every row for this slice length and the sampler's present alpha."""
         if self.tree is not None:
-            self.tree.tune(change, self._prioritized.alpha if self._prioritized else 0.0, window)
+            self.tree.tune(self._prioritized.alpha if self._prioritized else 0.0, window)
 
     def complete(self, plan: Plan, request: Request) -> Plan:
         """Widen the anchors into slices, and follow the views' taps."""

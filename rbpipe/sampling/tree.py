@@ -6,11 +6,12 @@ node has eight children, one cache line, and is always recomputed from them, so 
 positive masses above the leaves.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rbpipe.atomic import Change
 from rbpipe.native import (
     address_of,
     compiled,
@@ -335,7 +336,7 @@ def _draw(
 
 
 class Tree:
-    """Reads the tree, and prepares changes to it. The caller holds the arena's lock."""
+    """Reads and changes the tree. The caller holds the arena's lock."""
 
     def __init__(self, directory: Directory, timeline: Timeline, weighing: Weighing) -> None:
         eps, padded, crossing, skip_last, fraction = weighing
@@ -354,7 +355,7 @@ class Tree:
         legal = directory.array("tree_legal", (slots,), np.uint8)
         self._state = (self._nodes, self._low, legal, self._levels, self._settings)
         self._rows = (timeline.edges, timeline.clock, timeline.length)
-        self._admitting: tuple[Any, ...] | None = None
+        self._admitting: Callable[[np.ndarray], None] | None = None
         self._for_draws = (self._nodes, self._low, self._levels, *self._rows[1:])
         if fresh:
             self._low[:] = np.inf
@@ -382,35 +383,35 @@ class Tree:
     def is_tuned(self, alpha: float, window: int) -> bool:
         return bool(self._settings.item(ALPHA) == alpha and self._settings.item(WINDOW) == window)
 
-    def tune(self, change: Change, alpha: float, window: int) -> None:
-        change.put(self._settings, [ALPHA, WINDOW], [alpha, window])
+    def tune(self, alpha: float, window: int) -> None:
+        self._settings[[ALPHA, WINDOW]] = alpha, window
         if len(self._timeline):
-            self.rebuild(change)
+            self.rebuild()
 
-    def admit(self, change: Change, streams: np.ndarray) -> None:
+    def admit(self, streams: np.ndarray) -> None:
         """``streams`` is always a plain array of int64."""
         if self._admitting is None:
             fixed = *self._state, *self._rows, self._admitted
-            self._admitting = compiled(_admit, (*fixed, streams)), *fixed
-        change.append((*self._admitting, streams))
+            self._admitting = functools.partial(compiled(_admit, (*fixed, streams)), *fixed)
+        self._admitting(streams)
 
-    def rebuild(self, change: Change) -> None:
-        change.run(_weigh_all, *self._state, *self._rows)
-        self.admit(change, np.arange(self._timeline.streams))
+    def rebuild(self) -> None:
+        _weigh_all(*self._state, *self._rows)
+        self.admit(np.arange(self._timeline.streams))
 
-    def bar(self, change: Change, slots: np.ndarray, is_open: np.ndarray) -> None:
+    def bar(self, slots: np.ndarray, is_open: np.ndarray) -> None:
         """Of these slots, let only those be drawn that still hold a row, and that are open."""
-        change.run(_bar, *self._state, *self._rows, slots, is_open)
+        _bar(*self._state, *self._rows, slots, is_open)
 
-    def weigh_around(self, change: Change, ids: np.ndarray) -> None:
-        change.run(_weigh_around, *self._state, *self._rows, ids)
+    def weigh_around(self, ids: np.ndarray) -> None:
+        _weigh_around(*self._state, *self._rows, ids)
 
-    def update(self, change: Change, ids: np.ndarray, priorities: np.ndarray) -> None:
+    def update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         """Set the priorities of those rows that are still held. For a repeat, the last wins."""
         ids = ids if ids.flags.writeable else ids.copy()
-        change.run(_update, *self._state, *self._rows[1:], ids, priorities.astype(np.float64))
+        _update(*self._state, *self._rows[1:], ids, priorities.astype(np.float64))
         if self._mixes:
-            self.weigh_around(change, ids)
+            self.weigh_around(ids)
 
     def priorities(self, ids: np.ndarray) -> np.ndarray:
         return self._nodes[HIGH, self._timeline.slots_of(ids)]

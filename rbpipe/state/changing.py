@@ -1,17 +1,16 @@
 """The part of a store that appends, updates and drops rows, and sets their priorities."""
 
+import contextlib
 from collections.abc import Callable
-from operator import setitem
 from typing import Any
 
 import numpy as np
 
 from rbpipe.arguments import Key
-from rbpipe.atomic import Change, Result, atomically
 from rbpipe.sampling.planner import Planner
 from rbpipe.schema import Columns
 from rbpipe.state.addressing import addressed_priorities, check_occupied, choose_streams
-from rbpipe.state.appending import prepare_append
+from rbpipe.state.appending import append_encoded
 from rbpipe.state.housing import Housing
 from rbpipe.state.lagging import LateUpdate
 from rbpipe.state.limiter import BufferFinished, deadline_after
@@ -37,18 +36,15 @@ class RowChanges(Housing):
 
     writers_wait = False  # even without a limiter
 
-    def _change(self, prepare: Callable[..., Result], *args: Any) -> Result:
-        return self.hold(atomically, prepare, *args)
-
-    def _before_rows_change(self, change: Change, appending: int | None = None) -> None:
+    def before_rows_change(self, appending: int | None = None) -> None:
         """Let planned batches take their rows first: all, or those an append may overwrite."""
-        self._arena.announce(change, to_rows=True)
         if self._counters[DRAWN]:
-            change.append((setitem, self._counters, LIVE, 1))
             for ticket in list(self.tickets) if self.tickets and appending != 0 else ():
                 ticket.protect(appending)
+            self._counters[LIVE] = 1
+        self._arena.announce(to_rows=True)
         if self.waiters.bells:
-            self.waiters.wake(change)
+            self.waiters.wake()
 
     def _when_allowed(self, timeout: float | None, attempt: Callable[..., Any], *args: Any) -> Any:
         """Repeat an append until there is room, and the limiter lets it through."""
@@ -66,21 +62,19 @@ class RowChanges(Housing):
         cause = "the rate limiter to allow a write" if self.ledger else "the buffer's lock"
         return f"{cause}; nothing was written"
 
-    def _begin_append(self, change: Change, streams: Any, steps: int) -> bool:
-        counters, rows = self._counters, len(streams) * steps
-        if self.closed or self.read_only or counters[FINISHED]:
+    def _may_append(self, rows: int) -> bool:
+        if self.closed or self.read_only or self._counters[FINISHED]:
             self.check_writable()
             raise BufferFinished(
                 "finish() was called, so the buffer takes no more rows. A checkpoint keeps that: "
                 "to go on writing after a load, save before finish()."
             )
-        if self.ledger is not None and not self.ledger.may_write(self.held(), rows):
-            return False
-        self._before_rows_change(change, rows)
-        if counters[SAVER] and self.table is not None:
+        return self.ledger is None or self.ledger.may_write(self.held(), rows)
+
+    def _before_append(self, streams: Any, steps: int) -> None:
+        self.before_rows_change(len(streams) * steps)
+        if self._counters[SAVER] and self.table is not None:
             self._keep_replaced(self.table.timeline, np.asarray(streams), steps)
-        change.append((setitem, counters, WRITTEN, counters[WRITTEN] + rows))
-        return True
 
     def _keep_replaced(self, timeline: Timeline, streams: np.ndarray, steps: int) -> None:
         streams = streams[streams < timeline.streams]  # a load may have changed their number
@@ -94,16 +88,17 @@ class RowChanges(Housing):
         return self._when_allowed(None, self._try_record, table, record, stream)
 
     def _try_record(self, table: Table, record: bytes, stream: int) -> int | None:
-        change, planner = Change(), self.planner
-        if not self._begin_append(change, (stream,), 1):
+        planner = self.planner
+        if not self._may_append(1):
             return None
         if planner is None or planner.table is not table:
             raise LaidOutMeanwhile
-        step, slot = table.append_record(record, stream)
-        change.append(step)
-        if planner.tree is not None:
-            planner.tree.admit(change, FIRST_STREAM + stream if stream else FIRST_STREAM)
-        change.commit()
+        self._before_append((stream,), 1)
+        with self.mutation():
+            slot = table.append_record(record, stream)
+            if planner.tree is not None:
+                planner.tree.admit(FIRST_STREAM + stream if stream else FIRST_STREAM)
+        self._counters[WRITTEN] += 1
         return slot
 
     def append(self, write: Write, timeout: float | None = None) -> np.ndarray:
@@ -111,35 +106,47 @@ class RowChanges(Housing):
 
     def try_append(self, write: Write) -> np.ndarray | None:
         """The slots, or None if it must wait. The caller holds the lock."""
-        slots = atomically(self._try_write, write)
+        rows = len(write.streams) * write.steps
+        if not self._may_append(rows):
+            return None
+        self._arena.take_over()
+        if self.planner is not None:
+            self._check_layout(write, self.planner.table)
+            slots = self._append_to(self.planner, write)
+        else:
+            with self.draft(write.schema, write.total_streams) as planner:
+                if (slots := self._append_to(planner, write)) is not None:
+                    self.publisher(planner)()
         if slots is not None:
+            self._counters[WRITTEN] += rows
             self._after_write()
         return slots
 
-    def _try_write(self, change: Change, write: Write) -> np.ndarray | None:
-        if not self._begin_append(change, write.streams, write.steps):
-            return None
-        planner = self.planner or self.draft(change, write.schema, write.total_streams)
-        table, has_streams = planner.table, self.setup.storage.ndim == 2
+    def _check_layout(self, write: Write, table: Table) -> None:
+        has_streams = self.setup.storage.ndim == 2
         if write.schema is not table.schema and (
             write.schema.differences(table.schema)
             or (has_streams and write.total_streams != table.timeline.streams)
         ):
             raise LaidOutMeanwhile
-        slots = self._prepare_append(change, planner, write)
-        if slots is None:
-            change.abandon()
-        elif planner is not self.planner:
-            self._publish(change, planner)
-        return slots
 
-    def _prepare_append(self, change: Change, planner: Planner, write: Write) -> np.ndarray | None:
-        return prepare_append(change, planner.table, planner.tree, write, self.setup.needs_episodes)
+    def _append_to(self, planner: Planner, write: Write) -> np.ndarray | None:
+        table, in_order = planner.table, self.setup.needs_episodes
+        columns = table.encode(write.columns, write.streams, write.sources)
+        self._before_append(write.streams, write.steps)
+        with self.mutation():
+            return append_encoded(table, planner.tree, write, columns, in_order)
 
     def _after_write(self, sweep_all: bool = False) -> None:
         """The caller holds the lock."""
-        if self.table is not None and self.table.columns:
-            self.table.sweep(sweep_all)
+        if (table := self.table) is None:
+            return
+        if table.columns:
+            # The write is stored, so it must not seem to fail. A later one sweeps again.
+            with contextlib.suppress(OSError, MemoryError):
+                table.sweep(sweep_all)
+        if table.twins is not None:
+            table.twins.warn_of_jumps()
 
     def check_updatable(self, keys: list[Key]) -> None:
         self.laid_out().table.check_updatable(keys)
@@ -148,27 +155,28 @@ class RowChanges(Housing):
         """Overwrite fields of those rows that are still held. For a repeat, the last wins."""
         last = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
 
-        def prepare(change: Change) -> int:
+        def update() -> int:
             table, tree = self.laid_out().table, self.laid_out().tree
-            held = last[table.timeline.holds(ids[last])]
-            if len(held):
-                self._before_rows_change(change)
-                # A new end flag also changes the edge of the row after.
-                self.keep_for_save(np.append(ids[held], ids[held] + table.timeline.streams))
-                encoded = table.encode(some_rows(columns, held))
-                table.update(change, ids[held], encoded)
+            if not len(held := last[table.timeline.holds(ids[last])]):
+                return 0
+            self._arena.take_over()
+            encoded = table.encode(some_rows(columns, held))
+            self.before_rows_change()
+            # A new end flag also changes the edge of the row after.
+            self.keep_for_save(np.append(ids[held], ids[held] + table.timeline.streams))
+            with self.mutation():
+                table.update(ids[held], encoded)
                 if tree is not None and not columns.keys().isdisjoint(table.rule.keys):
-                    tree.weigh_around(change, ids[held])
+                    tree.weigh_around(ids[held])
+            self._after_write()
             return len(held)
 
         self.check_not_interrupting()
-        updated = self._change(prepare)
-        self.hold(self._after_write)
-        return updated
+        return self.hold(update)
 
     def set_priorities(self, rows: np.ndarray, by_id: bool, priorities: np.ndarray) -> None:
         self.check_not_interrupting()
-        self.hold(atomically, self._prepare_priorities, rows, by_id, priorities)
+        self.hold(self._set_priorities, rows, by_id, priorities)
 
     def set_priorities_later(self, update: LateUpdate, lag: int) -> None:
         """Those that were given ``lag`` updates ago take effect now."""
@@ -178,61 +186,55 @@ class RowChanges(Housing):
                 *arguments, self.laid_out().table.schema, self.setup.sampler
             )
 
-        def step(change: Change, waiting: tuple[LateUpdate, ...]) -> None:
-            if len(waiting) > lag:
-                self._prepare_priorities(change, *addressed(waiting[0].arguments()))
-            change.assign(self, late_updates=waiting[len(waiting) > lag :])
-
         def advance() -> None:
             addressed(update.blank_arguments())
-            waiting = *self.late_updates, update
-            try:
-                atomically(step, waiting)
-                while len(waiting := self.late_updates) > lag:  # of a checkpoint with a longer lag
-                    atomically(step, waiting)
-            except (ValueError, IndexError) as error:
-                self.late_updates = waiting[1:]
-                error.add_note(f"With priority_lag={lag}, this is about an earlier update.")
-                raise
+            self.late_updates += (update,)
+            while len(self.late_updates) > lag:  # a checkpoint may have had a longer lag
+                oldest, self.late_updates = self.late_updates[0], self.late_updates[1:]
+                try:
+                    self._set_priorities(*addressed(oldest.arguments()))
+                except (ValueError, IndexError) as error:
+                    error.add_note(f"With priority_lag={lag}, this is about an earlier update.")
+                    raise
 
         self.check_not_interrupting()
         self.hold(advance)
 
-    def _prepare_priorities(
-        self, change: Change, rows: np.ndarray, by_id: bool, priorities: np.ndarray
-    ) -> None:
+    def _set_priorities(self, rows: np.ndarray, by_id: bool, priorities: np.ndarray) -> None:
         planner = self.planner or self.laid_out()
         ids = rows if by_id else planner.table.timeline.ids_in(rows)
         if not by_id:
             check_occupied(rows, ids)
         assert planner.tree is not None
-        self._arena.announce(change)
+        self._arena.announce()
         if self._counters[SAVER]:
             self.keep_priorities_for_save(ids[planner.table.timeline.holds(ids)])
-        planner.tree.update(change, ids, priorities)
+        with self.mutation():
+            planner.tree.update(ids, priorities)
 
     def end_episodes(self, stream: Any = None) -> None:
-        def prepare(change: Change) -> None:
+        def end() -> None:
             if self.table is not None:
                 timeline = self.table.timeline
-                timeline.end_episodes(change, choose_streams(timeline.streams, stream)[1])
+                timeline.end_episodes(choose_streams(timeline.streams, stream)[1])
 
-        self._change(prepare)
+        self.hold(end)
 
     def empty(self) -> None:
-        def prepare(change: Change) -> None:
+        def empty() -> None:
             if self.planner is not None:
-                self._before_rows_change(change, appending=0)  # planned batches are dropped too
+                self.before_rows_change(appending=0)  # planned batches are dropped too
                 self.keep_for_save(None)
-                change.put(self._counters, ERA, self._counters[ERA] + 1)
-                self._clear(change, self.planner)
+                with self.mutation():
+                    self._counters[ERA] += 1
+                    self._clear(self.planner)
+                self._after_write(sweep_all=True)
 
         self.check_writable()
         self.check_not_interrupting()
-        self._change(prepare)
-        self.hold(self._after_write, True)
+        self.hold(empty)
 
-    def _clear(self, change: Change, planner: Planner) -> None:
-        planner.table.clear(change)
+    def _clear(self, planner: Planner) -> None:
+        planner.table.clear()
         if planner.tree is not None:
-            planner.tree.rebuild(change)
+            planner.tree.rebuild()

@@ -1,14 +1,14 @@
 """Where a store lives: its arena, its lock and its table, here and in other processes."""
 
+import contextlib
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from rbpipe.atomic import Change, atomically
 from rbpipe.sampling.briefing import Briefing
 from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.plans import empty_error
@@ -19,14 +19,14 @@ from rbpipe.state.limiter import Ledger, Waiters
 from rbpipe.state.setup import Setup
 from rbpipe.storage import kinds
 from rbpipe.storage.arena import Arena, Directory
-from rbpipe.storage.counters import SAVER, WRITTEN
+from rbpipe.storage.counters import DIRTY, SAVER, WRITTEN
 from rbpipe.storage.shared import SharedArena
 from rbpipe.storage.table import Table
 from rbpipe.system import this_process
 
 _OF_ONE_PROCESS = (
     *("table", "planner", "ledger", "tickets", "waiters", "late_updates"),
-    *("hold", "_mutex", "is_held_here", "_counters"),
+    *("hold", "is_held_here", "_counters"),
 )
 
 
@@ -36,6 +36,26 @@ class UnsavedRows(Protocol):
     def keep(self, planner: Planner, ids: np.ndarray | None) -> None: ...
 
     def keep_priorities(self, planner: Planner, slots: np.ndarray) -> None: ...
+
+
+class Mutation:
+    """Surrounds changes that belong together, and no user's code.
+
+    If a kill or an exception splits them, all that follows from the rows is derived afresh.
+    """
+
+    __slots__ = ("_counters", "_repair")
+
+    def __init__(self, counters: Any, repair: Callable[[], None]) -> None:
+        self._counters, self._repair = counters, repair
+
+    def __enter__(self) -> None:
+        self._counters[DIRTY] = 1
+
+    def __exit__(self, error: type | None, *_: object) -> None:
+        if error is not None:
+            self._repair()
+        self._counters[DIRTY] = 0
 
 
 class Housing:
@@ -67,8 +87,6 @@ class Housing:
         self.planner: Planner | None = None
         self.hold: Callable[..., Any] = self._arena.lock.hold
         self.is_held_here, self._counters = self._arena.lock.is_held_here, self._arena.counters
-        # If the arena is not shared, this is the whole lock. `take` uses it directly.
-        self._mutex = None if self.shared else self._arena.lock.mutex
         self.ledger = Ledger(self.setup.limiter, self._counters) if self.setup.limiter else None
         self._forget_threads()
         if isinstance(self._arena, SharedArena):
@@ -103,7 +121,7 @@ class Housing:
     def _reopen(self, directory: Directory) -> None:
         """This must not fail on a view whose settings are changing one by one."""
         planner = self._open(directory)
-        atomically(lambda change: change.assign(self, planner=planner, table=planner.table))
+        self.planner, self.table = planner, planner.table
 
     def _adopt(self, directory: Directory) -> None:
         if self.setup.dtypes:
@@ -114,29 +132,41 @@ class Housing:
         if rule != stored_rule:
             planner.table.mark_all_edges()
         self._counters[WRITTEN] = len(planner.table.timeline)
-        atomically(planner.tune, self.window)
-        atomically(self._publish, planner)
+        planner.tune(self.window)
+        self.publisher(planner)()
 
-    def draft(self, change: Change, schema: Schema, streams: int) -> Planner:
-        """Over a new, empty table, which nobody sees unless the change publishes it."""
+    @contextlib.contextmanager
+    def draft(self, schema: Schema, streams: int) -> Iterator[Planner]:
+        """Over a new, empty table, which is discarded unless the block publishes it."""
         # A load may bring back a view's earlier settings, which read further back than its present.
         history = self.table.timeline.history if self.table else 0
         directory = Directory(self._arena, self.setup.lay_out(schema, streams, history))
-        change.afterwards(lambda: self._arena.discard(directory))
-        planner = self._open(directory)
-        atomically(planner.tune, self.window)
-        return planner
+        try:
+            planner = self._open(directory)
+            planner.tune(self.window)
+            yield planner
+        finally:
+            self._arena.discard(directory)
 
-    def _publish(self, change: Change, planner: Planner) -> None:
-        change.keep(planner.draw)  # building it checks the views against the rows
-        self._arena.publish(change, planner.table.directory)
-        change.assign(self, planner=planner, table=planner.table)
+    def publisher(self, planner: Planner) -> Callable[[], None]:
+        """A call that cannot fail, and makes this draft the store's table."""
+        planner.draw  # noqa: B018  # building it checks the views against the rows
+        publish_directory = self._arena.publisher(planner.table.directory)
+
+        def publish() -> None:
+            publish_directory()
+            self.planner, self.table = planner, planner.table
+
+        return publish
 
     def lay_out(self, schema: Schema, streams: int) -> None:
         """Fix the schema ahead of the first write."""
-        self.hold(
-            atomically, lambda change: self._publish(change, self.draft(change, schema, streams))
-        )
+
+        def lay_out() -> None:
+            with self.draft(schema, streams) as planner:
+                self.publisher(planner)()
+
+        self.hold(lay_out)
 
     def move_rows(self, device: torch.device) -> None:
         """From one accelerator to another."""
@@ -149,12 +179,15 @@ class Housing:
 
         self.hold(move)
 
+    def mutation(self) -> Mutation:
+        return Mutation(self._counters, self._repair)
+
     def _repair(self) -> None:
-        """Derive everything afresh from the rows, after a process was killed in a change."""
+        """Derive everything afresh from the rows, after a change was cut short."""
         if self.planner is not None:
             self.planner.table.repair()
             if self.planner.tree is not None:
-                atomically(self.planner.tree.rebuild)
+                self.planner.tree.rebuild()
 
     # Reading
 
@@ -215,29 +248,28 @@ class Housing:
         """The interrupted call goes on afterwards, with what it has read of the old rows."""
         if self.is_held_here():
             raise RuntimeError(
-                "A sampler, a view or a signal handler has interrupted a call on the same buffer, "
-                "so it cannot change the rows or priorities. It may save, finish or close the "
-                "buffer. For anything else, set a flag and act on that in your loop."
+                "A sampler, a view or a rule is running inside a call on this buffer, so it cannot "
+                "change or save it. Set a flag, and act on that in your loop."
             )
 
     # Ending, and copies in other processes
 
     def close(self) -> None:
-        def prepare(change: Change) -> None:
-            if self._counters[SAVER] == this_process():
-                self.keep_for_save(None)
-            # Dropping the arena gives back this process's share of its memory and files.
-            arena, limiter = Arena(), self.setup.limiter
-            arena.counters = counters = list(self._counters)
-            change.assign(self, closed=True, table=None, planner=None, _arena=arena)
-            change.assign(self, hold=arena.lock.hold, is_held_here=arena.lock.is_held_here)
-            change.assign(self, _counters=counters, ledger=limiter and Ledger(limiter, counters))
-            change.assign(self.setup.storage, in_use=False)
-            if self.setup.prioritized:
-                self.setup.prioritized.exponents.detach(change)
-            self.waiters.wake(change)
+        self.hold(self._close)
 
-        self.hold(atomically, prepare)
+    def _close(self) -> None:
+        if self._counters[SAVER] == this_process():
+            self.keep_for_save(None)
+        if self.setup.prioritized:
+            self.setup.prioritized.exponents.detach()
+        # Dropping the arena gives back this process's share of its memory and files.
+        self._arena, limiter = Arena(), self.setup.limiter
+        self._arena.counters = self._counters = list(self._counters)
+        self.hold, self.is_held_here = self._arena.lock.hold, self._arena.lock.is_held_here
+        self.ledger = Ledger(limiter, self._counters) if limiter else None
+        self.closed, self.table, self.planner = True, None, None
+        self.setup.storage.in_use = False
+        self.waiters.wake()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {

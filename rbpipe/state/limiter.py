@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from rbpipe.arguments import count, optional_amount
-from rbpipe.atomic import Change
 from rbpipe.settings import Settable, Setting, Use
 from rbpipe.storage.counters import COUNTERS, LARGEST_BATCH, LARGEST_WRITE, SAMPLED, WRITTEN
 from rbpipe.threads import Bell
@@ -183,9 +182,9 @@ class Waiters:
         finally:
             self.bells.discard(bell)
 
-    def wake(self, change: Change) -> None:
+    def wake(self) -> None:
         for bell in self.bells.copy():
-            change.call(bell.ring, None)
+            bell.ring(None)
 
 
 def deadline_after(timeout: float | None) -> float | None:

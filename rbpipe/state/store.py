@@ -1,13 +1,9 @@
 """A buffer's state under its one lock: its batches, its counters and its settings."""
 
 from collections.abc import Callable
-from itertools import starmap
-from operator import call, setitem
 from typing import NamedTuple
 
-from rbpipe.atomic import Change, atomically, exhaust
 from rbpipe.sampling.draw import Gathered
-from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.plans import Overwritten, Plan, Request
 from rbpipe.sampling.view import View
 from rbpipe.settings import Settable, Use, own
@@ -66,10 +62,8 @@ class Store(RowChanges):
     def tune(self, window: int) -> None:
         """Reweigh the tree, if need be, for this slice length and alpha. It changes no result."""
         if self.planner is not None and not self.planner.is_tuned(window):
-            change = Change()
-            self._arena.guard(change)
-            self.planner.tune(change, window)
-            change.commit()
+            with self.mutation():
+                self.planner.tune(window)
 
     def brief_sampler(self) -> None:
         if self.planner is not None:
@@ -90,21 +84,19 @@ class Store(RowChanges):
         self.latest_ids = plan.ids
         return plan
 
-    def take(self, request: Request, change: Change | None = None) -> Gathered:
-        """Plan and gather a batch. With a change, also count it as handed out, and commit."""
-        if self._mutex is None:
-            return self.hold(self._take, request, change)
-        with self._mutex: return self._take(request, change)  # fmt: skip  # noqa: E701
+    def take(self, request: Request, move_on: Callable[[], None] | None = None) -> Gathered:
+        """Plan and gather a batch. With ``move_on``, also count it as handed out, and call that."""
+        return self.hold(self._take, request, move_on)
 
-    def _take(self, request: Request, change: Change | None) -> Gathered:
+    def _take(self, request: Request, move_on: Callable[[], None] | None) -> Gathered:
         plan = self.plan(request)
         assert self.planner is not None
         gathered = self.planner.draw.gather(plan)
         if self.on_disk:
             self.check_disk_copy()
-        if change is not None:
-            self.count(change, len(plan.ids))
-            exhaust(starmap(call, change))  # as `commit` does
+        if move_on is not None:
+            self.count(len(plan.ids))
+            move_on()
         return gathered
 
     @property
@@ -114,50 +106,44 @@ class Store(RowChanges):
     def set_version(self, version: int) -> None:
         self.check_open()
         self.check_not_interrupting()
-        self._change(self._prepare_version, version)
+        self.hold(self._set_version, version)
 
-    def _prepare_version(self, change: Change, version: int) -> None:
+    def _set_version(self, version: int) -> None:
         if version < self.version:
             raise ValueError(
                 f"buffer.version cannot go back from {self.version} to {version}, since stale rows "
                 "are gone for good. After a resume, go on from the buffer's own version."
             )
-        change.put(self._counters, POLICY_VERSION, version)
+        self._counters[POLICY_VERSION] = version
 
     def stats(self) -> dict[str, float]:
         """Those that not every buffer has."""
         return {}
 
-    def count(self, change: Change, rows: int) -> None:
-        """These rows are handed out. The caller holds the lock, and commits."""
-        change.append((setitem, self._counters, SAMPLED, self._counters[SAMPLED] + rows))
+    def count(self, rows: int) -> None:
+        """These rows are handed out. The caller holds the lock."""
+        self._counters[SAMPLED] += rows
         if self.ledger is not None:
-            self.waiters.wake(change)
+            self.waiters.wake()
 
-    def begin_restore(self, change: Change, to_rows: bool) -> None:
-        """The caller holds the lock, and commits."""
-        self._arena.announce(change, to_rows)
-        self.waiters.wake(change)
+    def take_over(self) -> None:
+        self._arena.take_over()
 
-    def restore(
-        self, change: Change, tally: Tally, version: int, draft: Planner | None
-    ) -> tuple[int, int]:
-        """Take on a checkpoint's counters, and its rows if it has any. Returns the new era."""
-        era = self._counters[ERA] + bool(draft), self._counters[LOADS] + bool(draft)
-        if draft is not None:
-            self._publish(change, draft)
-        for index, value in zip(
-            (*_TALLIED, ERA, LOADS, POLICY_VERSION), (*tally, *era, version), strict=True
-        ):
-            change.put(self._counters, index, value)
-        return era
+    def announce_load(self, to_rows: bool) -> None:
+        self._arena.announce(to_rows)
+        self.waiters.wake()
+
+    def restore_counters(self, tally: Tally, version: int, has_new_rows: bool) -> None:
+        self._counters[ERA] += has_new_rows
+        self._counters[LOADS] += has_new_rows
+        for index, value in zip((*_TALLIED, POLICY_VERSION), (*tally, version), strict=True):
+            self._counters[index] = value
 
     def expect_writes(self, live: bool) -> None:
-        def prepare(change: Change) -> None:
-            change.put(self._counters, DRAWN, 1)
-            change.put(self._counters, LIVE, int(live and not self.read_only))
+        def note() -> None:
+            self._counters[DRAWN], self._counters[LIVE] = 1, int(live and not self.read_only)
 
-        self._change(prepare)
+        self.hold(note)
 
     def claim_lane(self) -> int:
         """A number that no other process which samples has."""
@@ -173,15 +159,6 @@ class Store(RowChanges):
         return Use.NONE if self.closed else Use.ROWS if self.current() else Use.BUFFER
 
     def change_setting(self, target: Settable | None, assign: Callable[[], None]) -> None:
-        def prepare(change: Change) -> None:
-            if not self._arena.is_copy:
-                self._arena.announce(change)
-            if isinstance(target, View) and self.planner is not None:
-                for ticket in list(self.tickets):
-                    ticket.protect(None)
-                self.note_changed_views(change, self.planner)
-            self.waiters.wake(change)
-
         if isinstance(target, View) and self.is_held_here():
             raise RuntimeError(
                 f"{type(target).__name__}'s settings cannot change in the middle of a call on its "
@@ -189,22 +166,28 @@ class Store(RowChanges):
             )
 
         def change_it() -> None:
-            atomically(prepare)
+            if not self._arena.is_copy:
+                self._arena.announce()
+            if isinstance(target, View) and self.planner is not None:
+                for ticket in list(self.tickets):
+                    ticket.protect(None)
+                self.note_changed_views()
             assign()
+            self.waiters.wake()
             if self.planner is None:
                 self.setup.note_views()
 
         self.hold(change_it)
 
-    def note_changed_views(self, change: Change, planner: Planner | None) -> None:
-        change.assign(self, views_changed=True)
-        if planner is not None:
-            planner.forget_draws(change)
+    def note_changed_views(self) -> None:
+        self.views_changed = True
+        if self.planner is not None:
+            self.planner.forget_draws()
 
     def finish(self) -> None:
-        def prepare(change: Change) -> None:
+        def finish() -> None:
             self.check_open()
-            change.put(self._counters, FINISHED, 1)
-            self.waiters.wake(change)
+            self._counters[FINISHED] = 1
+            self.waiters.wake()
 
-        self._change(prepare)
+        self.hold(finish)

@@ -1,14 +1,15 @@
 """Where a buffer's arrays live: this process's memory, or a file for the large ones."""
 
 import errno
+import functools
 import math
 import mmap
 import shutil
 import tempfile
 import warnings
 import weakref
+from collections.abc import Callable
 from multiprocessing import context, reduction
-from operator import setitem
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,7 +18,7 @@ import psutil
 import torch
 
 from rbpipe.arguments import spell_bytes
-from rbpipe.atomic import Change, Lock, atomically
+from rbpipe.lock import Lock
 from rbpipe.storage.counters import COUNTERS, ROW_VERSION, VERSION
 from rbpipe.system import advise, claim_blocks, free_memory
 
@@ -157,15 +158,11 @@ class Directory:
             self.replace(**{name: self.allocate(shape, dtype, bulk)})
         return self.arrays[name]
 
-    def switch(self, change: Change, **arrays: Any) -> None:
+    def replace(self, **arrays: Any) -> None:
         """Add or replace these arrays, and drop those given as None."""
         arrays = {name: own for name, own in (self.arrays | arrays).items() if own is not None}
-        self.arena.relist(change, self, arrays)
-        change.assign(self, arrays=arrays)
-
-    def replace(self, **arrays: Any) -> None:
-        """Switch to these arrays now. They must mean the same as those that they replace."""
-        atomically(lambda change: self.switch(change, **arrays))
+        self.arena.relist(self, arrays)
+        self.arrays = arrays
 
     def __getstate__(self) -> dict[str, Any]:
         arrays = {name: self.arena.portable(array) for name, array in self.arrays.items()}
@@ -200,11 +197,11 @@ class Arena:
         """Where a running save's rows wait, if they are overwritten before it has read them."""
         return scratch_file(None)
 
-    def publish(self, change: Change, directory: Directory) -> None:
-        """Make a draft the arena's directory."""
-        change.assign(directory, published=True)
+    def publisher(self, directory: Directory) -> Callable[[], None]:
+        """A call that cannot fail, and makes this draft as it is now the arena's directory."""
+        return functools.partial(setattr, directory, "published", True)
 
-    def relist(self, change: Change, directory: Directory, arrays: dict[str, Any]) -> None:
+    def relist(self, directory: Directory, arrays: dict[str, Any]) -> None:
         """The directory is about to have these arrays."""
 
     def discard(self, directory: Directory) -> None:
@@ -212,23 +209,18 @@ class Arena:
         if not directory.published:
             directory.arrays.clear()
 
-    def guard(self, change: Change) -> None:
-        """Let whoever outlives this process see if it was killed in the middle of the change."""
-
-    def announce(self, change: Change, to_rows: bool = False) -> None:
-        """Begin each change with this, so that a copy never trusts what it read meanwhile."""
-        if self.shared:
-            self.guard(change)
+    def take_over(self) -> None:
+        """Before this process writes to what may be only a copy."""
         if self._original is not None:
             self._diverge()
-        counters = self.counters
-        version, row_version = counters[VERSION] + 1, counters[ROW_VERSION] + to_rows
-        change += (
-            (setitem, counters, VERSION, version),
-            (setitem, counters, ROW_VERSION, row_version),
-        )
-        for beacon in self._beacons.values() if self._beacons else ():
-            change.put(beacon, ..., (version, row_version))
+
+    def announce(self, to_rows: bool = False) -> None:
+        """Begin each change with this, so that a copy never trusts what it read meanwhile."""
+        self.take_over()
+        self.counters[VERSION] += 1
+        self.counters[ROW_VERSION] += to_rows
+        for beacon in self._beacons.values():
+            beacon[:] = self._versions()
 
     @property
     def is_copy(self) -> bool:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key
-from rbpipe.atomic import Change
 from rbpipe.schema import Columns
 from rbpipe.timeline import Runs
 
@@ -28,7 +27,7 @@ class Column(ABC):
         """One field of a write, as the table is to append it."""
         return values
 
-    def append(self, change: Change, rows: Runs, columns: Columns, source: int) -> None:
+    def append(self, rows: Runs, columns: Columns, source: int) -> None:
         """These rows get the encoded values from ``source`` on."""
         return
 
@@ -55,7 +54,7 @@ class Column(ABC):
         """Forget the values of all other handles."""
         return
 
-    def clear(self, change: Change) -> None:
+    def clear(self) -> None:
         """Every row is being dropped."""
         return
 

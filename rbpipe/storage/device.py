@@ -7,7 +7,6 @@ import torch
 
 from rbpipe import cuda
 from rbpipe.arguments import Key, spell_bytes
-from rbpipe.atomic import Change
 from rbpipe.pipeline.transfer import map_tensors
 from rbpipe.schema import Columns
 from rbpipe.storage.arena import Directory
@@ -59,7 +58,7 @@ class DeviceTable(Table):
     def _moved(self, columns: Columns) -> Columns:
         return columns
 
-    def append(self, change: Change, columns: Columns, placement: Placement) -> None:
+    def append(self, columns: Columns, placement: Placement) -> None:
         timeline, (streams, sources, counts, positions, *_) = self.timeline, placement
         ids = timeline.ids_of(Runs(positions * timeline.streams + streams, counts))
         fields = {key: as_bytes(columns[key]) for key in self.offsets}
@@ -68,13 +67,13 @@ class DeviceTable(Table):
         self.take_turn()
         cells = timeline.cells_of(ids)
         if len(ids) * self.width > BYTES_AT_ONCE:
-            self._write_in_pieces(change, cells, fields)
+            self._write_in_pieces(cells, fields)
         else:
             packed = torch.cat([self.upload(field) for field in fields.values()], dim=1)
-            change.call(self.records.index_copy_, 0, self.upload(cells), packed)
-        super().append(change, columns, placement)
+            self.records.index_copy_(0, self.upload(cells), packed)
+        super().append(columns, placement)
 
-    def _write_in_pieces(self, change: Change, cells: np.ndarray, fields: Columns) -> None:
+    def _write_in_pieces(self, cells: np.ndarray, fields: Columns) -> None:
         """Through one small block on the device, and with nothing pinned. The host waits."""
         rows = max(BYTES_AT_ONCE // (self.width + 8), 1)
         block = torch.empty(rows * self.width, dtype=torch.uint8, device=self.device)
@@ -82,22 +81,23 @@ class DeviceTable(Table):
         for start in range(0, len(cells), rows):
             own = slice(start, start + rows)
             where = places[: len(cells[own])]
-            change.call(where.copy_, torch.from_numpy(cells[own]))
+            where.copy_(torch.from_numpy(cells[own]))
             for key, field in fields.items():
                 piece, offset = field[own], self.offsets[key]
                 staged = block[: piece.numel()].view(piece.shape)
                 stored = self.records[:, offset : offset + piece.shape[1]]
-                change.call(staged.copy_, piece)
-                change.call(stored.index_copy_, 0, where, staged)
+                staged.copy_(piece)
+                stored.index_copy_(0, where, staged)
 
-    def update(self, change: Change, ids: np.ndarray, columns: Columns) -> None:
+    def update(self, ids: np.ndarray, columns: Columns) -> None:
         self.take_turn()
         where = self.upload(self.timeline.cells_of(ids))
-        for key, column in columns.items():
+        uploaded = {key: as_bytes(self.upload(column)) for key, column in columns.items()}
+        for key, values in uploaded.items():
             offset, size = self.offsets[key], self.stored.fields[key].nbytes
             stored = self.records[:, offset : offset + size]
-            change.call(stored.index_copy_, 0, where, as_bytes(self.upload(column)))
-        super().update(change, ids, columns)
+            stored.index_copy_(0, where, values)
+        super().update(ids, columns)
 
     def read_records(self, ids: np.ndarray, span: slice = slice(None)) -> np.ndarray:
         self.take_turn()

@@ -13,7 +13,6 @@ import numpy as np
 import xxhash
 
 from rbpipe.arguments import Key, spell
-from rbpipe.atomic import atomically
 from rbpipe.episodes import EpisodeRule
 from rbpipe.schema import Columns, Field, Leaves, Schema, declared_dtypes, lookup
 from rbpipe.settings import Setting, Use
@@ -113,7 +112,7 @@ class FrozenWriter:
 
     def end_episode(self) -> None:
         if self._ring is not None:
-            atomically(self._ring.timeline.end_episodes)
+            self._ring.timeline.end_episodes()
 
     def _lay_out(self, schema: Schema) -> Table:
         self._schema = schema

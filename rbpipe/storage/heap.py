@@ -15,7 +15,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from rbpipe.atomic import Change, atomically
 from rbpipe.native import address_of, inlined, long_kernel, memcpy, put_word, word_at
 from rbpipe.storage.arena import Directory
 from rbpipe.timeline import Timeline
@@ -253,15 +252,11 @@ class Heap:
         # Other processes map every array anew after a switch, so most sweeps avoid one.
         if arrays or len(content) > len(listing):
             listing = arrays[self._gaps_name] = directory.allocate((2 * len(content),), np.int64)
-
-        def prepare(change: Change) -> None:
-            change.put(listing, _END, 0)  # a process that is killed here leaves no gap to fill
-            change.put(listing, slice(len(content)), content)
-            change.put(listing, _END, len(content))
-            if arrays:
-                directory.switch(change, **arrays)
-
-        atomically(prepare)
+        listing[_END] = 0  # a process that is killed here leaves no gap to fill
+        listing[: len(content)] = content
+        listing[_END] = len(content)
+        if arrays:
+            directory.replace(**arrays)
 
 
 def _slabs_for(sizes: np.ndarray, room: int) -> np.ndarray:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase, is_tensor_collection
 
-from rbpipe.atomic import Change
 from rbpipe.batch import BOOKKEEPING, Batch
 from rbpipe.schema import Columns
 from rbpipe.storage.arena import Directory
@@ -37,10 +36,9 @@ class Objects(Column):
         self.keys, self._timeline = [OBJECTS], timeline
         self._rows: dict[int, Any] = directory.arrays.setdefault("objects", {})
 
-    def append(self, change: Change, rows: Runs, columns: Columns, source: int) -> None:
+    def append(self, rows: Runs, columns: Columns, source: int) -> None:
         places = self._timeline.cells_of(self._timeline.ids_of(rows)).tolist()
-        change.keep(list(map(self._rows.get, places)))
-        change.call(self._rows.update, dict(zip(places, columns[OBJECTS][source:], strict=False)))
+        self._rows.update(zip(places, columns[OBJECTS][source:], strict=False))
 
     def fetch(self, handles: np.ndarray) -> list[Any]:
         return [self._rows[cell] for cell in self._timeline.cells_of(handles).tolist()]
@@ -51,6 +49,5 @@ class Objects(Column):
     def export(self, handles: np.ndarray) -> dict[str, Any]:
         return {"objects": self.fetch(handles)}
 
-    def clear(self, change: Change) -> None:
-        change.keep(list(self._rows.values()))
-        change.call(self._rows.clear)
+    def clear(self) -> None:
+        self._rows.clear()

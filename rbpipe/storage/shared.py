@@ -8,13 +8,13 @@ import shutil
 import time
 import weakref
 from collections.abc import Callable
-from operator import setitem
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from rbpipe.atomic import Change, Lock, Result
+from rbpipe.lock import Lock, Result
+from rbpipe.signals import signals_deferred
 from rbpipe.storage.arena import (
     Arena,
     Directory,
@@ -59,28 +59,23 @@ class _ProcessLock(Lock):
         return _ProcessLock.of, (FileHandle(self.file),)
 
     def hold(self, action: Callable[..., Result], *args: Any) -> Result:
-        with self.mutex: return self._hold_file(action, args)  # fmt: skip  # noqa: E701
+        with signals_deferred, self.mutex:
+            return self._hold_file(action, args)
+
+    def hold_within(self, seconds: float, action: Callable[..., Any], *args: Any) -> Any:
+        return super().hold_within(seconds, self._hold_file, action, args, seconds)
 
     def _hold_file(
         self, action: Callable[..., Result], args: tuple[Any, ...], seconds: float | None = None
     ) -> Any:
-        if self._entered:  # by a call that this one may have interrupted before it had the file
-            self._lock_file()
+        if self._entered:
             return action(*args)
-        # The release is spelled out twice. As a `finally` or a method, it could be interrupted.
         try:
             self._entered = True
-            result = action(*args) if self._lock_file(seconds) else None
+            return action(*args) if self._lock_file(seconds) else None
+        finally:
             self._entered = False
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
-        except BaseException:
-            self._entered = False
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
-            raise
-        return result
-
-    def hold_within(self, seconds: float | None, action: Callable[..., Any], *args: Any) -> Any:
-        return super().hold_within(seconds, self._hold_file, action, args, seconds)
 
     def _lock_file(self, seconds: float | None = None) -> bool:
         spins, deadline = _SPINS, seconds and time.monotonic() + seconds
@@ -170,10 +165,6 @@ class SharedArena(Arena):
             self.counters[DIRTY] = 0
         return action(*args)
 
-    def guard(self, change: Change) -> None:
-        change.append((setitem, self.counters, DIRTY, 1))
-        change.put_last(self.counters, DIRTY, 0)
-
     def _append(self, size: int) -> int:
         end = os.fstat(self._file.fileno()).st_size
         offset = end + -end % mmap.ALLOCATIONGRANULARITY
@@ -191,27 +182,33 @@ class SharedArena(Arena):
     def allocate(self, shape: tuple[int, ...], dtype: Any, bulk: bool = False) -> np.ndarray:
         return map_region(self._file, self._append(array_bytes(shape, dtype)), shape, dtype)
 
-    def publish(self, change: Change, directory: Directory) -> None:
-        super().publish(change, directory)
-        self._list(change, directory.meta, directory.arrays)
+    def publisher(self, directory: Directory) -> Callable[[], None]:
+        regions = self._list(directory.meta, directory.arrays)
 
-    def relist(self, change: Change, directory: Directory, arrays: dict[str, Any]) -> None:
+        def publish() -> None:
+            directory.published = True
+            self._switch_to(regions)
+
+        return publish
+
+    def relist(self, directory: Directory, arrays: dict[str, Any]) -> None:
         if directory.published:
-            self._list(change, directory.meta, arrays)
+            self._switch_to(self._list(directory.meta, arrays))
         else:
-            before, after = _regions_of(directory.arrays), _regions_of(arrays)
-            change.afterwards(lambda: self._release(before + after, _regions_of(directory.arrays)))
+            self._release(_regions_of(directory.arrays), _regions_of(arrays))
 
-    def _list(self, change: Change, meta: dict[str, Any], arrays: dict[str, Any]) -> None:
-        """Describe the arrays in the file, for the other processes."""
+    def _list(self, meta: dict[str, Any], arrays: dict[str, Any]) -> list[_Region]:
+        """Describe the arrays in the file. Returns the regions of that listing, and of them."""
         places = {name: (a.base.offset, a.shape, a.dtype.str) for name, a in arrays.items()}
         listing = json.dumps({"meta": meta, "arrays": places}).encode()
         at = self._append(8 + len(listing))
         os.pwrite(self._file.fileno(), len(listing).to_bytes(8, "little") + listing, at)
-        before, after = self._regions, [_Region(at, 8 + len(listing)), *_regions_of(arrays)]
-        change.put(self.counters, LISTING, at)
-        change.assign(self, _listing_at=at, _regions=after)
-        change.afterwards(lambda: self._release(before + after, self._regions))
+        return [_Region(at, 8 + len(listing)), *_regions_of(arrays)]
+
+    def _switch_to(self, regions: list[_Region]) -> None:
+        before, self._regions = self._regions, regions
+        self.counters[LISTING] = self._listing_at = regions[0].offset
+        self._release(before, regions)
 
     def discard(self, directory: Directory) -> None:
         if not directory.published:

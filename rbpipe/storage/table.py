@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key, spell
-from rbpipe.atomic import Change, atomically
 from rbpipe.episodes import EpisodeRule
 from rbpipe.loose import TALLY, LooseTimeline
 from rbpipe.native import compiled
@@ -50,13 +49,14 @@ class Placement(NamedTuple):
     streams: np.ndarray
     sources: np.ndarray  # for each stream, its first row in the columns
     counts: np.ndarray  # at most a stream's cells
-    positions: np.ndarray  # where that row lands: the stream's head, once the change is made
+    positions: np.ndarray  # where that row lands: the stream's head, unless it restarts
     cuts: np.ndarray | None = None  # of the columns' rows, those that must begin an episode
     origins: np.ndarray | None = None  # if they replace all rows, where their first episodes began
+    restarts: Any = None  # of the streams, those that drop their rows and go on from there
 
 
 class Table:
-    """Reads records, and prepares changes to them. The caller holds the lock and has checked."""
+    """Reads and changes records. The caller holds the lock and has checked."""
 
     device: torch.device | None = None
     upload: Any = staticmethod(torch.from_numpy)  # makes a tensor that lives beside the records
@@ -152,18 +152,18 @@ class Table:
     def _moved(self, columns: Columns) -> Columns:
         return {key: column if column.is_cpu else column.cpu() for key, column in columns.items()}
 
-    def append_record(self, record: bytes, stream: int) -> tuple[tuple[Any, ...], int]:
-        """The step that adds one packed row, and the slot that it will have."""
+    def append_record(self, record: bytes, stream: int) -> int:
+        """Add one packed row, and return its slot."""
         length = self._ring[1]
         arguments = (*self._state, self._scratch, record, stream, length)
         if self._append_record is None:
             self._append_record = compiled(copying.append_record, arguments)
         slot = stream * length + self._state[2].item(stream, HEAD) % length
-        return (self._append_record, *arguments), slot
+        self._append_record(*arguments)
+        return slot
 
-    def make_room(
+    def placement(
         self,
-        change: Change,
         columns: Columns,
         streams: np.ndarray,
         sources: np.ndarray,
@@ -175,53 +175,49 @@ class Table:
         Of more rows than fit, the newest are kept, and begin at the slot where the head was;
         unless views still need rows from before the write, which must stay in step.
         """
-        timeline, origins = self.timeline, None
+        timeline, origins, afresh = self.timeline, None, None
         kept, heads = min(count, timeline.cells), timeline.clock[:, HEAD].take(streams)
         if count > timeline.length:
             afresh = (timeline.clock[streams, FLOOR] == heads) | (kept == timeline.cells)
             heads[afresh] += -(kept - timeline.length) % timeline.length
-            timeline.restart(change, streams[afresh], heads[afresh])
         if kept == timeline.cells:
             rows = sources[:, None] + np.arange(count - kept + 1)
             own = [columns[key].cpu() for key in self._host_offsets]
             origins = heads - steps_before(self._state, timeline, own, streams, rows, cuts)
         sources = sources + (count - kept) if count > kept else sources
         counts = np.array((kept,)).repeat(len(streams))
-        return Placement(streams, sources, counts, heads, cuts, origins)
+        return Placement(streams, sources, counts, heads, cuts, origins, afresh)
 
-    def append(self, change: Change, columns: Columns, placement: Placement) -> None:
-        """Add encoded rows."""
-        streams, sources, counts, positions, cuts, origins = placement
+    def append(self, columns: Columns, placement: Placement) -> None:
+        """Add encoded rows. If there is no memory for them, nothing changes."""
+        streams, sources, counts, positions, cuts, origins, restarts = placement
         on_host = [columns[key] for key in self._host_offsets]
         on_host = on_host if self.device is None else [column.cpu() for column in on_host]
-        change.keep((columns, on_host))
-        if self.twins is not None:
-            self.twins.spill(change, columns, streams, sources, counts)
+        spills = self.twins.reserve(columns, sources, counts) if self.twins else None
+        if restarts is not None:
+            self.timeline.restart(streams[restarts], positions[restarts])
+        if self.twins is not None and spills is not None:
+            self.twins.spill(columns, spills, streams, sources, counts)
         rows = self._spans, addresses(on_host), streams, sources, counts
-        change.run(copying.append_columns, *self._state, *rows, self.timeline.length)
+        copying.append_columns(*self._state, *rows, self.timeline.length)
         if origins is not None:
-            change.put(self.timeline.clock, (streams, ORIGIN), origins)
+            self.timeline.clock[streams, ORIGIN] = origins
         if cuts is not None or self.columns:
             runs = Runs(positions * self.timeline.streams + streams, counts)
             for column in self.columns:
-                column.append(change, runs, columns, sources[0])
+                column.append(runs, columns, sources[0])
             if cuts is not None:
                 ids = self.timeline.ids_of(runs)
-                self.timeline.cut_before(change, ids[cuts[ranges(sources, counts)]])
+                self.timeline.cut_before(ids[cuts[ranges(sources, counts)]])
         if self.twins is not None:
-            self.twins.join(change, columns, streams, sources, counts)
+            self.twins.join(columns, streams, sources, counts)
 
     def append_now(
         self, columns: Columns, source: int, count: int, cuts: np.ndarray | None = None
     ) -> None:
         """Add encoded rows to the one stream of a table that no buffer uses."""
-
-        def prepare(change: Change) -> None:
-            stream = np.zeros(1, np.int64)
-            placement = self.make_room(change, columns, stream, stream + source, count, cuts)
-            self.append(change, columns, placement)
-
-        atomically(prepare)
+        stream = np.zeros(1, np.int64)
+        self.append(columns, self.placement(columns, stream, stream + source, count, cuts))
 
     def check_updatable(self, keys: Iterable[Key]) -> None:
         for key in keys:
@@ -231,7 +227,7 @@ class Table:
                     "change the neighbour too. Name only the other fields in share_next=[...]."
                 )
 
-    def update(self, change: Change, ids: np.ndarray, columns: Columns) -> None:
+    def update(self, ids: np.ndarray, columns: Columns) -> None:
         """Overwrite some encoded fields of held, distinct rows."""
         keys = [key for key in columns if key in self._host_offsets]
         cells = self.timeline.cells_of(ids)
@@ -239,23 +235,22 @@ class Table:
         data = [as_bytes(columns[key]).cpu().numpy().ravel() for key in keys]
         patch = np.concatenate([header.view(np.uint8), *data, np.zeros(8, "u1")])
         patch = patch[: len(patch) & ~7].view(np.int64)
-        edited = [self._numbers[key] for key in columns]
-        change.put(self._edits, edited, self._edits[edited] + 1)
-        if self.directory.arena.shared:
-            self._journal(change, patch)
-        change.run(copying.apply_patch, self._host, patch)
+        # Whoever finds this process dead finishes the update from the journal.
+        journal = self._journal(patch) if self.directory.arena.shared else None
+        self._edits[[self._numbers[key] for key in columns]] += 1
+        copying.apply_patch(self._host, patch)
         if not columns.keys().isdisjoint(self.rule.keys):
-            touched = np.concatenate([ids, ids + self.timeline.streams])
-            change.run(copying.mark_edges, *self._state, touched)
+            copying.mark_edges(*self._state, np.concatenate([ids, ids + self.timeline.streams]))
+        if journal is not None:
+            journal[0] = 0
 
-    def _journal(self, change: Change, patch: np.ndarray) -> None:
-        """Log the patch first, so that whoever finds this process dead can finish the update."""
+    def _journal(self, patch: np.ndarray) -> np.ndarray:
         if len(self.directory.arrays.get("journal", ())) < len(patch):
             self.directory.replace(journal=self.directory.allocate((2 * len(patch),), np.int64))
         journal = self.directory.arrays["journal"]
         journal[1 : len(patch)] = patch[1:]
-        change.put(journal, 0, patch[0])
-        change.put_last(journal, 0, 0)
+        journal[0] = patch[0]
+        return journal
 
     def mark_all_edges(self) -> None:
         """Work out afresh, from their fields, which rows open an episode."""
@@ -355,12 +350,12 @@ class Table:
                 in_use = (self.handles(column, ids) for ids in self.kept_ids())
                 column.sweep(in_use, len(self.timeline))
 
-    def clear(self, change: Change) -> None:
-        self.timeline.clear(change)
+    def clear(self) -> None:
+        self.timeline.clear()
         if self.twins:
-            self.twins.clear(change)
+            self.twins.clear()
         for column in self.columns:
-            column.clear(change)
+            column.clear()
 
     def repair(self) -> None:
         """Make the table whole after a process was killed in the middle of a change."""

@@ -9,7 +9,6 @@ import torch
 import xxhash
 
 from rbpipe.arguments import Key
-from rbpipe.atomic import Change, atomically
 from rbpipe.batch import strings_for
 from rbpipe.storage.arena import Directory
 from rbpipe.storage.columns import Column
@@ -121,12 +120,8 @@ class Text(Column):
         entries = b"".join(map(_entry, kept, kept.values()))
         content = struct.pack("<qqq", len(entries), len(kept), limit) + entries
         log = self._new_log(np.frombuffer(content, np.uint8), len(content))
-
-        def switch(change: Change) -> None:
-            self._directory.switch(change, text=log)
-            change.assign(self, _swept=self._strings, _strings=kept, _read_to=len(entries))
-
-        atomically(switch)
+        self._directory.replace(text=log)
+        self._swept, self._strings, self._read_to = self._strings, kept, len(entries)
 
     def used(self) -> np.ndarray:
         return self._log[: _HEADER + self._header[_END]]

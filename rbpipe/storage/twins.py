@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key, spell
-from rbpipe.atomic import Change
 from rbpipe.episodes import END_FLAGS
 from rbpipe.native import address_of, inlined, kernel, long_kernel, memcmp, memcpy
 from rbpipe.schema import Columns, Schema
@@ -228,14 +227,19 @@ class Twins:
         handles[has_one] = self.pool[links[has_one] - 1, at : at + 8].view(np.int64)[:, 0]
         return handles
 
-    def spill(self, change: Change, columns: Columns, *placed: np.ndarray) -> None:
-        """Before the rows are appended. ``placed`` is their streams, sources and counts."""
-        current, following = self._pointers(columns), self._pointers(columns, "next")
+    def reserve(self, columns: Columns, sources: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Make the pool large enough for these rows, and return which of them spill."""
+        pointers = self._pointers(columns), self._pointers(columns, "next")
         spills = np.empty(len(columns[self.keys[0]]), bool)
-        short = _find_spills(self._sizes, current, following, *placed[1:], spills) - self._free[0]
+        short = _find_spills(self._sizes, *pointers, sources, counts, spills) - self._free[0]
         if short > 0:
             self._grow(len(self.pool) + max(int(short), len(self.pool) // 4, 4))
-        change.run(_spill, *self._state(), self._timeline.length, following, *placed, spills)
+        return spills
+
+    def spill(self, columns: Columns, spills: np.ndarray, *placed: np.ndarray) -> None:
+        """Before the rows are appended. ``placed`` is their streams, sources and counts."""
+        following = self._pointers(columns, "next")
+        _spill(*self._state(), self._timeline.length, following, *placed, spills)
 
     def _grow(self, size: int) -> None:
         directory, old = self._directory, len(self.pool)
@@ -246,14 +250,12 @@ class Twins:
         free[0], free[1 : 1 + len(unused)] = len(unused), unused
         directory.replace(spill=pool, spill_free=free)
 
-    def join(self, change: Change, columns: Columns, *placed: np.ndarray) -> None:
+    def join(self, columns: Columns, *placed: np.ndarray) -> None:
         """After the rows are appended."""
-        change.run(_join, *self._state(), self._pointers(columns), *placed, self._jumped)
-        if not self.warned:
-            change.afterwards(self._warn_of_jumps)
+        _join(*self._state(), self._pointers(columns), *placed, self._jumped)
 
-    def _warn_of_jumps(self) -> None:
-        if self._jumped[0]:
+    def warn_of_jumps(self) -> None:
+        if self._jumped[0] and not self.warned:
             self.warned = True
             warnings.warn(
                 "share_next: a row's next values differ from the following row, though no episode "
@@ -269,9 +271,9 @@ class Twins:
         _successors(self.links, cells, self._timeline.cells, found)
         return found
 
-    def clear(self, change: Change) -> None:
-        change.put(self.links, np.flatnonzero(self.links), 0)
-        change.put(self._free, slice(None), np.append(len(self.pool), np.arange(len(self.pool))))
+    def clear(self) -> None:
+        self.links[np.flatnonzero(self.links)] = 0
+        self._free[:] = np.append(len(self.pool), np.arange(len(self.pool)))
 
     def repair(self) -> None:
         """Rebuild the free stack, reclaiming the entries of rows that are gone."""

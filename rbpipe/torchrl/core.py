@@ -1,7 +1,5 @@
 """All that the layer needs of rbpipe's buffer and that has no public name there."""
 
-# ruff: noqa: SLF001
-
 from collections.abc import Callable
 from typing import Any
 
@@ -50,15 +48,15 @@ def replace_objects(native: Any, slots: Any, rows: list[Any]) -> None:
     """``update_rows`` for a ``ListStorage``."""
     store, copies = native.internals.feed.store, {OBJECTS: list(map(independent, rows))}
 
-    def prepare(change: Any) -> None:
+    def replace() -> None:
         ids = row_ids(native, slots).ravel()
         if len(ids) != len(rows):
             raise ValueError(f"The index names {len(ids)} rows, and {len(rows)} are given.")
-        store._before_rows_change(change)
+        store.before_rows_change()
         store.keep_for_save(ids)
-        store.table.columns[0].append(change, Runs(ids, np.ones_like(ids)), copies, 0)
+        store.table.columns[0].append(Runs(ids, np.ones_like(ids)), copies, 0)
 
-    store._change(prepare)
+    store.hold(replace)
 
 
 def next_step(native: Any) -> int:

@@ -19,9 +19,8 @@ import torch
 
 import rbpipe
 from rbpipe import LazyMemmapStorage, LazyTensorStorage, ListStorage, ReplayBuffer, system
-from rbpipe.checkpoint import chunks, shelf, unsaved
-from tests.interrupts.cases import KINDS, as_lists, behaviour, in_use
-from tests.interrupts.test_every_line import changed_rows, interrupt, moments, one_row, traced
+from rbpipe.checkpoint import chunks, shelf, targets, unsaved
+from tests.interrupts.cases import KINDS, as_lists, behaviour, changed_rows, in_use, one_row
 from tests.stores import Bucket
 from tests.support import eventually, filled, leftovers, numbered
 
@@ -235,71 +234,6 @@ def test_two_threads_can_save_one_buffer_to_one_folder_at_once(tmp_path):
     assert len(seen) == 40 and all(seen)
 
 
-@pytest.mark.usefixtures("small_chunks")
-@pytest.mark.parametrize("kind", ["packed", "shared"])
-def test_a_handler_can_save_during_a_write_while_a_save_runs_in_the_background(kind):
-    def start():
-        buffer, bucket, go_on = in_use(kind), Bucket(), threading.Event()
-        bucket.before_write = lambda _: go_on.wait()
-        return buffer, bucket, go_on, buffer.dumps(bucket.url, wait=False)
-
-    def write():
-        buffer.extend(KINDS[kind].rows(11, 16))
-
-    buffer, bucket, go_on, saving = start()
-    old = as_now(buffer, kind)
-    inside = [
-        each for each in moments(write, False) if each[0][0].endswith(("unsaved.py", "shelf.py"))
-    ]
-    new = as_now(buffer, kind)
-    go_on.set()
-    assert len(inside) > 10
-    for moment in inside:
-        buffer, bucket, go_on, saving = start()
-        calls = []
-
-        def save(place, at=moment[0], state=(buffer, bucket, go_on, calls)):
-            if place == at and not state[3]:
-                state[3].append(state[2].set())
-                state[0].dumps(state[1].url)
-
-        traced(write, save)
-        go_on.set()
-        assert saving.result() is None
-        assert restored(kind, bucket.url) == old
-        assert behaviour(buffer, kind) == new
-
-
-def test_a_handler_can_wait_for_the_future_while_the_interrupted_call_holds_the_lock(tmp_path):
-    buffer = filled(numbered(9))
-
-    def handler(unblock):
-        unblock()
-        saving.result(60)
-
-    with contextlib.ExitStack() as held:
-        held.enter_context(held_up(tmp_path))
-        saving = buffer.dumps(tmp_path, wait=False)
-        buffer.internals.feed.saver.hold(handler, held.close)
-    buffer.empty()
-    buffer.loads(tmp_path)
-    assert buffer[:]["x"].tolist() == list(range(9))
-
-
-@pytest.mark.parametrize("where", ["targets.py", "locking.py"])
-def test_an_interrupted_save_does_not_undo_the_handlers_newer_one(where, tmp_path):
-    buffer = filled(numbered(9))
-
-    def handler(place):
-        if place[0].endswith(where) and buffer[0]["x"] == 0:
-            buffer.extend(numbered(9, 50))
-            buffer.dumps(tmp_path)
-
-    traced(lambda: buffer.dumps(tmp_path), handler)
-    buffer.loads(tmp_path)
-    assert buffer[0]["x"] == 50
-
-
 def test_a_save_goes_to_the_folder_that_its_path_meant_at_the_call(tmp_path, monkeypatch):
     buffer = filled(numbered(9))
     monkeypatch.chdir(tmp_path)
@@ -320,22 +254,6 @@ def test_setting_the_clock_makes_no_process_seem_dead(monkeypatch):
     assert system.is_alive(token)
 
 
-def test_an_exception_at_any_line_of_starting_a_save_leaves_the_next_one_free(tmp_path):
-    buffer = in_use("shared")
-    expected = as_now(buffer, "shared")
-
-    def start():
-        buffer.dumps(tmp_path / "first", wait=False)
-
-    ours = ("saving.py", "unsaved.py", "shelf.py", "threads.py")
-    found = [each for each in moments(start, False) if each[0][0].endswith(ours)]
-    for number, moment in enumerate(found):
-        caught = interrupt(start, moment, number)
-        eventually(lambda: not leftovers())
-        assert buffer.internals.feed.saver.hold(buffer.internals.feed.saver.can_lend), caught
-    assert restored("shared", tmp_path / "first") == expected
-
-
 def test_a_failure_reaches_the_future_and_is_also_a_warning(tmp_path):
     buffer = filled(numbered(9))
     (tmp_path / "file").touch()
@@ -344,6 +262,62 @@ def test_a_failure_reaches_the_future_and_is_also_a_warning(tmp_path):
         with pytest.raises(OSError, match="Could not save"):
             saving.result()
     assert buffer.dumps(tmp_path / "good", wait=False).result() is None
+
+
+@pytest.mark.filterwarnings("ignore:A save in the background failed")
+@pytest.mark.parametrize("then", ["dumps", "close"])
+def test_a_failure_that_nobody_asked_for_is_raised_once_by_the_next_save_or_close(then, tmp_path):
+    buffer = filled(numbered(9))
+    (tmp_path / "file").touch()
+    buffer.dumps(tmp_path / "file", wait=False)
+    arguments = [tmp_path / "good"] * (then == "dumps")
+    with pytest.raises(OSError, match="Could not save"):
+        getattr(buffer, then)(*arguments)
+    getattr(buffer, then)(*arguments)
+    assert (tmp_path / "good").exists() == (then == "dumps")
+
+
+def test_a_failure_that_nobody_asked_for_fails_the_program(tmp_path):
+    (tmp_path / "file").touch()
+    program = (
+        "import atexit, sys; atexit.register(print, 'tidied up'); import rbpipe;"
+        "buffer = rbpipe.ReplayBuffer(storage=rbpipe.LazyTensorStorage(9));"
+        "buffer.dumps(sys.argv[1], wait=False)"
+    )
+    run = subprocess.run(
+        [sys.executable, "-c", program, tmp_path / "file"], capture_output=True, text=True
+    )
+    assert (run.returncode, run.stdout) == (1, "tidied up\n")
+    assert "This is from a save in the background" in run.stderr
+
+
+def test_a_child_that_was_forked_during_a_save_does_not_keep_the_folders_lock(tmp_path):
+    stay, pids = FORK.Event(), FORK.SimpleQueue()
+
+    def fork_and_die(*_):
+        if not (pid := os.fork()):
+            stay.wait(120)
+            os._exit(0)
+        pids.put(pid)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def save():
+        targets.Disk.commit = fork_and_die
+        filled(numbered(9)).dumps(tmp_path)
+
+    (saver := FORK.Process(target=save)).start()
+    orphan, descriptor = pids.get(), os.open(tmp_path, os.O_RDONLY)
+    try:
+        eventually(lambda: saver.exitcode is not None and is_free(descriptor))
+        assert psutil.pid_exists(orphan)
+    finally:
+        os.close(descriptor)
+        os.kill(orphan, signal.SIGKILL)
+
+
+def is_free(descriptor):
+    with contextlib.suppress(BlockingIOError):
+        return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB) is None
 
 
 def test_no_room_for_overwritten_rows_fails_the_save_and_not_the_write(tmp_path):

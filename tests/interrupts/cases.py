@@ -1,5 +1,6 @@
 """Buffers, calls on them, and a way to tell their states apart."""
 
+import contextlib
 import fcntl
 import functools
 import os
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
 import rbpipe
 from rbpipe import LazyTensorStorage, ReplayBuffer
@@ -104,6 +106,19 @@ KINDS = {
 }
 
 
+def first_of(rows):
+    return {name: first_of(v) if isinstance(v, dict) else v[:, 0] for name, v in rows.items()}
+
+
+def one_row(kind):
+    return TensorDict(steps(1, 16), [1])[0] if KINDS[kind].rows is steps else first_of(both(1, 16))
+
+
+def changed_rows(buffer):
+    batch = buffer[:].flatten()[2:5]
+    return batch.set(("next", "done"), ~batch["next", "done"]).set("x", -batch["x"])
+
+
 def in_use(kind):
     """Wrapped, with priorities, and in the middle of sampling."""
     buffer = KINDS[kind].new()
@@ -155,7 +170,8 @@ def holds_no_lock(buffer, folder):
             return
         len(buffer)
         sampling = buffer.internals.sampling
-        is_free.append(sampling is None or sampling._turns.hold_within(9, bool, 1))
+        with sampling._turns if sampling else contextlib.nullcontext():
+            is_free.append(True)
 
     other = threading.Thread(target=use, daemon=True)
     other.start()

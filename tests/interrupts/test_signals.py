@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from rbpipe import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
+from rbpipe import LazyTensorStorage, Mixture, PrioritizedSampler, QueueSampler, ReplayBuffer
 from tests.interrupts.cases import KINDS, holds_no_lock
 from tests.support import eventually, filled, numbered
 
@@ -139,6 +139,51 @@ def survive_interrupts(setup, count, folder):
 @pytest.mark.parametrize("setup", SETUPS)
 def test_ctrl_c_leaves_a_whole_buffer_a_whole_checkpoint_and_no_lock(setup, count, tmp_path):
     in_a_process(survive_interrupts, setup, count, tmp_path)
+
+
+def interrupt_a_queue(count):
+    """Only a batch that was handed out, and interrupted on its way back, is not seen."""
+    storage, chance, seen = LazyTensorStorage(64, shared=True), random.Random(0), []
+    queue = ReplayBuffer(storage=storage, sampler=QueueSampler(), batch_size=4, prefetch=2)
+
+    def work():
+        if len(queue) < 32:
+            queue.extend(numbered(8, int(queue.stats()["written"])))
+        seen.extend(queue.sample(timeout=60)["x"].tolist())
+
+    work()
+    for _ in range(count):
+        until_interrupted(work, chance.uniform(1e-4, 0.005))
+        stats = queue.stats()
+        held = range(int(stats["sampled"]), int(stats["written"]))
+        assert sorted(queue[:]["x"].tolist()) == list(held)
+    assert seen == sorted(set(seen))
+    assert len(seen) >= stats["sampled"] - 4 * count
+
+
+def interrupt_a_mixture(count):
+    members, chance = [counted(), counted(shared=True)], random.Random(0)
+    mixture = Mixture(members, [1, 1], 16, prefetch=2)
+    for member in members:
+        write(member, CAPACITY)
+    saved = mixture.state_dict()
+
+    def work():
+        mixture.sample()
+        if chance.random() < 0.3:
+            mixture.load_state_dict(saved)
+
+    for _ in range(count):
+        until_interrupted(work, chance.uniform(1e-4, 0.02))
+        assert members[0].stats()["sampled"] == members[1].stats()["sampled"]
+    for member in members:
+        check_whole(member)
+
+
+@pytest.mark.parametrize("count", [25, pytest.param(500, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("interrupt", [interrupt_a_queue, interrupt_a_mixture])
+def test_ctrl_c_splits_no_hand_over_and_no_load_of_several_buffers(interrupt, count):
+    in_a_process(interrupt, count)
 
 
 def act(buffer):

@@ -5,10 +5,10 @@ import time
 import uuid
 from collections.abc import Callable
 
-from rbpipe.atomic import Change
 from rbpipe.integrations.ray.link import Link
 from rbpipe.iteration.feed import Patience, Ticket
 from rbpipe.sampling.plans import NothingToSample
+from rbpipe.signals import signals_deferred
 from rbpipe.state.limiter import BufferFinished, Ledger, RateLimiter, WaitTimeout, deadline_after
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2e-3, 5e-2
@@ -35,9 +35,10 @@ class ShardedGate:
         known = self._link.known()
         return sum(status.written for status in known), sum(status.sampled for status in known)
 
-    def hand_over(self, ticket: Ticket, change: Change) -> bool:
+    def hand_over(self, ticket: Ticket, move_on: Callable[[], None]) -> bool:
         """The first shard has counted the batch as it allowed it."""
-        change.commit()
+        with signals_deferred:
+            move_on()
         return True
 
     def wake(self) -> None:

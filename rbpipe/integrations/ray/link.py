@@ -17,6 +17,7 @@ from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 from rbpipe.integrations.ray.placement import Placement
 from rbpipe.integrations.ray.runtime import claim_name, connect, has_own_ray
 from rbpipe.integrations.ray.shard import GONE, Shard, ShardSetup, Status
+from rbpipe.signals import signals_deferred
 
 Calls: TypeAlias = dict[int, Any]  # Ray's references to the answers, by shard
 
@@ -138,6 +139,7 @@ class Link:
         while True:
             with contextlib.suppress(GetTimeoutError):
                 return ray.get(list(calls.values()), timeout=_SLOW_SECONDS)
+            signals_deferred.allow_interrupt()
             self.placement.check(calls)
 
     def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:

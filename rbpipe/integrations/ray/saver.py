@@ -1,9 +1,9 @@
 """Saving the shards together, through the client."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
-from rbpipe.atomic import Change, Lock, Result
 from rbpipe.checkpoint import CheckpointError
 from rbpipe.checkpoint.codec import pack, unpack
 from rbpipe.checkpoint.snapshot import Restored, SavedRows
@@ -12,6 +12,7 @@ from rbpipe.integrations.ray.gate import ShardedGate
 from rbpipe.integrations.ray.link import Link
 from rbpipe.integrations.ray.tuning import Tuning
 from rbpipe.iteration.ranks import rank_and_world
+from rbpipe.lock import Lock, Result
 from rbpipe.state.setup import Setup
 
 
@@ -30,7 +31,7 @@ class ShardedSaver:
     def can_lend(self) -> bool:
         return False
 
-    def set_aside(self, for_a_save: bool = False) -> None:
+    def set_aside(self) -> None:
         """Nothing is lent."""
 
     def signature(self) -> dict[str, Any]:
@@ -69,7 +70,7 @@ class ShardedSaver:
         header = {"count": self._link.shards, "rows": with_rows, "exponents": exponents}
         yield f"{prefix}shards", header | {"rank": rank_and_world().rank, "lane": self._link.lane}
 
-    def restore(self, change: Change, saved: Any, prefix: str) -> Restored:
+    def restore(self, drafts: ExitStack, saved: Any, prefix: str) -> Restored:
         """Every shard checks its part, and then each takes it on at a moment of its own."""
         link, header = self._link, saved[f"{prefix}shards"]
         if header["count"] != link.shards:
@@ -91,10 +92,10 @@ class ShardedSaver:
             self._setup.prioritized.alpha, self._setup.prioritized.beta = header["exponents"]
         # Which rank creates the shards differs from run to run, and must not change its batches.
         if header["rank"] == rank_and_world().rank and not link.is_copy:
-            change.assign(link, lane=header["lane"])
+            link.lane = header["lane"]
         if self.after_restore is not None:
             self.after_restore(self._gate.totals()[0])
-        return Restored(same_places, link.era, *self._gate.totals())
+        return Restored(same_places, *self._gate.totals(), commit=lambda: None)
 
     def _era_after_load(self) -> tuple[int, int]:
         """Ranks that share the shards each load them, which must not end each other's passes."""

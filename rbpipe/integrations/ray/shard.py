@@ -16,7 +16,6 @@ import torch
 from ray._private import state as cluster_state
 
 from rbpipe.arguments import Key
-from rbpipe.atomic import Change, atomically
 from rbpipe.batch import INDEX, ROW_ID, new_batch
 from rbpipe.buffer import ReplayBuffer
 from rbpipe.checkpoint import folder
@@ -224,7 +223,7 @@ class Shard:
             return Drawn(anchors)
         steps = [plan.steps for plan in found if plan.steps is not None]
         ids = np.concatenate([plan.ids for plan in found])
-        atomically(self._store.count, len(ids))
+        self._store.count(len(ids))
         form, arrays = self._gather(planner, Plan(ids, np.concatenate(steps) if steps else None))
         if (sampler := self._store.setup.prioritized) is None:
             return Drawn(anchors, form, arrays)
@@ -296,16 +295,16 @@ class Shard:
     def restore(self, packed: Mapping[str, bytes], era: tuple[int, int] | None) -> bool:
         """Without an era, only check. Returns whether the rows keep their ids and slots."""
         saved = folder.SavedParts(packed, bytes, VERSION)
-        change = Change()
-        same_places = self._saver.restore(change, saved, "").same_places
-        if era is not None:
-            change.commit()
+        with contextlib.ExitStack() as drafts:
+            restored = self._saver.restore(drafts, saved, "")
+            if era is not None:
+                restored.commit()
         if era is not None and saved["buffer"]["rows"] is not None:
             self._era, self._last_writers, self._just_loaded = era, {}, True
             self._ledger = Ledger(self._ledger.limiter)
             self._ledger.count(**saved["ledger"])
             self.save_for_recovery()
-        return same_places
+        return restored.same_places
 
     def era_if_just_loaded(self) -> tuple[int, int] | None:
         return self._era if self._just_loaded else None
@@ -320,13 +319,15 @@ class Shard:
         self._saved_at = time.monotonic()
 
     def _recover(self) -> None:
-        def take_on(change: Change, saved: Mapping[str, Any]) -> None:
-            self._saver.restore(change, saved, "")
-            change.assign(self, _receipts=saved["receipts"])
+        def take_on(saved: Mapping[str, Any]) -> None:
+            with contextlib.ExitStack() as drafts:
+                restored = self._saver.restore(drafts, saved, "")
+                self._receipts = saved["receipts"]
+                restored.commit()
 
         if self._folder is not None and (self._folder / MANIFEST).exists():
             try:
-                folder.read(self._folder, lambda saved: atomically(take_on, saved))
+                folder.read(self._folder, take_on)
             except CheckpointError as error:
                 _log.warning("Shard %d restarts empty. %s", self._number, error)
         if self._setup.limiter is not None:  # what was owed is lost, so both sides begin level
