@@ -166,22 +166,6 @@ class ReplayBuffer(ReplaySource):
             mask: One boolean for each stream given; those that are false get nothing.
             timeout: Seconds to wait for room in a queue or for the limiter.
         """
-        table, single = self._store.table, stream is None if self._flat else type(stream) is int
-        if (
-            single
-            and mask is None
-            and timeout is None
-            and table is not None
-            and table.pack is not None
-        ):
-            number: Any = stream or 0
-            has_priority = self._setup.prioritized and self._setup.priority_field(table.schema)
-            record = None if has_priority else table.pack(row)
-            if record is not None and 0 <= number < table.timeline.streams:
-                try:
-                    return self._store.append_record(table, record, number)
-                except LaidOutMeanwhile:
-                    pass
         return _as_slots(self._write(row, 0, stream, mask, timeout))
 
     def extend(
@@ -216,7 +200,33 @@ class ReplayBuffer(ReplaySource):
         streams = planner.table.timeline.streams if planner else self.storage.streams
         return writes.checked_write(self._setup, schema, streams, data, time_dims, stream, mask)
 
+    def _write_packed(self, data: Any, time_dims: int, stream: Any) -> np.ndarray | None:
+        """None unless the write is small, of just the stored types, and to one stream or all."""
+        table = self._store.table
+        if table is None or table.pack is None:
+            return None
+        if self._setup.prioritized and self._setup.priority_field(table.schema):
+            return None
+        streams, stream_dims = table.all_streams, not self._flat and stream is None
+        if stream is not None:
+            if self._flat or type(stream) is not int or not 0 <= stream < len(streams):
+                return None
+            streams = streams[stream : stream + 1]
+        if (packed := table.pack(data, stream_dims + time_dims)) is None:
+            return None
+        block, lead = packed
+        steps = lead[-1] if time_dims else 1
+        if steps >= table.timeline.length or (stream_dims and lead[0] != len(streams)):
+            return None
+        try:
+            return self._store.append_block(table, block, streams, steps).reshape(lead)
+        except LaidOutMeanwhile:
+            return None
+
     def _write(self, data: Any, time_dims: int, stream: Any, mask: Any, timeout: Any) -> np.ndarray:
+        is_plain = mask is None and timeout is None
+        if is_plain and (slots := self._write_packed(data, time_dims, stream)) is not None:
+            return slots
         write, seconds = (
             self._checked(data, time_dims, stream, mask),
             optional_amount("timeout", timeout),
@@ -292,7 +302,7 @@ class ReplayBuffer(ReplaySource):
         self._store.check_not_interrupting()
         if self.storage.holds_objects:
             raise TypeError("add_fields adds columns, and ListStorage has none.")
-        leaves = Leaves(row, self._written().table.schema.ragged)
+        leaves = Leaves(row, [*self._written().table.schema.ragged, *self.storage.ragged])
         feed: Any = self.internals.feed
         self._store.hold(feed.saver.add_fields, Schema.infer(leaves, 0, {}))
 
@@ -405,7 +415,7 @@ class ReplayBuffer(ReplaySource):
 
 
 def _as_slots(slots: np.ndarray) -> Any:
-    return torch.from_numpy(slots) if slots.ndim else int(slots)
+    return torch.from_numpy(slots) if slots.ndim else slots.item()
 
 
 def _shaped(rows: Any, shape: Shape | None) -> Any:

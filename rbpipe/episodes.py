@@ -19,14 +19,15 @@ USUAL_TRAJ_KEYS = (("collector", "traj_ids"), ("episode",))
 
 # A rule, as the kernels take it, has a line for the trajectory id and then one for each end flag.
 # These are its columns: the field's offset in a record, its size in bytes, its number among a
-# record's fields, and its count of elements.
-OFFSET, BYTES, COLUMN, ELEMENTS = range(4)
+# record's fields, its count of elements, and whether each has a sign, since -0.0 is no end.
+OFFSET, BYTES, COLUMN, ELEMENTS, SIGNED = range(5)
+_NO_TRAJECTORY = 0, 0, 0, 0, 0
 
 
 @inlined
-def _is_set(address: int, size: int) -> bool:
-    found = False
-    for at in range(address, address + size):
+def _is_set(address: int, size: int, is_signed: int) -> bool:
+    found = byte_at(address + size - 1) & (0x7F if is_signed else 0xFF) != 0
+    for at in range(address, address + size - 1):
         found |= byte_at(at) != 0
     return found
 
@@ -39,7 +40,8 @@ def _ends_for_all(rule: np.ndarray, places: np.ndarray, row: int, elements: int)
         for flag in range(1, len(rule)):
             if rule[flag, ELEMENTS] == elements:
                 size = rule[flag, BYTES] // elements
-                ended |= _is_set(places[flag] + (row * elements + element) * size, size)
+                at = places[flag] + (row * elements + element) * size
+                ended |= _is_set(at, size, rule[flag, SIGNED])
         if not ended:
             return False
     return elements > 0
@@ -120,16 +122,20 @@ class EpisodeRule:
 
         def line(key: Key) -> tuple[int, ...]:
             field = schema.fields[key]
-            return offsets[key], field.nbytes, columns[key], math.prod(field.shape)
+            is_signed = field.dtype.is_floating_point
+            return offsets[key], field.nbytes, columns[key], math.prod(field.shape), is_signed
 
-        trajectory = (0, 0, 0, 0) if self.trajectory is None else line(self.trajectory)
+        trajectory = _NO_TRAJECTORY if self.trajectory is None else line(self.trajectory)
         return np.array([trajectory, *map(line, self.ends)], np.int64)
 
     def flagged(self, columns: Columns, count: int) -> np.ndarray:
         """Whether the flags of each of ``count`` rows end its episode."""
         flags = [torch.as_tensor(columns[key]).cpu().contiguous() for key in self.ends]
-        lines = [(0, flag.nbytes // (count or 1), 0, flag[:1].numel()) for flag in flags]
-        edges, rule = np.zeros(count, np.uint8), np.array([(0, 0, 0, 0), *lines], np.int64)
+        lines = [
+            (0, flag.nbytes // (count or 1), 0, flag[:1].numel(), flag.is_floating_point())
+            for flag in flags
+        ]
+        edges, rule = np.zeros(count, np.uint8), np.array([_NO_TRAJECTORY, *lines], np.int64)
         _mark_ended(edges, rule, np.append(0, addresses(flags)))
         return edges != 0
 

@@ -118,3 +118,29 @@ def test_a_draw_of_one_step_episodes_reads_a_bounded_number_of_rows(monkeypatch)
         buffer.add({"episode": -step, "done": True})
         assert buffer.sample()["collector", "mask"].sum() == 4
     assert 0 < sum(read) < 50_000
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("at_once", [1, 6])
+def test_a_flag_of_negative_zero_ends_no_episode(dtype, at_once):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(9))
+    for flags in torch.tensor([-0.0, 0.0, 1.0, -0.0, -0.0, -2.0], dtype=dtype).split(at_once):
+        buffer.extend({"next": {"terminated": flags}})
+    assert [len(episode) for episode in buffer.episodes()] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("ends", "added"),
+    [
+        ({"done": [False, True, False, True]}, {"next": {"truncated": False}}),
+        ({"episode": [0, 0, 1, 1]}, {"collector": {"traj_ids": 0}}),
+    ],
+)
+def test_a_new_field_that_ends_episodes_joins_none_that_are_held(ends, added):
+    buffer, restored = (ReplayBuffer(storage=LazyTensorStorage(9)) for _ in range(2))
+    buffer.extend(ends)
+    buffer.add_fields(added)
+    buffer.add({name: values[0] for name, values in ends.items()} | added)
+    restored.load_state_dict(buffer.state_dict())
+    for each in (buffer, restored):
+        assert [len(episode) for episode in each.episodes()] == [2, 2, 1]

@@ -7,6 +7,7 @@ from rbpipe import (
     LazyMemmapStorage,
     LazyTensorStorage,
     NothingToSample,
+    PrioritizedSampler,
     PrioritizedSliceSampler,
     ReplayBuffer,
 )
@@ -383,3 +384,25 @@ def test_added_fields_are_zeros_in_the_rows_held_whose_places_and_priorities_sta
     slot = buffer.add(row)
     assert buffer[:]["note"] == ["new" * (n == slot) for n in range(8)]
     assert buffer[:]["next", "value"].sum() == 2
+
+
+@pytest.mark.parametrize("as_arrays", [False, True])
+def test_small_writes_of_the_stored_types_are_stored_as_those_that_need_converting(as_arrays):
+    def written(dtype):
+        storage = LazyTensorStorage(21, ndim=2, streams=3)
+        buffer = ReplayBuffer(storage=storage, sampler=PrioritizedSampler(), seed=0)
+        rows = torch.stack([transitions(40, 100 * stream) for stream in range(3)])
+        buffer.extend(rows[:, :1])
+        rows["x"], slots = rows["x"].to(dtype), []
+
+        def given(part):
+            return part.numpy() if as_arrays else part
+
+        for at in range(1, 33, 8):
+            slots.append(buffer.add(given(rows[:, at])))
+            slots.append(buffer.extend(given(rows[:, at + 1 : at + 4])))
+            slots.append(buffer.extend(given(rows[1, at + 4 : at + 8]), stream=1))
+        episodes = [each.tolist() for each in buffer.episodes()]
+        return [each.tolist() for each in slots], episodes, plain(buffer.sample(200))
+
+    assert written(torch.int64) == written(torch.int32)

@@ -12,6 +12,7 @@ from rbpipe.checkpoint import chunks, folder, kept
 from rbpipe.checkpoint.manifest import CheckpointError
 from rbpipe.keeping.planner import KeepingPlanner
 from rbpipe.loose import LooseTimeline
+from rbpipe.ragged import Ragged
 from rbpipe.sampling.planner import Planner
 from rbpipe.schema import Field, Leaves, Schema, lookup
 from rbpipe.state.store import Store
@@ -125,6 +126,9 @@ def _encoded(chunk: Any, meta: Any, table: Table) -> Any:
 def _blank(field: Field, rows: int) -> Any:
     """A column of a field that was added after these rows."""
     shape = rows, *field.shape
+    if field.ragged:
+        items = torch.zeros((0, *field.shape), dtype=field.dtype, device="cpu")
+        return Ragged(items, np.zeros(rows, np.int64), (rows,))
     if field.text:
         return np.full(shape, b"" if field.binary else "", object)
     return torch.zeros(shape, dtype=field.dtype, device="cpu")

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from rbpipe.arguments import spell
 from rbpipe.checkpoint import chunks, fingerprints, kept, refilling, upgrade, weights
 from rbpipe.checkpoint.codec import Later, pack
@@ -13,6 +15,7 @@ from rbpipe.checkpoint.folder import SavedParts
 from rbpipe.checkpoint.manifest import VERSION, CheckpointError
 from rbpipe.checkpoint.shelf import Contents
 from rbpipe.checkpoint.unsaved import Loan, Unsaved
+from rbpipe.episodes import EpisodeRule
 from rbpipe.keeping.planner import KeepingPlanner
 from rbpipe.keeping.store import KeepingStore
 from rbpipe.lock import Result
@@ -21,7 +24,8 @@ from rbpipe.schema import Schema
 from rbpipe.settings import owners_of
 from rbpipe.state.lagging import LateUpdate
 from rbpipe.state.store import Store, Tally
-from rbpipe.timeline import HEAD, ORIGIN
+from rbpipe.storage.table import Table
+from rbpipe.timeline import CLOSED, CUT, FLOOR, HEAD, ORIGIN
 
 # Which rows a save includes. A "live" buffer is one that was written after its first batch.
 SavedRows: TypeAlias = Literal["all", "live", "none"]
@@ -35,6 +39,18 @@ class Restored(NamedTuple):
     written: int
     sampled: int
     commit: Callable[[], None]
+
+
+def _turn_ends_into_cuts(parts: dict[str, Any], table: Table, rule: EpisodeRule) -> None:
+    """Other fields are about to say where episodes end, and are zeros in these rows."""
+    for name in parts["buffer"]["rows"]:
+        parts[name]["edges"] = (parts[name]["edges"] != 0) * np.uint8(CUT)
+    clock = parts["buffer"]["clock"]
+    streams = np.flatnonzero(clock[:, HEAD] > clock[:, FLOOR])
+    newest = (clock[streams, HEAD] - 1) * len(clock) + streams
+    flags = {key: table.read_field(key, newest) for key in table.rule.ends}
+    loses_its_id = table.rule.trajectory not in (None, rule.trajectory)
+    clock[streams, CLOSED] |= table.rule.flagged(flags, len(newest)) | loses_its_id
 
 
 class Snapshots:
@@ -159,7 +175,10 @@ class Snapshots:
         fields = (given.fields | own.fields).values()
         wider = Schema(fields, given.nodes | own.nodes, given.names | own.names)
         self.set_aside()
-        saved = SavedParts(dict(self.parts("", "all", True)), pack, VERSION)
+        parts, table = dict(self.parts("", "all", True)), self._store.laid_out().table
+        if (rule := self._setup.rule_for(wider)) != table.rule:
+            _turn_ends_into_cuts(parts, table, rule)
+        saved = SavedParts(parts, pack, VERSION)
         with ExitStack() as drafts:
             self.restore(drafts, saved, "", wider).commit()
 

@@ -14,7 +14,7 @@ from rbpipe.state.appending import append_encoded
 from rbpipe.state.housing import Housing
 from rbpipe.state.lagging import LateUpdate
 from rbpipe.state.limiter import BufferFinished, deadline_after
-from rbpipe.state.writes import FIRST_STREAM, Write, some_rows
+from rbpipe.state.writes import Write, some_rows
 from rbpipe.storage.counters import (
     DRAWN,
     ERA,
@@ -71,35 +71,37 @@ class RowChanges(Housing):
             )
         return self.ledger is None or self.ledger.may_write(self.held(), rows)
 
-    def _before_append(self, streams: Any, steps: int) -> None:
+    def _before_append(self, streams: np.ndarray, steps: int) -> None:
         self.before_rows_change(len(streams) * steps)
         if self._counters[SAVER] and self.table is not None:
-            self._keep_replaced(self.table.timeline, np.asarray(streams), steps)
+            self._keep_replaced(self.table.timeline, streams, steps)
 
     def _keep_replaced(self, timeline: Timeline, streams: np.ndarray, steps: int) -> None:
         streams = streams[streams < timeline.streams]  # a load may have changed their number
         self.keep_for_save(timeline.replaced_by(streams, steps, FLOOR))
         self.keep_priorities_for_save(timeline.replaced_by(streams, steps, TAIL))
 
-    def append_record(self, table: Table, record: bytes, stream: int) -> int:
-        """Add a row that ``table`` has packed, and return its slot."""
-        if self.ledger is None and not self.is_held_here():  # the usual case, in fewer calls
-            return self.hold(self._try_record, table, record, stream)
-        return self._when_allowed(None, self._try_record, table, record, stream)
+    def append_block(
+        self, table: Table, block: bytes, streams: np.ndarray, steps: int
+    ) -> np.ndarray:
+        """Add rows that ``table`` has packed, and return their slots."""
+        return self._when_allowed(None, self._try_block, table, block, streams, steps)
 
-    def _try_record(self, table: Table, record: bytes, stream: int) -> int | None:
-        planner = self.planner
-        if not self._may_append(1):
+    def _try_block(
+        self, table: Table, block: bytes, streams: np.ndarray, steps: int
+    ) -> np.ndarray | None:
+        planner, rows = self.planner, len(streams) * steps
+        if not self._may_append(rows):
             return None
         if planner is None or planner.table is not table:
             raise LaidOutMeanwhile
-        self._before_append((stream,), 1)
+        self._before_append(streams, steps)
         with self.mutation():
-            slot = table.append_record(record, stream)
+            slots = table.append_block(block, streams, steps)
             if planner.tree is not None:
-                planner.tree.admit(FIRST_STREAM + stream if stream else FIRST_STREAM)
-        self._counters[WRITTEN] += 1
-        return slot
+                planner.tree.admit(streams)
+        self._counters[WRITTEN] += rows
+        return slots
 
     def append(self, write: Write, timeout: float | None = None) -> np.ndarray:
         return self._when_allowed(timeout, self.try_append, write)

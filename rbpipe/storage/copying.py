@@ -105,25 +105,75 @@ def mark_edges(
             edges[cell] = edges[cell] & CUT | FIRST * opens
 
 
-@kernel
-def append_record(
+@inlined
+def _append_run(
     records: np.ndarray,
     edges: np.ndarray,
     clock: np.ndarray,
     rule: np.ndarray,
+    spans: np.ndarray,
+    pointers: np.ndarray,
     places: np.ndarray,
-    record: bytes,
     stream: int,
+    first: int,
+    count: int,
     length: int,
 ) -> None:
-    """Append one packed row. The head moves last, so a writer that is killed leaves no half row."""
-    cells, width, head = len(records) // len(clock), records.shape[1], clock[stream, HEAD]
-    evict(clock, edges, stream, 1, length)
-    cell = stream * cells + head % cells
-    memcpy(address_of(records) + cell * width, address_of(np.frombuffer(record, np.uint8)), width)
-    _mark_opening_edge(records, edges, clock, rule, stream, head, cell, cells, places)
-    clock[stream, HEAD] = head + 1
+    """The head moves last, so a writer that is killed leaves no half row."""
+    cells, width, base = len(records) // len(clock), records.shape[1], address_of(records)
+    head, done = clock[stream, HEAD], 0
+    evict(clock, edges, stream, count, length)
+    while done < count:
+        offset = (head + done) % cells
+        rows, cell = min(count - done, cells - offset), stream * cells + offset
+        for row in range(0, rows, _ROWS_AT_ONCE):
+            few, target = min(_ROWS_AT_ONCE, rows - row), base + (cell + row) * width
+            for field in range(len(spans)):
+                size, to = spans[field, 1], target + spans[field, 0]
+                source = pointers[field] + (first + done + row) * size
+                if few == _ROWS_AT_ONCE:
+                    copy_each(to, width, source, _NEIGHBOURS, size, _ROWS_AT_ONCE, size)
+                else:
+                    copy_each(to, width, source, _NEIGHBOURS, size, few, size)
+        _mark_opening_edge(records, edges, clock, rule, stream, head + done, cell, cells, places)
+        if rows > 1:
+            later = edges[cell + 1 : cell + rows]
+            later[:] = 0
+            for line in range(len(rule) if len(pointers) else 0):
+                places[line] = pointers[rule[line, COLUMN]] + (first + done) * rule[line, BYTES]
+            mark_after_ends(later, rule, places)
+            mark_new_trajectories(later, places[0], places[0] + rule[0, BYTES], rule[0, BYTES])
+        done += rows
+    clock[stream, HEAD] = head + count
     clock[stream, CLOSED] = 0
+
+
+@kernel
+def append_block(
+    records: np.ndarray,
+    edges: np.ndarray,
+    clock: np.ndarray,
+    rule: np.ndarray,
+    spans: np.ndarray,
+    length: int,
+    block: bytes,
+    streams: np.ndarray,
+    steps: int,
+    slots: np.ndarray,
+) -> None:
+    """Append ``steps`` rows to each stream. ``block`` has each field's values in turn."""
+    rows, scratch = len(streams) * steps, np.empty(len(spans) + len(rule), np.int64)
+    if len(block) != rows * records.shape[1] or len(slots) != rows or steps > length:
+        raise IndexError("The block does not fit the records.")
+    pointers, places = scratch[: len(spans)], scratch[len(spans) :]
+    for field in range(len(spans)):
+        pointers[field] = address_of(np.frombuffer(block, np.uint8)) + rows * spans[field, 0]
+    for k, stream in enumerate(streams):
+        for step in range(steps):
+            slots[k * steps + step] = stream * length + (clock[stream, HEAD] + step) % length
+        _append_run(
+            records, edges, clock, rule, spans, pointers, places, stream, k * steps, steps, length
+        )
 
 
 @long_kernel
@@ -140,37 +190,12 @@ def append_columns(
     length: int,
 ) -> None:
     """Append ``counts`` rows to each stream, from its ``sources`` row of the columns on."""
-    cells, width = len(records) // len(clock), records.shape[1]
-    base, places = address_of(records), np.empty(len(rule), np.int64)
+    places = np.empty(len(rule), np.int64)
     for k, stream in enumerate(streams):
-        head, count, done = clock[stream, HEAD], counts[k], 0
-        evict(clock, edges, stream, count, length)
-        while done < count:
-            offset = (head + done) % cells
-            rows, cell = min(count - done, cells - offset), stream * cells + offset
-            for row in range(0, rows, _ROWS_AT_ONCE):
-                few, target = min(_ROWS_AT_ONCE, rows - row), base + (cell + row) * width
-                for field in range(len(spans)):
-                    size, to = spans[field, 1], target + spans[field, 0]
-                    source = pointers[field] + (sources[k] + done + row) * size
-                    if few == _ROWS_AT_ONCE:
-                        copy_each(to, width, source, _NEIGHBOURS, size, _ROWS_AT_ONCE, size)
-                    else:
-                        copy_each(to, width, source, _NEIGHBOURS, size, few, size)
-            _mark_opening_edge(
-                records, edges, clock, rule, stream, head + done, cell, cells, places
-            )
-            if rows > 1:
-                later = edges[cell + 1 : cell + rows]
-                later[:] = 0
-                for line in range(len(rule) if len(pointers) else 0):
-                    places[line] = pointers[rule[line, COLUMN]]
-                    places[line] += (sources[k] + done) * rule[line, BYTES]
-                mark_after_ends(later, rule, places)
-                mark_new_trajectories(later, places[0], places[0] + rule[0, BYTES], rule[0, BYTES])
-            done += rows
-        clock[stream, HEAD] = head + count
-        clock[stream, CLOSED] = 0
+        first, count = sources[k], counts[k]
+        _append_run(
+            records, edges, clock, rule, spans, pointers, places, stream, first, count, length
+        )
 
 
 @long_kernel

@@ -104,8 +104,8 @@ class Table:
         self._ring, self.is_frozen = (geometry.streams, geometry.length), "digest" in meta
         is_in_a_file = self.is_frozen or directory.arena.on_disk
         self._pager = Pager(self._host, geometry.streams) if is_in_a_file else None
-        self._append_record: Any = None
-        self._scratch = np.empty(len(rule), np.int64)
+        self._append_block: Any = None
+        self.all_streams = np.arange(geometry.streams if is_packable and not meta["loose"] else 0)
 
     def _open_column(self, number: int, kept: Kept) -> Apart:
         field = self.schema.fields[kept.keys[0]]
@@ -152,15 +152,15 @@ class Table:
     def _moved(self, columns: Columns) -> Columns:
         return {key: column if column.is_cpu else column.cpu() for key, column in columns.items()}
 
-    def append_record(self, record: bytes, stream: int) -> int:
-        """Add one packed row, and return its slot."""
-        length = self._ring[1]
-        arguments = (*self._state, self._scratch, record, stream, length)
-        if self._append_record is None:
-            self._append_record = compiled(copying.append_record, arguments)
-        slot = stream * length + self._state[2].item(stream, HEAD) % length
-        self._append_record(*arguments)
-        return slot
+    def append_block(self, block: bytes, streams: np.ndarray, steps: int) -> np.ndarray:
+        """Add what ``pack`` gave, and return the slots, stream by stream."""
+        slots = np.empty(len(streams) * steps, np.int64)
+        if self._append_block is None:
+            fixed = *self._state, self._spans, self.timeline.length
+            kernel = compiled(copying.append_block, (*fixed, block, streams, steps, slots))
+            self._append_block = functools.partial(kernel, *fixed)
+        self._append_block(block, streams, steps, slots)
+        return slots
 
     def placement(
         self,

@@ -303,3 +303,14 @@ def test_empty_lists_fix_no_type_and_padding_is_never_stored_as_values():
     assert buffer[:]["t"].dtype is torch.int64
     with pytest.raises(ValueError, match="lost 't_is_pad'"):
         buffer.update_rows(buffer[:].select("t", "row_id"), "t")
+
+
+def test_a_field_that_is_added_to_a_ragged_node_is_empty_in_the_rows_held():
+    buffer = ReplayBuffer(storage=LazyTensorStorage(9, ragged=["answer"]))
+    buffer.add({"answer": {"tokens": torch.ones(3)}})
+    buffer.add_fields({"answer": {"log_probs": torch.ones(3)}})
+    buffer.add({"answer": {"tokens": torch.ones(2), "log_probs": torch.full((2,), 5.0)}})
+    answers = buffer[:]["answer"]
+    assert answers["tokens"].tolist() == [[1, 1, 1], [1, 1, 0]]
+    assert answers["log_probs"].tolist() == [[0, 0], [5, 5]]
+    assert answers["log_probs_is_pad"].tolist() == [[True, True], [False, False]]

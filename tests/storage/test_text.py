@@ -1,5 +1,7 @@
+import contextlib
 import copy
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -109,3 +111,18 @@ def test_ids_decode_and_one_that_is_gone_is_an_error():
         buffer.extend(transitions(1).set("word", [str(number)]))
     with pytest.raises(ValueError, match="not the id of a string"):
         buffer.decode(ids)
+
+
+def test_on_a_full_disk_a_write_is_stored_or_raises_and_never_both(tmp_path, monkeypatch):
+    buffer = ReplayBuffer(storage=LazyMemmapStorage(4, scratch_dir=tmp_path, shared=True))
+    buffer.extend({"text": ["a", "b", "c", "d"]})
+    full = shutil.disk_usage(tmp_path)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
+    outcomes = set()
+    for step in range(100):
+        raised = True
+        with contextlib.suppress(OSError):
+            buffer.add({"text": f"row {step}"})
+            raised = False
+        outcomes.add((raised, f"row {step}" in buffer[:]["text"]))
+    assert outcomes == {(False, True), (True, False)}
