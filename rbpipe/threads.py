@@ -53,10 +53,6 @@ class Promise:
     def outcome(self) -> _Outcome:
         return self.outcomes[0]
 
-    @property
-    def is_settled(self) -> bool:
-        return bool(self.outcomes)
-
     def then(self, callback: Callable[[], None]) -> None:
         """Call this once or twice, on any thread, when there is an outcome."""
         self._then = callback
