@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rbpipe import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
-from rbpipe.recipes.evaluation import evaluate
+from rbpipe.gym.evaluation import evaluate
 from rbpipe.recipes.networks import MLP
 
 

@@ -16,7 +16,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer, SliceSampler
-from rbpipe.recipes.evaluation import evaluate
+from rbpipe.gym.evaluation import evaluate
 from rbpipe.recipes.networks import MLP
 
 SLICES, SLICE_LENGTH, STATE_SIZE, GAMMA = 32, 8, 64, 0.98

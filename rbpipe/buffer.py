@@ -9,6 +9,7 @@ import torch
 from rbpipe.arguments import (
     MOST_AT_ONCE,
     KeyLike,
+    amount,
     as_key,
     count,
     optional_amount,
@@ -21,23 +22,23 @@ from rbpipe.iteration.claimed import ClaimFeed
 from rbpipe.iteration.local import StoreFeed
 from rbpipe.iteration.runner import Runner
 from rbpipe.iteration.source import BUFFER_ARGUMENTS, ReplaySource, choose_seed
-from rbpipe.keeping.store import KeepingStore
+from rbpipe.kernels.counters import POLICY_VERSION
 from rbpipe.pipeline.stage import Transform
 from rbpipe.sampling.budget import check_rows
-from rbpipe.sampling.planner import Planner
 from rbpipe.sampling.plans import Plan
 from rbpipe.sampling.retention import Retention
 from rbpipe.sampling.rows import held_ids
 from rbpipe.sampling.samplers import PrioritizedSampler, Sampler
 from rbpipe.sampling.view import View
 from rbpipe.schema import Leaves, Schema, Shape, lookup
-from rbpipe.state import awaiting, writes
+from rbpipe.state import awaiting
 from rbpipe.state.addressing import addressed_priorities, ids_in_slots, own_row_ids
-from rbpipe.state.changing import LaidOutMeanwhile
 from rbpipe.state.lagging import LateUpdate
 from rbpipe.state.limiter import RateLimiter
+from rbpipe.state.planner import Planner
 from rbpipe.state.setup import Setup
-from rbpipe.state.store import Store
+from rbpipe.state.store import LaidOutMeanwhile, Store, between_saves
+from rbpipe.state.writes import Write, checked_write
 from rbpipe.storage.kinds import Storage
 from rbpipe.values import integers
 
@@ -109,14 +110,11 @@ class ReplayBuffer(ReplaySource):
         self._priority_lag = count("priority_lag", priority_lag, 0, MOST_AT_ONCE)
         if priority_lag and not setup.prioritized:
             raise ValueError("priority_lag needs a sampler with priorities. Leave it out.")
-        self._setup, self._flat = setup, storage.ndim == 1
-        store = self._store = (
-            KeepingStore(setup, size, seed) if setup.terms.apply else Store(setup, size)
-        )
-        is_watched = isinstance(store, KeepingStore) and setup.terms.watches_batches
+        self._setup = setup
+        store = self._store = Store(setup, size, seed)
         try:
             runner = Runner(
-                ClaimFeed(store) if is_watched else StoreFeed(store),  # type: ignore[arg-type]
+                ClaimFeed(store) if setup.terms.watches_batches else StoreFeed(store),
                 batch_size=size,
                 prefetch=prefetch,
                 transform=transform,
@@ -147,7 +145,7 @@ class ReplayBuffer(ReplaySource):
     @property
     def version(self) -> int:
         """The learner's, from 0 on, for ``MaxStaleness``. It can be raised, and never lowered."""
-        return self._store.version
+        return self._store.counters[POLICY_VERSION]
 
     @version.setter
     def version(self, version: int) -> None:
@@ -193,48 +191,34 @@ class ReplayBuffer(ReplaySource):
         """``extend``, which waits without blocking its loop. If cancelled, it wrote nothing."""
         return torch.from_numpy(await self._write_async(rows, 1, stream, None, timeout))
 
-    def _checked(self, data: Any, time_dims: int, stream: Any, mask: Any) -> writes.Write | Shape:
-        self._store.check_writable()
-        planner = self._store.current()
+    def _checked(self, data: Any, time_dims: int, stream: Any, mask: Any) -> Write | Shape:
+        store = self._store
+        planner = store.current() if store.shared else store.planner
         schema = planner.table.schema if planner else None
         streams = planner.table.timeline.streams if planner else self.storage.streams
-        return writes.checked_write(self._setup, schema, streams, data, time_dims, stream, mask)
-
-    def _write_packed(self, data: Any, time_dims: int, stream: Any) -> np.ndarray | None:
-        """None unless the write is small, of just the stored types, and to one stream or all."""
-        table = self._store.table
-        if table is None or table.pack is None:
-            return None
-        if self._setup.prioritized and self._setup.priority_field(table.schema):
-            return None
-        streams, stream_dims = table.all_streams, not self._flat and stream is None
-        if stream is not None:
-            if self._flat or type(stream) is not int or not 0 <= stream < len(streams):
-                return None
-            streams = streams[stream : stream + 1]
-        if (packed := table.pack(data, stream_dims + time_dims)) is None:
-            return None
-        block, lead = packed
-        steps = lead[-1] if time_dims else 1
-        if steps >= table.timeline.length or (stream_dims and lead[0] != len(streams)):
-            return None
-        try:
-            return self._store.append_block(table, block, streams, steps).reshape(lead)
-        except LaidOutMeanwhile:
-            return None
+        return checked_write(self._setup, schema, streams, data, time_dims, stream, mask)
 
     def _write(self, data: Any, time_dims: int, stream: Any, mask: Any, timeout: Any) -> np.ndarray:
-        is_plain = mask is None and timeout is None
-        if is_plain and (slots := self._write_packed(data, time_dims, stream)) is not None:
-            return slots
-        write, seconds = (
-            self._checked(data, time_dims, stream, mask),
-            optional_amount("timeout", timeout),
-        )
-        if not isinstance(write, writes.Write):
-            return np.zeros(write, np.int64)
+        store, planner, write = self._store, self._store.planner, None
+        seconds = timeout if timeout is None else amount("timeout", timeout)
+        if (
+            planner
+            and planner.pack
+            and mask is None
+            and (packed := planner.pack(data, time_dims, stream))
+        ):
+            table, (block, streams, steps, shape) = planner.table, packed
+            if (slots := store.append_unwatched(table.schema, block, streams, steps)) is not None:
+                return slots.reshape(shape)
+            write = Write(
+                table.schema, table.timeline.streams, streams, steps, shape, {}, block=block
+            )
+        store.check_writable()
+        checked = write or self._checked(data, time_dims, stream, mask)
+        if not isinstance(checked, Write):
+            return np.zeros(checked, np.int64)
         try:
-            return self._store.append(write, seconds).reshape(write.shape)
+            return store.append(checked, seconds)
         except LaidOutMeanwhile:
             return self._write(data, time_dims, stream, mask, timeout)
 
@@ -246,15 +230,15 @@ class ReplayBuffer(ReplaySource):
 
         def attempt() -> np.ndarray | None:
             nonlocal write
+            store.check_writable()
             write = write or self._checked(data, time_dims, stream, mask)
-            if not isinstance(write, writes.Write):
+            if not isinstance(write, Write):
                 return np.zeros(write, np.int64)
             try:
-                slots = store.try_append(write)
+                return store.try_append(write)
             except LaidOutMeanwhile:
                 write = None
                 return None
-            return None if slots is None else slots.reshape(write.shape)
 
         deadline = store.write_deadline(optional_amount("timeout", timeout))
         return await awaiting.in_turn(store, attempt, deadline)
@@ -269,7 +253,7 @@ class ReplayBuffer(ReplaySource):
     def end_episodes(self, *, stream: Streams = None) -> None:
         """Never join the next row to the newest. Call it on a reset that set no end flag."""
         self._store.check_writable()
-        if self._flat and stream is not None:
+        if self.storage.ndim == 1 and stream is not None:
             raise ValueError("stream= needs a storage with ndim=2.")
         self._store.end_episodes(stream)
 
@@ -285,8 +269,8 @@ class ReplayBuffer(ReplaySource):
         schema = planner.table.schema
         ids = own_row_ids(batch, schema.batch_dims(()))
         fields = schema.fields_under(keys, "update_rows")
-        self._store.hold(self._store.check_updatable, fields)
-        self._store.hold(getattr, planner, "draw").check_writable_back(batch, fields)
+        with self._store.lock:
+            planner.draw.check_writable_back(batch, fields)
         columns = schema.conform(
             Leaves.pick(batch, fields, schema.ragged, ids.ndim), ids.shape, fields
         )
@@ -299,12 +283,12 @@ class ReplayBuffer(ReplaySource):
         It copies all rows, and ends any epoch as a load does.
         """
         self._store.check_writable()
-        self._store.check_not_interrupting()
         if self.storage.holds_objects:
             raise TypeError("add_fields adds columns, and ListStorage has none.")
         leaves = Leaves(row, [*self._written().table.schema.ragged, *self.storage.ragged])
         feed: Any = self.internals.feed
-        self._store.hold(feed.saver.add_fields, Schema.infer(leaves, 0, {}))
+        with between_saves([self._store]):
+            feed.saver.add_fields(Schema.infer(leaves, 0, {}))
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of a batch's rows that are still held, or of the rows in some slots.
@@ -313,11 +297,32 @@ class ReplayBuffer(ReplaySource):
         slice, which goes to its first step; or, with ``max_fraction``, to all its steps.
         """
         self._setup.check_prioritized()
-        schema = (self._store.table or self._written().table).schema
-        if self._priority_lag or self._store.late_updates:
-            self._store.set_priorities_later(LateUpdate.of(index, priority), self._priority_lag)
-        else:
-            self._store.set_priorities(*addressed_priorities(index, priority, schema, self.sampler))
+        store = self._store
+        schema = (store.table or self._written().table).schema
+        store.check_not_interrupting()
+        if self._priority_lag or store.late_updates:
+            self._update_later(LateUpdate.of(index, priority), schema)
+            return
+        update = addressed_priorities(index, priority, schema, self._setup.sampler)
+        with store.lock:
+            store.set_priorities(*update)
+
+    def _update_later(self, update: LateUpdate, schema: Schema) -> None:
+        """Those that were given ``priority_lag`` updates ago take effect now."""
+        store, lag = self._store, self._priority_lag
+        addressed_priorities(*update.blank_arguments(), schema, self.sampler)
+        with store.lock:
+            store.check_owner()
+            store.late_updates += (update,)
+            while len(store.late_updates) > lag:  # a checkpoint may have had a longer lag
+                oldest, store.late_updates = store.late_updates[0], store.late_updates[1:]
+                try:
+                    store.set_priorities(
+                        *addressed_priorities(*oldest.arguments(), schema, self.sampler)
+                    )
+                except (ValueError, IndexError) as error:
+                    error.add_note(f"With priority_lag={lag}, this is about an earlier update.")
+                    raise
 
     def update_tensordict_priority(self, batch: Any) -> None:
         """``update_priority`` with the batch's own ``priority_key`` field."""
@@ -347,17 +352,13 @@ class ReplayBuffer(ReplaySource):
 
     def __getitem__(self, slots: Any) -> Any:
         """The rows in a slot, a slice of slots or a tensor of them, with no view or transform."""
-
-        def gather() -> tuple[Planner, Any, Shape | None]:
+        with self._store.lock:
             planner = self._readable()
             ids, shape = ids_in_slots(planner.table.timeline, slots)
-            return planner, planner.plain_draw.gather(Plan(ids), reuse=False), shape
-
-        planner, gathered, shape = self._store.hold(gather)
-        self._store.check_disk_copy()
+            gathered = planner.plain_draw.gather(Plan(ids), reuse=False)
         rows = gathered.fetch()
         if self._store.read_only:
-            rows = with_cuts(rows, planner.table.unmarked_starts(gathered.plan.ids))
+            rows = with_cuts(rows, planner.table.unmarked_starts(ids))
         rows = _shaped(rows, shape)
         if self._setup.views and isinstance(rows, Batch):
             rows.is_as_stored = True
@@ -366,13 +367,9 @@ class ReplayBuffer(ReplaySource):
     def read(self, row_ids: Any) -> Any:
         """The rows of these ids as a batch, with the views and without the stages."""
         ids = integers(row_ids, "Row ids")
-
-        def gather() -> Any:
+        with self._store.lock:
             planner = self._readable()
-            return planner.read(held_ids(planner.table.timeline, ids, "The caller of read"))
-
-        gathered = self._store.hold(gather)
-        self._store.check_disk_copy()
+            gathered = planner.read(held_ids(planner.table.timeline, ids, "The caller of read"))
         return _shaped(gathered.fetch(), ids.shape)
 
     def __setitem__(self, slots: Any, rows: Any) -> None:
@@ -382,25 +379,22 @@ class ReplayBuffer(ReplaySource):
         """The slots of each run of consecutive steps: stream by stream, oldest first."""
         if self.storage.device is not None and not self.needs_episodes:
             raise ValueError("A storage on a device follows episodes only for slices or views.")
-        return self._store.hold(self._episodes)
-
-    def _episodes(self) -> list[torch.Tensor]:
-        if self._store.table is None or not self._store.held():
-            return []
-        timeline = self._store.table.timeline
-        slots = torch.from_numpy(timeline.slots_of(timeline.ids_of(timeline.held())))
-        return list(slots.split(timeline.episodes().lengths.tolist()))
+        with self._store.lock:
+            if (table := self._store.table) is None or not self._store.held():
+                return []
+            slots, lengths = (
+                table.timeline.slots_of(table.timeline.held_ids()),
+                table.episode_lengths(),
+            )
+        return list(torch.from_numpy(slots).split(lengths.tolist()))
 
     def decode(self, ids: Any) -> Any:
         """The strings behind the ids of ``text="ids"``, in nested lists of the same shape."""
-
-        def look_up() -> Any:
+        with self._store.lock:
             table = self._store.table
             if table is None or table.text is None:
                 raise ValueError("The buffer holds no strings.")
             return table.text.values(integers(ids, "Text ids")).tolist()
-
-        return self._store.hold(look_up)
 
     def __repr__(self) -> str:
         stats, table = self.internals.feed.stats(), self._store.table

@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from rbpipe.lock import Result
+Result = TypeVar("Result")
 
 
 class Seat:

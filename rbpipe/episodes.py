@@ -1,6 +1,7 @@
 """The one rule that says, from a row's own fields, where an episode ends."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,74 +10,12 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key, KeyLike
-from rbpipe.native import byte_at, inlined, kernel, memcmp
-from rbpipe.schema import Columns, Schema
-from rbpipe.timeline import FIRST
-from rbpipe.values import addresses
+from rbpipe.kernels.writing import LAST_OF_AGENT, LAST_OF_GROUP
+from rbpipe.schema import Columns, Field, Schema
+from rbpipe.values import on_host
 
 END_FLAGS = ("done", "terminated", "truncated")
 USUAL_TRAJ_KEYS = (("collector", "traj_ids"), ("episode",))
-
-# A rule, as the kernels take it, has a line for the trajectory id and then one for each end flag.
-# These are its columns: the field's offset in a record, its size in bytes, its number among a
-# record's fields, its count of elements, and whether each has a sign, since -0.0 is no end.
-OFFSET, BYTES, COLUMN, ELEMENTS, SIGNED = range(5)
-_NO_TRAJECTORY = 0, 0, 0, 0, 0
-
-
-@inlined
-def _is_set(address: int, size: int, is_signed: int) -> bool:
-    found = byte_at(address + size - 1) & (0x7F if is_signed else 0xFF) != 0
-    for at in range(address, address + size - 1):
-        found |= byte_at(at) != 0
-    return found
-
-
-@inlined
-def _ends_for_all(rule: np.ndarray, places: np.ndarray, row: int, elements: int) -> bool:
-    """Whether each of a row's ``elements`` agents has one of its flags set."""
-    for element in range(elements):
-        ended = False
-        for flag in range(1, len(rule)):
-            if rule[flag, ELEMENTS] == elements:
-                size = rule[flag, BYTES] // elements
-                at = places[flag] + (row * elements + element) * size
-                ended |= _is_set(at, size, rule[flag, SIGNED])
-        if not ended:
-            return False
-    return elements > 0
-
-
-@inlined
-def ends_episode(rule: np.ndarray, places: np.ndarray, flag: int, row: int) -> bool:
-    """Whether this flag ends a row's episode. Each field's rows begin at its place."""
-    if rule[flag, BYTES] == 1:
-        return byte_at(places[flag] + row) != 0
-    return _ends_for_all(rule, places, row, rule[flag, ELEMENTS])
-
-
-@inlined
-def mark_after_ends(edges: np.ndarray, rule: np.ndarray, places: np.ndarray) -> None:
-    """Mark ``edges[i]`` if row ``i`` ends an episode."""
-    for flag in range(1, len(rule)):
-        place = places[flag]
-        if rule[flag, BYTES] == 1:  # spelled out, so that the compiler does many rows at once
-            for i in range(len(edges)):
-                edges[i] |= FIRST * (byte_at(place + i) != 0)
-        else:
-            for i in range(len(edges)):
-                edges[i] |= FIRST * ends_episode(rule, places, flag, i)
-
-
-@inlined
-def mark_new_trajectories(edges: np.ndarray, before: int, after: int, size: int) -> None:
-    for i in range(len(edges) if size else 0):
-        edges[i] |= FIRST * (memcmp(before + i * size, after + i * size, size) != 0)
-
-
-@kernel
-def _mark_ended(edges: np.ndarray, rule: np.ndarray, places: np.ndarray) -> None:
-    mark_after_ends(edges, rule, places)
 
 
 @dataclass(frozen=True)
@@ -117,27 +56,28 @@ class EpisodeRule:
     def keys(self) -> tuple[Key, ...]:
         return self.ends if self.trajectory is None else (*self.ends, self.trajectory)
 
-    def for_kernels(self, schema: Schema, offsets: Mapping[Key, int]) -> np.ndarray:
-        columns = {key: column for column, key in enumerate(offsets)}
-
-        def line(key: Key) -> tuple[int, ...]:
-            field = schema.fields[key]
-            is_signed = field.dtype.is_floating_point
-            return offsets[key], field.nbytes, columns[key], math.prod(field.shape), is_signed
-
-        trajectory = _NO_TRAJECTORY if self.trajectory is None else line(self.trajectory)
-        return np.array([trajectory, *map(line, self.ends)], np.int64)
+    def flag_bytes(self, schema: Schema, offsets: Mapping[Key, int]) -> np.ndarray:
+        """See ``Records.flags``. A float's sign is masked, since -0.0 is no end."""
+        groups, lines = defaultdict[int, list[Field]](list), list[list[int]]()
+        for field in (schema.fields[key] for key in self.ends):
+            groups[math.prod(field.shape)].append(field)
+        for agents, fields in groups.items():
+            for agent in range(agents):
+                for field in fields:
+                    at, size = offsets[field.key], field.dtype.itemsize
+                    lines += [[at + agent * size + byte, 0xFF, 0] for byte in range(size)]
+                    lines[-1][1] >>= field.dtype.is_floating_point
+                lines[-1][2] = LAST_OF_AGENT if agent + 1 < agents else LAST_OF_GROUP
+        return np.array(lines, np.int64).reshape(-1, 3)
 
     def flagged(self, columns: Columns, count: int) -> np.ndarray:
         """Whether the flags of each of ``count`` rows end its episode."""
-        flags = [torch.as_tensor(columns[key]).cpu().contiguous() for key in self.ends]
-        lines = [
-            (0, flag.nbytes // (count or 1), 0, flag[:1].numel(), flag.is_floating_point())
-            for flag in flags
-        ]
-        edges, rule = np.zeros(count, np.uint8), np.array([_NO_TRAJECTORY, *lines], np.int64)
-        _mark_ended(edges, rule, np.append(0, addresses(flags)))
-        return edges != 0
+        groups: dict[int, np.ndarray] = {}
+        for flag in (on_host(columns[key]) for key in self.ends):
+            if flag.size:
+                is_set = flag.reshape(count, -1) != 0
+                groups[flag.size] = groups.get(flag.size, False) | is_set
+        return np.any([np.zeros(count, bool), *(each.all(1) for each in groups.values())], axis=0)
 
     def wrap_points(self, columns: Columns, streams: int, count: int) -> np.ndarray:
         """Where each stream's oldest row is, if its rows are the image of a wrapped ring; else 0.

@@ -1,16 +1,111 @@
-"""The lock under which a buffer is read and changed."""
+"""The lock under which a buffer is read and changed. It keeps out threads and signal handlers.
 
+Python runs handlers on the main thread, between any two lines. Blocking a signal does not stop
+that, since another thread then receives it. So each handler is swapped for one that takes a note.
+"""
+
+import functools
+import os
+import signal
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from _signal import getsignal  # those in `signal` take ten times as long, to convert to enums
+from _signal import signal as set_handler
+from collections.abc import Callable, Iterable
+from operator import call
+from threading import get_ident
+from types import FrameType
+from typing import Any, TypeAlias
 
-from rbpipe.signals import signals_deferred
+Handler: TypeAlias = Callable[[int, FrameType | None], object]
 
-Result = TypeVar("Result")
+# Those that stop, preempt or time a job. Looking at all would add a tenth to a small call.
+_NAMES = "INT TERM HUP QUIT BREAK USR1 USR2 ALRM VTALRM PROF XCPU CHLD"
+_SIGNALS = [int(n) for name in _NAMES.split() if (n := getattr(signal, f"SIG{name}", None))]
+
+
+class _StandIn(functools.partial[None]):
+    """Its one argument is the handler that it stands for."""
+
+
+class _Deferral:
+    """The handlers run when the outermost block ends. A second Ctrl-C is let through at once."""
+
+    def __init__(self) -> None:
+        self._main_thread, self._depth = threading.main_thread().ident, 0
+        self._swapped: list[tuple[int, _StandIn]] = []
+        self._noted: dict[int, tuple[Handler, FrameType | None]] = {}
+
+    def __enter__(self) -> None:
+        if get_ident() != self._main_thread:
+            return
+        if not self._depth:
+            swapped = []
+            for number in _SIGNALS:
+                if callable(handler := getsignal(number)):
+                    stand_in = handler if type(handler) is _StandIn else _StandIn(_note, handler)
+                    set_handler(number, stand_in)
+                    swapped.append((number, stand_in))
+            self._swapped = swapped
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        if get_ident() != self._main_thread:
+            return
+        if self._depth > 1:
+            self._depth -= 1
+            return
+        # From here on a handler can raise. A stand-in that it leaves behind passes signals on.
+        swapped, self._swapped = self._swapped, []
+        try:
+            self._depth = 0
+            for number, stand_in in swapped:
+                if getsignal(number) is stand_in:
+                    set_handler(number, stand_in.args[0])
+        finally:
+            if self._noted:
+                self._run_noted()
+
+    def note(self, handler: Handler, number: int, frame: FrameType | None) -> None:
+        if self._depth and not (number == signal.SIGINT and number in self._noted):
+            self._noted[number] = handler, frame
+        else:
+            self._noted.pop(number, None)
+            handler(number, frame)
+
+    def _run_noted(self) -> None:
+        """They are called, since raising a signal again would wake an asyncio loop twice."""
+        if self._noted:
+            number = next(iter(self._noted))
+            handler, frame = self._noted.pop(number)
+            try:
+                handler(number, frame)
+            finally:
+                self._run_noted()
+
+    def allow_interrupt(self) -> None:
+        """For long work that may fail here: raise if Python's own Ctrl-C handler is waiting to."""
+        handler, _ = self._noted.get(signal.SIGINT, (None, None))
+        if handler is signal.default_int_handler and get_ident() == self._main_thread:
+            del self._noted[signal.SIGINT]
+            raise KeyboardInterrupt
+
+    def after_fork(self) -> None:
+        """The thread that forked is the child's main one."""
+        self._noted.clear()
+        if get_ident() != self._main_thread:
+            self._main_thread, self._depth = get_ident(), 0
+
+
+signals_deferred = _Deferral()
+_note = signals_deferred.note
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=signals_deferred.after_fork)
 
 
 class Lock:
-    """Excludes other threads and signal handlers. The thread that holds it may enter it again."""
+    """The thread that holds it may enter it again. Signals are deferred until it is released."""
+
+    check: Callable[[], None] | None = None  # called after each block, which it can fail
 
     def __init__(self) -> None:
         mutex: Any = threading.RLock()
@@ -20,16 +115,45 @@ class Lock:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
-        with signals_deferred, self.mutex:
-            return action(*args)
+    def acquire(self, blocking: bool = True) -> bool:
+        signals_deferred.__enter__()
+        is_held = False
+        try:
+            return (is_held := self.mutex.acquire(blocking))
+        finally:
+            if not is_held:
+                signals_deferred.__exit__()
 
-    def hold_within(self, seconds: float, action: Callable[..., Any], *args: Any) -> Any:
-        """Like ``hold``, or None if the time runs out."""
-        with signals_deferred:
-            if not self.mutex.acquire(timeout=seconds):
-                return None
-            try:
-                return action(*args)
-            finally:
+    def release(self) -> None:
+        self.mutex.release()
+        signals_deferred.__exit__()
+
+    __enter__ = acquire
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+        if self.check is not None:
+            self.check()
+
+    def attempt(self, action: Callable[[], Any]) -> Any:
+        """Call it under the lock; or return None, if another thread or process has that."""
+        if not self.acquire(blocking=False):
+            return None
+        try:
+            return action()
+        finally:
+            self.release()
+
+    def call_all(self, kernels: Iterable[Callable[[], Any]]) -> bool:
+        """``all(kernel() for kernel in kernels)`` under the lock, for compiled functions only.
+
+        No Python runs in between, and so no handler. That saves deferring them, which would double
+        the time of a small write.
+        """
+        run = functools.partial(all, map(call, kernels))
+        try:
+            return tuple(map(call, (self.mutex.acquire, run, self.mutex.release)))[1]
+        except Exception:
+            if self.is_held_here():
                 self.mutex.release()
+            raise

@@ -143,7 +143,8 @@ class Mixture(ReplaySource):
         self._mixed.schedule.shares(self.internals.required_batch_size(), shares)
         self._mixed.schedule.weights = shares
         for feed in self._mixed.feeds:  # so that copies in other processes know that they are stale
-            feed.store.change_setting(None, lambda: None)
+            with feed.store.lock:
+                feed.store.announce(to_rows=False)
 
     def update_priority(self, batch: Any, priority: Any) -> None:
         """Send each row's priority to its own buffer, if that one has priorities."""

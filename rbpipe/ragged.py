@@ -1,6 +1,5 @@
 """Rows of a field whose first axis varies: as users write them, and as batches show them."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,7 @@ import torch
 from tensordict import TensorDictBase, is_non_tensor
 
 from rbpipe.arguments import Key, as_key, spell
-from rbpipe.native import long_kernel, memcpy, memzero
-from rbpipe.values import as_array, cast
+from rbpipe.values import as_array, as_bytes, cast
 
 PADDED, JAGGED = "padded", "jagged"
 
@@ -70,24 +68,15 @@ class Ragged:
     def padded(self) -> tuple[torch.Tensor, torch.Tensor]:
         """With zeros up to the longest row, and a mask that is true on those."""
         longest, each = int(self.lengths.max(initial=0)), self.items.shape[1:]
-        values = torch.empty((*self.shape, longest, *each), dtype=self.items.dtype, device="cpu")
-        is_pad = np.empty((*self.shape, longest), bool)
-        size = math.prod(each) * self.items.itemsize
-        mask = is_pad.reshape(len(self), longest)
-        _pad(self.items.data_ptr(), self.ends, size, values.data_ptr(), mask)
-        return values, torch.from_numpy(is_pad)
-
-
-@long_kernel
-def _pad(source: int, ends: np.ndarray, size: int, target: int, is_pad: np.ndarray) -> None:
-    longest = is_pad.shape[1]
-    for row, end in enumerate(ends):
-        start, to = ends[row - 1] if row else 0, target + row * longest * size
-        length = end - start
-        memcpy(to, source + start * size, length * size)
-        memzero(to + length * size, (longest - length) * size)
-        is_pad[row, :length] = False
-        is_pad[row, length:] = True
+        values = torch.zeros((*self.shape, longest, *each), dtype=self.items.dtype, device="cpu")
+        is_pad = np.arange(longest) >= self.lengths[:, None]
+        if self.items.numel():  # as whole items of bytes, of which NumPy copies a run at a time
+            item = f"V{self.items.nbytes // len(self.items)}"
+            target, source = (
+                as_bytes(own).numpy().reshape(-1).view(item) for own in (values, self.items)
+            )
+            target[~is_pad.ravel()] = source
+        return values, torch.from_numpy(is_pad.reshape(*self.shape, longest))
 
 
 def as_jagged(fields: Sequence[Ragged], offsets: dict[bytes, torch.Tensor]) -> list[torch.Tensor]:

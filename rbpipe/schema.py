@@ -15,7 +15,7 @@ from tensordict import TensorDict, TensorDictBase, is_non_tensor, is_tensorclass
 from rbpipe.arguments import Key, KeyLike, as_key, listed, spell
 from rbpipe.batch import BOOKKEEPING, Batch
 from rbpipe.ragged import PADDED, UNTYPED, Ragged, as_ragged, pad_key
-from rbpipe.values import as_array, as_dtype, cast, dtype_name
+from rbpipe.values import as_array, as_dtype, cast, dtype_name, take_rows
 
 MAX_DEPTH = 32
 MAX_FIELDS = 4096
@@ -344,6 +344,15 @@ class Schema:
         )
         nodes = {tuple(key): tuple(size) for key, size in data["nodes"]}
         return cls(fields, nodes, {tuple(key): tuple(each) for key, each in data["names"]})
+
+
+def some_rows(columns: Columns, rows: np.ndarray) -> Columns:
+    def picked(column: Any) -> Any:
+        if isinstance(column, torch.Tensor):
+            return take_rows(column, rows)
+        return [column[row] for row in rows.tolist()] if isinstance(column, list) else column[rows]
+
+    return {key: picked(column) for key, column in columns.items()}
 
 
 def _ragged_column(field: Field, leaf: Ragged, lead: Shape) -> Ragged:

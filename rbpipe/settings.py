@@ -1,9 +1,9 @@
 """Public attributes. An assignment to one is checked, and then takes effect or raises."""
 
 import enum
-import functools
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 
@@ -35,11 +35,13 @@ def as_is(name: str, value: Any) -> Any:
 
 
 class Owner(Protocol):
+    identity: int  # owners are asked in this order, which is that of their locks
+
     @property
     def use(self) -> Use: ...
 
-    def change_setting(self, target: "Settable", assign: Callable[[], None]) -> None:
-        """Call ``assign`` once, at a moment that suits."""
+    def changing(self, target: "Settable") -> AbstractContextManager[Any]:
+        """Surrounds the assignment."""
 
 
 _declared: weakref.WeakKeyDictionary[type, dict[str, Setting]] = weakref.WeakKeyDictionary()
@@ -62,19 +64,20 @@ class Settable:
             object.__setattr__(self, name, value)
             return
         value = setting.check(name, value)
-        assign = functools.partial(self._set, name, value)
-        if hasattr(self, name) and (
-            name not in _declared[type(self)] or getattr(self, name) != value
+        if not hasattr(self, name) or (
+            name in _declared[type(self)] and getattr(self, name) == value
         ):
-            owners = owners_of(self)
-            use = max((owner.use for owner in owners), default=Use.NONE)
-            if use >= setting.fixed_by and (use or _is_ours(type(self))):
-                reason = _REASONS[setting.fixed_by]
-                raise AttributeError(f"{type(self).__name__}.{name} cannot change: {reason}.")
-            # Their locks are taken in the order that mixtures and forks use.
-            for owner in sorted(owners, key=lambda owner: -getattr(owner, "identity", 0)):
-                assign = functools.partial(owner.change_setting, self, assign)
-        assign()
+            self._set(name, value)
+            return
+        owners = owners_of(self)
+        use = max((owner.use for owner in owners), default=Use.NONE)
+        if use >= setting.fixed_by and (use or _is_ours(type(self))):
+            reason = _REASONS[setting.fixed_by]
+            raise AttributeError(f"{type(self).__name__}.{name} cannot change: {reason}.")
+        with ExitStack() as ready:
+            for owner in sorted(owners, key=lambda owner: owner.identity):
+                ready.enter_context(owner.changing(self))
+            self._set(name, value)
 
     def _setting(self, name: str) -> Setting | None:
         return _declared[type(self)].get(name)

@@ -15,7 +15,7 @@ from concurrent.futures import CancelledError
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from rbpipe.signals import signals_deferred
+from rbpipe.lock import signals_deferred
 
 
 class Bell:

@@ -408,11 +408,12 @@ REFUSALS = {
             lambda: first_batch(stock(filled(numbered(1), batch_size=1, device="meta"))),
         ),
     ],
-    "`LazyMemmapStorage`, not shared | Writes from another process": [
+    "A storage that is not shared | Writes from another process": [
         (
-            "belongs to another process",
+            "only a copy",
             lambda: written_by_a_fork(filled(numbered(1), storage=LazyMemmapStorage(2))),
-        )
+        ),
+        ("only a copy", lambda: written_by_a_fork(filled(numbered(1)))),
     ],
     "A stage's `concurrency` | A `prefetch` below `concurrency - 1`": [
         (

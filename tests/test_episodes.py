@@ -112,7 +112,7 @@ def test_a_draw_of_one_step_episodes_reads_a_bounded_number_of_rows(monkeypatch)
     buffer = filled(rows, 100_000, sampler=sampler, batch_size=16)
     timeline, read = buffer._store.table.timeline, []
     cells_of = timeline.cells_of
-    monkeypatch.setattr(timeline, "episodes", None)
+    monkeypatch.setattr(buffer._store.table.episodes, "runs", None)
     monkeypatch.setattr(timeline, "cells_of", lambda ids: read.append(len(ids)) or cells_of(ids))
     for step in range(50):
         buffer.add({"episode": -step, "done": True})

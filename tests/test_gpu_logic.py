@@ -124,8 +124,8 @@ def test_a_planned_batch_keeps_its_rows_when_a_slow_stream_overwrites_them():
 
 
 def write_and_read(buffer, results):
-    with pytest.warns(UserWarning, match="only a copy"):
-        buffer.extend(numbered(2, 50))
+    buffer = copy.deepcopy(buffer)
+    buffer.extend(numbered(2, 50))
     results.put(buffer[:]["x"].tolist())
 
 

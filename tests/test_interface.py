@@ -99,5 +99,8 @@ print(sorted(heavy & set(sys.modules)))
 def test_kernels_work_where_no_cache_can_be_written():
     # numba looks for a folder only beside a source file, so one with none stands for them all.
     namespace = {}
-    exec("from rbpipe.native import kernel\n@kernel\ndef twice(x):\n    return 2 * x", namespace)
+    exec(
+        "from rbpipe.kernels.compiling import kernel\n@kernel\ndef twice(x):\n    return 2 * x",
+        namespace,
+    )
     assert namespace["twice"](21) == 42

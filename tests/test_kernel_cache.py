@@ -8,7 +8,7 @@ import rbpipe
 
 PROGRAM = """
 import numpy as np
-from rbpipe.sampling.picking import draw_uniform
+from rbpipe.kernels.orders import draw_uniform
 clock, ids = np.array([[1000, 0, 0, 0, 0]]), np.empty(8, np.int64)
 draw_uniform(clock, 0, 0, ids)
 print(bool(draw_uniform.stats.cache_hits), ids.tolist())
@@ -27,6 +27,6 @@ def test_an_upgrade_runs_no_kernel_that_inlined_the_old_code(tmp_path):
     )
     first = run()
     assert run() == first.replace("False", "True") != first
-    native = package / "native.py"
-    native.write_text(native.read_text().replace("* 2.0**-53", "* 0.0"))
+    inlined = package / "kernels" / "random.py"
+    inlined.write_text(inlined.read_text().replace("* 2.0**-53", "* 0.0"))
     assert run() == f"False {[0] * 8}"

@@ -47,10 +47,10 @@ def test_epochs_of_a_set_length_go_on_where_the_last_stopped():
 def test_workers_say_when_their_copy_is_stale_and_get_a_new_one_each_epoch():
     buffer = epochs_of(20, 2, capacity=99)
     loader = ReplayLoader(buffer, num_workers=1)
-    with pytest.raises(RuntimeError, match=r"stale copy.*shared=True"):
+    with pytest.raises(RuntimeError, match=r"stale.*shared=True"):
         for _ in loader:
             buffer.add({"x": 20})
-    assert sorted(flat(loader)) == list(range(21))
+    assert sorted(flat(loader)) == list(range(20)) + [20] * (len(buffer) - 20)
 
 
 def test_workers_on_a_shared_buffer_written_by_the_training_thread_change_no_batch():

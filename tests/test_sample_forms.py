@@ -117,5 +117,5 @@ def test_a_plain_sample_runs_through_the_five_files_of_the_architecture_tour_and
     files = {str(path.relative_to(package)) for path in visited if package in path.parents}
     tour = (package.parent / "docs/architecture.md").read_text().split("\n## ")[1]
     toured = re.findall(r"^\d\. \*\*\[`(.+?)`", tour, re.MULTILINE)
-    assert files == {*toured, "lock.py", "signals.py"}
+    assert files == {*toured, "lock.py"}
     assert len(toured) == 5

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -74,7 +75,7 @@ def test_a_view_of_two_buffers_takes_their_locks_in_the_order_that_a_mixture_doe
     stores = [buffer._store for buffer in [summing(view), summing(view)]]
     for number, store in enumerate(stores):
         store.identity = order * number
-        store.hold = lambda action, store=store: (taken.append(store.identity), action())
+        store.changing = lambda _, store=store: nullcontext(taken.append(store.identity))
     view.n = 2
     assert taken == sorted(store.identity for store in stores)
 

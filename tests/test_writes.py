@@ -57,12 +57,11 @@ def test_a_fraction_is_refused_by_an_integer_column_unless_its_type_was_declared
         assert buffer[:]["next", "reward"].tolist() == [0, np.float32(0.9)]
 
 
-def test_more_rows_than_fit_leave_the_newest_in_order():
+def test_more_rows_than_fit_go_where_they_would_one_by_one():
     buffer = fresh()
-    slots = buffer.extend(numbered(25))
-    assert buffer[:]["x"].tolist() == list(range(15, 25))
-    assert slots[-10:].tolist() == list(range(10))
-    assert buffer.add({"x": 25}) == 0
+    assert buffer.extend(numbered(25)).tolist() == [x % 10 for x in range(25)]
+    assert buffer[:]["x"].tolist() == [*range(20, 25), *range(15, 20)]
+    assert buffer.add({"x": 25}) == 5
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -356,7 +355,7 @@ def test_repr_and_stats_show_fields_fill_and_use():
     batch = [buffer.sample() for _ in range(4)][-1]
     assert "10 of 1,000 rows" in repr(buffer)
     assert "('next', 'reward'): float32[1]" in repr(buffer)
-    assert "24.1 kB" in repr(buffer)
+    assert "25.1 kB" in repr(buffer)
     stats = buffer.stats()
     assert (stats["fill"], stats["replay_ratio"], stats["sampled"]) == (0.01, 2, 20)
     assert stats["sample_age"] == pytest.approx((9 - batch["x"].double()).mean())

@@ -1,7 +1,8 @@
 """Rows as checkpoint parts. A chunk stands alone, and is the same until one of its rows changes."""
 
+import bisect
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ import torch
 from rbpipe.arguments import Key
 from rbpipe.batch import BOOKKEEPING, Batch
 from rbpipe.episodes import EpisodeRule
+from rbpipe.kernels.ring import CUT, FLOOR, HEAD
 from rbpipe.loose import LooseTimeline
 from rbpipe.ragged import pad_key
 from rbpipe.sampling.draw import Draw
@@ -19,7 +21,7 @@ from rbpipe.storage.arena import Arena, Directory
 from rbpipe.storage.layout import as_stored, describe, record_layout, under_next
 from rbpipe.storage.objects import OBJECTS
 from rbpipe.storage.table import Table
-from rbpipe.timeline import FLOOR, HEAD, Geometry, multiples, span
+from rbpipe.timeline import Geometry, multiples, span
 
 # Parts of 2 MB are copied fastest. A small buffer gets smaller ones, so that a second save writes
 # little, and a huge one larger ones, so that the files stay few.
@@ -29,68 +31,71 @@ _OBJECTS_PER_CHUNK = _LEAST_STEPS_APART = 256
 _SHRINKAGE, _BLOB_BYTES, _RAGGED_ITEMS = 8, 1024, 1024
 
 
-class RingChunks(NamedTuple):
-    """The rows of a moment, cut at multiples of so many ``steps``."""
+class RingChunks:
+    """The rows of a moment, cut at multiples of some number of steps."""
 
-    floors: np.ndarray
-    heads: np.ndarray
-    steps: int
-    multiples: np.ndarray
-
-    @property
-    def number(self) -> int:
-        return len(self.multiples)
+    def __init__(self, table: Table) -> None:
+        timeline, self._cells = table.timeline, table.timeline.cells
+        self._floors, self._heads = timeline.clock[:, [FLOOR, HEAD]].T
+        self._steps = _chunk_steps(table, timeline.streams, timeline.length)
+        self._multiples = multiples(self._floors, self._heads, self._steps)
 
     def names(self) -> list[str]:
-        return [f"rows-{multiple}" for multiple in self.multiples.tolist()]
+        return [f"rows-{multiple}" for multiple in self._multiples.tolist()]
+
+    def _span(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        return span(self._floors, self._heads, self._steps, self._multiples[number])
+
+    def ids_of(self, table: Table, number: int) -> np.ndarray:
+        return table.timeline.ids_between(*self._span(number))
 
     def export(self, table: Table, number: int) -> dict[str, Any]:
-        return export(table, *span(self.floors, self.heads, self.steps, self.multiples[number]))
+        return export(table, *self._span(number))
 
-    def having(self, ids: np.ndarray) -> np.ndarray:
-        positions, streams = np.divmod(ids, len(self.heads))
-        return np.searchsorted(
-            self.multiples, positions[positions < self.heads[streams]] // self.steps
+    def having(self, row: int) -> int:
+        return int(self._multiples.searchsorted(row // len(self._heads) // self._steps))
+
+    def mark(self, cells: np.ndarray) -> None:
+        """Set just the cells of these rows."""
+        starts, counts = self._floors % self._cells, self._heads - self._floors
+        wrapped = np.maximum(starts + counts - self._cells, 0)
+        runs = np.diff(
+            [wrapped, starts, starts + counts - wrapped], axis=0, prepend=0, append=self._cells
         )
+        cells[:] = np.tile([True, False], 2 * len(starts)).repeat(runs.T.ravel())
 
 
-class LooseChunks(NamedTuple):
+class LooseChunks:
     """Rows that leave in any order are saved oldest first, each chunk with their ids."""
 
-    ids: np.ndarray
-    ends: np.ndarray
-
-    @property
-    def number(self) -> int:
-        return len(self.ends)
-
-    def _ids_of(self, number: int) -> np.ndarray:
-        return self.ids[self.ends[number - 1] if number else 0 : self.ends[number]]
+    def __init__(self, table: Table) -> None:
+        timeline = table.timeline
+        self._ids = list(timeline.kept_ids(_chunk_steps(table, 1, timeline.streams)))
+        self._edges = timeline.edges.copy()  # a row that leaves changes them
 
     def names(self) -> list[str]:
-        return [f"rows-{self._ids_of(number)[0]}" for number in range(len(self.ends))]
+        return [f"rows-{ids[0]}" for ids in self._ids]
+
+    def ids_of(self, table: Table, number: int) -> np.ndarray:
+        return self._ids[number]
 
     def export(self, table: Table, number: int) -> dict[str, Any]:
-        return {"ids": self._ids_of(number)} | of_rows(table, self._ids_of(number))
+        ids = self._ids[number]
+        edges = self._edges[table.timeline.cells_of(ids)] & CUT
+        return {"ids": ids} | of_rows(table, ids) | {"edges": edges}
 
-    def having(self, ids: np.ndarray) -> np.ndarray:
-        ranks = np.searchsorted(self.ids, ids)  # newer rows have higher ids than all of these
-        return np.searchsorted(self.ends, ranks[ranks < len(self.ids)], side="right")
+    def having(self, row: int) -> int:
+        return bisect.bisect_right(self._ids, row, key=lambda ids: ids[0]) - 1
+
+    def mark(self, cells: np.ndarray) -> None:
+        cells[:] = self._edges
 
 
 Chunks: TypeAlias = RingChunks | LooseChunks
-NO_CHUNKS = LooseChunks(np.zeros(0, np.int64), np.zeros(0, np.int64))
 
 
 def as_held(table: Table) -> Chunks:
-    timeline = table.timeline
-    if isinstance(timeline, LooseTimeline):
-        pieces = list(timeline.kept_ids(_chunk_steps(table, 1, timeline.streams)))
-        ids = np.concatenate([np.zeros(0, np.int64), *pieces])
-        return LooseChunks(ids, np.cumsum([len(piece) for piece in pieces], dtype=np.int64))
-    floors, heads = timeline.clock[:, FLOOR].copy(), timeline.clock[:, HEAD].copy()
-    steps = _chunk_steps(table, timeline.streams, timeline.length)
-    return RingChunks(floors, heads, steps, multiples(floors, heads, steps))
+    return LooseChunks(table) if isinstance(table.timeline, LooseTimeline) else RingChunks(table)
 
 
 def _chunk_steps(table: Table, streams: int, length: int) -> int:
@@ -198,7 +203,7 @@ def _stored_columns(chunk: Mapping[str, Any], schema: Schema, twins: list[Key]) 
 def columns_to_objects(columns: Columns, schema: Schema, count: int) -> Columns:
     meta = describe(Geometry(1, count, count), schema, [], EpisodeRule())
     table = Table(Directory(Arena(), meta))
-    table.append_now(table.encode(columns), 0, count)
+    table.append(table.encode(columns), np.zeros(1, np.int64), count)
     draw = Draw(table)
     # One at a time if they are ragged, so that none is padded.
     pieces, rows = np.split(np.arange(count), count if schema.ragged else 1), []

@@ -109,6 +109,14 @@ def pack(value: Any, name: str = "state") -> bytes:
     return safetensors.numpy.save(_pieces(value, name, lenient=False))
 
 
+def packed_now(value: Any, name: str) -> Later:
+    """For a value that may change before it is written."""
+    if isinstance(value, Later):
+        return value
+    content = pack(value, name)
+    return Later(lambda: content)
+
+
 def feed_hash(digest: Any, value: Any) -> None:
     """For fingerprints. Of an object that cannot be saved, only the type counts."""
     for piece in _pieces(value, "", lenient=True).values():

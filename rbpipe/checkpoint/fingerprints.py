@@ -7,10 +7,10 @@ import xxhash
 
 from rbpipe.checkpoint import chunks
 from rbpipe.checkpoint.codec import feed_hash
+from rbpipe.kernels.ring import FIRST, HEAD, TAIL
 from rbpipe.loose import LooseTimeline
 from rbpipe.ragged import Ragged
 from rbpipe.storage.table import Table
-from rbpipe.timeline import HEAD, TAIL
 
 _HASHED_AT_ONCE, _LOOSE_ROWS_AT_ONCE = 1 << 22, 256
 
@@ -27,7 +27,9 @@ def of(table: Table) -> str:
         return digest.hexdigest()
     if isinstance(timeline, LooseTimeline):
         for ids in timeline.kept_ids(_LOOSE_ROWS_AT_ONCE):
-            feed_hash(digest, _decoded(table, ids) if table.apart else chunks.of_rows(table, ids))
+            alone = {"edges": np.full(len(ids), FIRST, np.uint8)}
+            rows = _decoded(table, ids) if table.apart else chunks.of_rows(table, ids) | alone
+            feed_hash(digest, rows)
         return digest.hexdigest()
     width = table.width + sum(column.field.nbytes for column in table.apart)
     steps = max(_HASHED_AT_ONCE // (timeline.streams * (width + 256)), 1)

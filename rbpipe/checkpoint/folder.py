@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import xxhash
@@ -13,11 +13,11 @@ from rbpipe.checkpoint import manifest, targets, upgrade
 from rbpipe.checkpoint.codec import pack, unpack
 from rbpipe.checkpoint.locking import locked
 from rbpipe.checkpoint.manifest import FORMAT, PARTS, VERSION, CheckpointError, Manifest
-from rbpipe.lock import Result
+from rbpipe.lock import signals_deferred
 from rbpipe.paths import Place, place
-from rbpipe.signals import signals_deferred
 from rbpipe.threads import Promise, in_background
 
+Result = TypeVar("Result")
 _WRITERS = 3
 _BYTES_IN_A_SMALL_PART = 1 << 16
 

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from rbpipe.lock import signals_deferred
 from rbpipe.paths import Place
-from rbpipe.signals import signals_deferred
 from rbpipe.system import HAS_FILE_LOCKS, if_offered, locked_file
 
 if HAS_FILE_LOCKS:

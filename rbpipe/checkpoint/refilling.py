@@ -10,18 +10,17 @@ import torch
 from rbpipe.arguments import spell
 from rbpipe.checkpoint import chunks, folder, kept
 from rbpipe.checkpoint.manifest import CheckpointError
-from rbpipe.keeping.planner import KeepingPlanner
+from rbpipe.kernels.ring import CLOSED, CUT, FIRST, FLOOR, HEAD, ORIGIN, TAIL
 from rbpipe.loose import LooseTimeline
 from rbpipe.ragged import Ragged
-from rbpipe.sampling.planner import Planner
-from rbpipe.schema import Field, Leaves, Schema, lookup
+from rbpipe.schema import Field, Leaves, Schema, lookup, some_rows
 from rbpipe.state.store import Store
 from rbpipe.storage.apart import Kept
 from rbpipe.storage.kinds import LazyMemmapStorage, Storage
 from rbpipe.storage.layout import COMPRESSED
 from rbpipe.storage.objects import OBJECTS
-from rbpipe.storage.table import Placement, Table
-from rbpipe.timeline import CLOSED, CUT, FIRST, FLOOR, HEAD, ORIGIN, TAIL, Runs, ranges
+from rbpipe.storage.table import Table
+from rbpipe.timeline import Runs, ranges
 
 
 def layout_for(
@@ -70,17 +69,15 @@ def layout_for(
     return (schema, streams)
 
 
-def fill(
-    storage: Storage, draft: Planner, saved: Mapping[str, Any], prefix: str, header: Any
-) -> Any:
+def fill(storage: Storage, table: Table, saved: Mapping[str, Any], prefix: str, header: Any) -> Any:
     """Write the rows anew. With another capacity they move; returns each stream's shift."""
     if header["table"] is None:
         return None
-    table, clock = draft.table, header["clock"]
+    clock = header["clock"]
     each = (saved[prefix + name] for name in header["rows"])
     encoded = ((chunk, _encoded(chunk, header["table"], table)) for chunk in each)
-    if isinstance(draft, KeepingPlanner) and isinstance(table.timeline, LooseTimeline):
-        return None if kept.fill_loose(draft, header, encoded) else np.zeros(1, np.int64)
+    if isinstance(table.timeline, LooseTimeline):
+        return None if kept.fill_loose(table, header, encoded) else np.zeros(1, np.int64)
     timeline, was_loose = table.timeline, header["table"]["loose"]
     moved = bool(was_loose) or header["table"]["geometry"][1] != timeline.length
     shift = -clock[:, TAIL] % timeline.length * moved
@@ -92,12 +89,9 @@ def fill(
     floors = np.maximum(clock[:, FLOOR], clock[:, HEAD] - timeline.cells)
     timeline.clock[:, [HEAD, TAIL, FLOOR, ORIGIN]] = (floors + shift)[:, None]
     for chunk, columns in encoded:
-        if was_loose:  # each row stands alone
-            start, rows = timeline.clock[0, HEAD] - shift[0], len(chunk["ids"])
-            chunk = {
-                "runs": np.array([[0, start, start + rows]]),
-                "edges": np.full(rows, CUT, np.uint8),
-            }
+        if was_loose:
+            start = timeline.clock[0, HEAD] - shift[0]
+            chunk["runs"] = np.array([[0, start, start + len(chunk["ids"])]])
         _append_chunk(table, chunk, columns, floors, shift, taken_over)
     if (timeline.clock[:, HEAD] != clock[:, HEAD] + shift).any():
         raise CheckpointError("The checkpoint's parts do not add up to the rows it lists.")
@@ -145,7 +139,10 @@ def _append_chunk(
     heads = timeline.clock[streams, HEAD]
     if (counts > timeline.cells).any() or ends[-1] != len(chunk["edges"]):
         raise CheckpointError("The checkpoint's parts do not add up to the rows it lists.")
-    table.append(columns, Placement(streams, sources, counts, heads))
+    for count in np.unique(counts).tolist():
+        rows = ranges(sources[counts == count], counts[counts == count])
+        own = columns if len(rows) == ends[-1] else some_rows(columns, rows)
+        table.append(own, streams[counts == count], count)
     firsts = heads * timeline.streams + streams
     cuts = chunk["edges"][ranges(sources, counts)] & np.uint8(taken_over)
     if cuts.any():

@@ -2,33 +2,45 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from rbpipe.arguments import spell
 from rbpipe.checkpoint import chunks, fingerprints, kept, refilling, upgrade, weights
-from rbpipe.checkpoint.codec import Later, pack
+from rbpipe.checkpoint.codec import pack
 from rbpipe.checkpoint.folder import SavedParts
 from rbpipe.checkpoint.manifest import VERSION, CheckpointError
-from rbpipe.checkpoint.shelf import Contents
-from rbpipe.checkpoint.unsaved import Loan, Unsaved
+from rbpipe.checkpoint.unsaved import Unsaved
 from rbpipe.episodes import EpisodeRule
-from rbpipe.keeping.planner import KeepingPlanner
-from rbpipe.keeping.store import KeepingStore
-from rbpipe.lock import Result
-from rbpipe.sampling.planner import Planner
+from rbpipe.kernels.counters import (
+    DRAWN,
+    ERA,
+    FINISHED,
+    LIVE,
+    LOADS,
+    POLICY_VERSION,
+    ROW_VERSION,
+    SAMPLED,
+    WRITTEN,
+)
+from rbpipe.kernels.ring import CLOSED, CUT, FLOOR, HEAD, ORIGIN
 from rbpipe.schema import Schema
 from rbpipe.settings import owners_of
 from rbpipe.state.lagging import LateUpdate
-from rbpipe.state.store import Store, Tally
+from rbpipe.state.store import Store, between_saves
 from rbpipe.storage.table import Table
-from rbpipe.timeline import CLOSED, CUT, FLOOR, HEAD, ORIGIN
 
 # Which rows a save includes. A "live" buffer is one that was written after its first batch.
 SavedRows: TypeAlias = Literal["all", "live", "none"]
+_COUNTERS = {
+    "written": WRITTEN,
+    "sampled": SAMPLED,
+    "finished": FINISHED,
+    "drawn": DRAWN,
+    "live": LIVE,
+}
 _DESCRIPTION = ("geometry", "schema", "twins", "apart", "loose")
 
 
@@ -56,60 +68,54 @@ def _turn_ends_into_cuts(parts: dict[str, Any], table: Table, rule: EpisodeRule)
 class Snapshots:
     """A store's ``Saver``. Without its rows, a save keeps their fingerprint."""
 
+    saves_in_background = True
+
     def __init__(self, store: Store) -> None:
         self._store, self._setup = store, store.setup
         self._fingerprint = (-1, "")
-        store.unsaved = self._unsaved = Unsaved()
 
-    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
-        return self._store.hold(action, *args)
+    @property
+    def lock(self) -> AbstractContextManager[Any]:
+        return self._store.lock
 
-    def check_not_interrupting(self) -> None:
-        self._store.check_not_interrupting()
+    def between_saves(self) -> AbstractContextManager[Any]:
+        return between_saves([self._store])
 
     def is_held_here(self) -> bool:
-        return self._store.is_held_here()
-
-    def can_lend(self) -> bool:
-        planner = self._store.planner
-        return planner is None or not self._unsaved.is_busy(planner)
-
-    def set_aside(self) -> None:
-        if self._store.planner is not None:
-            self._unsaved.keep(self._store.planner, None)
+        return self._store.lock.is_held_here()
 
     def signature(self) -> dict[str, Any]:
         return self._setup.signature()
 
     @property
     def live(self) -> bool:
-        return bool(self._store.tally().live)
+        return bool(self._store.counters[LIVE])
 
     def expect_writes(self, expected: bool) -> None:
         store = self._store
-        changes_anyway = store.ledger is not None or self._setup.terms.watches_batches
-        store.expect_writes(expected or changes_anyway or not store.hold(store.held))
+        with store.lock:
+            is_live = (
+                expected or store.ledger or self._setup.terms.watches_batches or not store.held()
+            )
+            store.counters[DRAWN], store.counters[LIVE] = 1, bool(is_live) and not store.read_only
 
     def end_episodes(self) -> None:
         self._store.end_episodes()
 
     def fingerprint(self) -> str:
         """A hash of the rows held and their order."""
-
-        def hashed() -> str:
-            table, version = self._store.table, self._store.row_version()
+        with self._store.lock:
+            table, version = self._store.table, self._store.counters[ROW_VERSION]
             if self._fingerprint[0] != version:
                 self._fingerprint = version, fingerprints.of(table) if table else ""
             return self._fingerprint[1]
-
-        return self.hold(hashed)
 
     def _has_our_rows(self, header: Any) -> bool:
         is_same = header["fingerprint"] == self.fingerprint()
         return is_same or upgrade.may_stand_for(header, self._store.table)
 
     def parts(
-        self, prefix: str, rows: SavedRows, priorities: bool, loan: Loan | None = None
+        self, prefix: str, rows: SavedRows, priorities: bool, unsaved: Unsaved | None = None
     ) -> Iterator[tuple[str, Any]]:
         store, setup = self._store, self._setup
         store.check_open()
@@ -119,7 +125,7 @@ class Snapshots:
             with_rows &= all(column.can_be_saved for column in store.table.apart)
         fixed = store.read_only or not (with_rows or self.live)
         header: dict[str, Any] = {
-            **store.tally()._asdict(),
+            **{name: store.counters[index] for name, index in _COUNTERS.items()},
             "table": None,
             "rows": [] if with_rows else None,
             "priorities": [],
@@ -127,44 +133,33 @@ class Snapshots:
             "signature": setup.signature(),
             "sampler": store.briefing.save(store.table),
             "views": setup.annealed(),
-            "version": store.version,
+            "version": store.counters[POLICY_VERSION],
         }
         if setup.prioritized:
             header["exponents"] = [setup.prioritized.alpha, setup.prioritized.beta]
         if priorities and store.late_updates:
             header["late_updates"] = [list(update.arguments()) for update in store.late_updates]
-        if store.planner is not None:
-            timeline, meta = store.planner.table.timeline, store.planner.table.directory.meta
-            header["table"] = {name: meta[name] for name in _DESCRIPTION}
-            clock = timeline.saved_clock()
+        if (planner := store.planner) is not None:
+            table, tree, clock = planner.table, planner.tree, planner.table.timeline.saved_clock()
+            header["table"] = {name: table.directory.meta[name] for name in _DESCRIPTION}
             header |= {"clock": clock[:, :ORIGIN].copy(), "origins": clock[:, ORIGIN].copy()}
             header["ndim"] = setup.storage.ndim
-            if with_rows and isinstance(store, KeepingStore):
-                header["kept"] = kept.describe(store)
-            for kind, name, part in self._large_parts(store.planner, with_rows, priorities, loan):
-                header[kind].append(name)
-                yield prefix + name, part
+            if priorities and tree is not None and tree.has_priorities:
+                for name, part in weights.parts(tree, table.timeline):
+                    header["priorities"].append(name)
+                    yield prefix + name, part
+            if with_rows and planner.keeper is not None:
+                header["kept"] = kept.describe(table, planner.keeper, setup.terms)
+            if with_rows:
+                header["rows"] = (held := chunks.as_held(table)).names()
+                if unsaved is not None:
+                    unsaved.add(store, held, prefix)
+                for number, name in enumerate(header["rows"] if unsaved is None else ()):
+                    yield prefix + name, held.export(table, number)
         yield f"{prefix}buffer", header
 
-    def _large_parts(
-        self, planner: Planner, rows: bool, priorities: bool, loan: Loan | None
-    ) -> Iterator[tuple[str, str, Any]]:
-        """Priorities come first, since each update is noted until they have been read."""
-        table, tree = planner.table, planner.tree
-        tree = tree if priorities and tree is not None and tree.has_priorities else None
-        held = chunks.as_held(table) if rows else chunks.NO_CHUNKS
-        contents = Contents(held, weights.slots_to_borrow(table.timeline) if tree else 0)
-        has_any = held.number or contents.slots
-        lent = self._unsaved.begin(self._store, contents, loan) if loan and has_any else None
-        by_slot = lent.priorities_by_slot if lent else None
-        for name, part in weights.parts(tree, table.timeline, by_slot) if tree else ():
-            yield "priorities", name, part
-        for number, name in enumerate(held.names()):
-            chunk = Later(partial(lent.piece, number)) if lent else held.export(table, number)
-            yield "rows", name, chunk
-
     def add_fields(self, given: Schema) -> None:
-        """By loading its own rows into a wider table. The caller holds the lock."""
+        """By loading its own rows into a wider table. The caller holds the lock, between saves."""
         own = self._store.laid_out().table.schema
         if given.fields.keys() <= own.fields.keys():
             return
@@ -174,7 +169,6 @@ class Snapshots:
             raise ValueError(f"{spell(min(clash))} would be both a field and a node of fields.")
         fields = (given.fields | own.fields).values()
         wider = Schema(fields, given.nodes | own.nodes, given.names | own.names)
-        self.set_aside()
         parts, table = dict(self.parts("", "all", True)), self._store.laid_out().table
         if (rule := self._setup.rule_for(wider)) != table.rule:
             _turn_ends_into_cuts(parts, table, rule)
@@ -193,51 +187,61 @@ class Snapshots:
             self._check_same_rows(header)
         elif layout := refilling.layout_for(store, saved, prefix, header, wider):
             draft = drafts.enter_context(store.draft(*layout))
-            shift = refilling.fill(self._setup.storage, draft, saved, prefix, header)
-        store.take_over()
-        planner, tally = draft or store.planner, store.tally()
+            shift = refilling.fill(self._setup.storage, draft.table, saved, prefix, header)
+        if rebuild:
+            store.check_owner()
+        planner, counts = draft or store.planner, {}
         if header["rows"] is not None:
-            tally = Tally(*(header[name] for name in Tally._fields))
+            counts = {index: header[name] for name, index in _COUNTERS.items()}
         elif header["fingerprint"] is not None:
-            tally = tally._replace(sampled=header["sampled"])
+            counts = {SAMPLED: header["sampled"]}
+        if rebuild or not self._setup.terms.apply:  # or else its rows were dropped by its own
+            counts[POLICY_VERSION] = header["version"]
         weights.check(priorities := [saved[prefix + name] for name in header["priorities"]])
         if draft is not None:
             weights.restore(draft, True, priorities, header, shift)
-        if isinstance(store, KeepingStore) and isinstance(draft, KeepingPlanner):
-            kept.take_on(store, draft, header)
+            if draft.keeper is not None:
+                kept.take_on(draft.table, draft.keeper, self._setup.terms, header)
         late = header.get("late_updates", ()) if shift is None and self._setup.prioritized else ()
         late_updates, restore_sampler = tuple(LateUpdate.of(*update) for update in late), None
         if shift is None and header["signature"]["sampler"] == self.signature()["sampler"]:
             table = planner.table if planner else None
             restore_sampler = store.briefing.restorer(header["sampler"], table)
-        keeps_version = not rebuild and self._setup.terms.apply  # its rows were dropped by that
-        version = store.version if keeps_version else header["version"]
         # Asked now, since in a mixture another buffer's load may set a view that both have.
         same_views = header["signature"]["views"] == self.signature()["views"]
         changes_views = same_views and header["views"] != self._setup.annealed()
         publish = store.publisher(draft) if draft else None
 
         def commit() -> None:
-            store.announce_load(to_rows=rebuild)
-            with store.mutation():
+            counters = store.counters
+            store.announce(to_rows=rebuild)
+            store.watch_appends()
+            with store.mutation:
                 if publish is not None:
                     publish()
+                    counters[ERA] += 1
+                    counters[LOADS] += 1
                 elif planner is not None:
                     weights.restore(planner, False, priorities, header, shift)
-                store.restore_counters(tally, version, has_new_rows=draft is not None)
+                for index, count in counts.items():
+                    counters[index] = count
             store.late_updates = late_updates
+            store.waiters.wake()
             self._restore_settings(header, changes_views)
             if restore_sampler is not None:
-                restore_sampler(store.era()[1])
+                restore_sampler(counters[LOADS])
 
-        return Restored(shift is None, tally.written, tally.sampled, commit)
+        written, sampled = (
+            counts.get(index, store.counters[index]) for index in (WRITTEN, SAMPLED)
+        )
+        return Restored(shift is None, written, sampled, commit)
 
     def _restore_settings(self, header: Any, changes_views: bool) -> None:
         """Those that a run anneals."""
         setup = self._setup
         if setup.prioritized and "exponents" in header:
-            alpha, beta = header["exponents"]
-            setup.prioritized.exponents.put(alpha=alpha, beta=beta)
+            exponents = setup.prioritized.exponents
+            exponents[0], exponents[1] = header["exponents"]
         if changes_views:
             each = zip(setup.views, setup.first_settings, header["views"], strict=True)
             for view, first, annealed in each:

@@ -7,10 +7,12 @@ loses no row, since a pass's cursor lies before them.
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from rbpipe.kernels.ring import CUT, FLOOR, HEAD, TAIL
 from rbpipe.sampling.plans import Cursor, MixedCursor, Order
 from rbpipe.schema import Schema
 from rbpipe.storage.table import Table
-from rbpipe.timeline import FLOOR, HEAD, TAIL
 
 
 def record_fields(name: str, fields: dict[str, Any]) -> dict[str, Any]:
@@ -25,6 +27,8 @@ def part(name: str, value: Any, version: int) -> Any:
     kind = name.rpartition("/")[2]
     if kind == "buffer":
         return _header(value, version)
+    if kind.startswith("rows-") and "ids" in value:
+        value["edges"] = np.minimum(value["edges"], CUT)  # each loose row was marked as a first
     if kind == "mixture":
         return {"first_weights": None, **value}
     if kind == "shards":

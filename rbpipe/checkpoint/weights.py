@@ -1,42 +1,35 @@
 """Priorities as checkpoint parts, each for a range of positions."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from rbpipe.checkpoint.codec import Later, pack
 from rbpipe.checkpoint.manifest import CheckpointError
+from rbpipe.kernels.priorities import first_invalid
+from rbpipe.kernels.ring import HEAD, TAIL
 from rbpipe.loose import LooseTimeline
-from rbpipe.sampling.planner import Planner
-from rbpipe.sampling.tree import Tree, first_invalid
-from rbpipe.timeline import HEAD, TAIL, Timeline, multiples, span
+from rbpipe.sampling.tree import Tree
+from rbpipe.state.planner import Planner
+from rbpipe.timeline import Timeline, multiples, span
 
 _PER_PART = 1 << 16
 
 
-def slots_to_borrow(timeline: Timeline) -> int:
-    """Those of rows that leave in any order are copied at once."""
-    return 0 if isinstance(timeline, LooseTimeline) else timeline.slot_count()
-
-
-def parts(
-    tree: Tree, timeline: Timeline, borrowed: Callable[[], np.ndarray] | None
-) -> Iterator[tuple[str, Any]]:
-    """``borrowed`` gives the present priorities by slot, at a later time."""
+def parts(tree: Tree, timeline: Timeline) -> Iterator[tuple[str, Any]]:
+    """They are those of this moment, whenever they are packed."""
     clock = timeline.saved_clock()
     tails, heads = clock[:, TAIL], clock[:, HEAD]
     if isinstance(timeline, LooseTimeline):
-        values = tree.priorities(timeline.by_age())
+        values = tree.priorities(timeline.held_ids())
         yield "priorities-0", {"starts": tails, "stops": heads, "values": values}
         return
-    by_slot = functools.cache(borrowed) if borrowed else lambda: tree.by_slot
+    by_slot = tree.by_slot[: timeline.slot_count()].copy()
     steps = max(_PER_PART // timeline.streams, 1)
 
     def packed(multiple: int) -> bytes:
         starts, stops = span(tails, heads, steps, multiple)
-        values = by_slot()[timeline.slots_of(timeline.ids_between(starts, stops))]
+        values = by_slot[timeline.slots_of(timeline.ids_between(starts, stops))]
         return pack({"starts": starts, "stops": stops, "values": values})
 
     for multiple in multiples(tails, heads, steps).tolist():
@@ -54,7 +47,7 @@ def restore(planner: Planner, is_draft: bool, saved: list[Any], header: Any, shi
         return
     if is_draft:
         tree.rebuild()
-    by_age = timeline.by_age() if isinstance(timeline, LooseTimeline) else None
+    by_age = timeline.held_ids() if isinstance(timeline, LooseTimeline) else None
     if (
         by_age is not None
         and not is_draft

@@ -1,5 +1,6 @@
 """An import, or some of its episodes, as a storage."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,11 +10,13 @@ import xxhash
 from rbpipe.datasets.cache import Entry
 from rbpipe.datasets.media.pictures import Picture, Pictures
 from rbpipe.datasets.media.video import VideoFrame, VideoFrames
+from rbpipe.kernels.reading import Move
+from rbpipe.kernels.ring import CUT, HEAD
 from rbpipe.storage import kinds
 from rbpipe.storage.arena import Arena, Directory
 from rbpipe.storage.frozen import FrozenStorage, mapped_rows
 from rbpipe.storage.table import Table
-from rbpipe.timeline import CUT, HEAD, Geometry
+from rbpipe.timeline import Geometry
 
 
 class DatasetStorage(FrozenStorage):
@@ -76,11 +79,12 @@ class PartTable(DatasetTable):
         places = self.places_of(ids)
         return np.where(links := self.twins.links[places], -links, places + 1)
 
-    def kernel_for(self, moves: np.ndarray) -> Any:
+    def kernel_for(self, moves: Sequence[Move]) -> Any:
         kernel, places = super().kernel_for(moves), self._places
+        assert kernel is not None
 
-        def through_places(ids: np.ndarray, trail: np.ndarray, *job: Any) -> Any:
-            return kernel(ids, places.take(trail if trail.size else ids[None]), *job)
+        def through_places(ids: np.ndarray, trail: np.ndarray | None, *job: Any) -> Any:
+            return kernel(ids, places.take(ids[None] if trail is None else trail), *job)
 
         return through_places
 

@@ -21,7 +21,8 @@ class StoredRows:
                 "memmap storage. Pass one of those; of a Mixture, one of its buffers."
             )
         self._store, self._wanted_by = store_of(buffer), wanted_by
-        self._store.hold(self._list_rows)
+        with self._store.lock:
+            self._list_rows()
 
     def _list_rows(self) -> None:
         self._store.check_open()
@@ -29,12 +30,13 @@ class StoredRows:
             raise ValueError(f"{self._wanted_by} was given an empty buffer. Write some rows first.")
         table, self._era = self._store.laid_out().table, self._store.era()
         self.schema, self.rule, timeline = table.schema, table.rule, table.timeline
-        self.ids, self.lengths = timeline.ids_of(timeline.held()), timeline.episodes().lengths
+        self.ids, self.lengths = timeline.held_ids(), table.episode_lengths()
         self.starts = np.cumsum(self.lengths) - self.lengths
 
     def read(self, key: Key, ids: np.ndarray) -> Any:
         """A tensor, or an array of strings."""
-        return self._store.hold(self._read, key, ids)
+        with self._store.lock:
+            return self._read(key, ids)
 
     def _read(self, key: Key, ids: np.ndarray) -> Any:
         table = self._store.laid_out().table

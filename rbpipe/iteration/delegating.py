@@ -6,9 +6,9 @@ from typing import Any
 
 from rbpipe.iteration.feed import Feed
 from rbpipe.iteration.progress import Progress, Settings
-from rbpipe.native import derive
+from rbpipe.kernels.random import derive
 from rbpipe.pipeline.engine import Pipeline
-from rbpipe.pipeline.stage import Stage, revision
+from rbpipe.pipeline.stage import Stage, stage_settings
 from rbpipe.pipeline.workers import Workers
 from rbpipe.sampling.plans import Lapsed, NothingToSample, Overwritten
 
@@ -45,17 +45,13 @@ class Delegates:
     def __init__(self, feed: Feed, settings: Settings) -> None:
         self._feed, self._settings = feed, settings
         self._workers: Workers | None = None
-        self._copy_version, self._stage_revision = 0, revision()
-
-    @property
-    def _copy(self) -> tuple[int, int]:
-        return self._copy_version, self._stage_revision
+        self._copy: Any = None  # what they have a copy of
 
     def start(self, progress: Progress) -> None:
         """Unless they are running. The place in the pass seeds their global generators."""
         settings, feed = self._settings, self._feed
         if self._workers is None:
-            self._copy_version = feed.copy_version()
+            self._copy = feed.copy_version(), stage_settings(settings.stages)
             if settings.idle_workers is not None:
                 self._workers = settings.idle_workers.take(self._copy)
         if self._workers is None:
@@ -63,14 +59,6 @@ class Delegates:
             key = progress.stage_key(progress.handed_out)
             seeds = [int(derive(key, -1 - worker)) for worker in range(settings.workers)]
             self._workers = Workers(answer, seeds, settings.start_method)
-        self.check_copy()
-
-    def check_copy(self) -> None:
-        if self._workers is not None and self._feed.copy_version() != self._copy_version:
-            raise RuntimeError(
-                "The buffer was written during this pass, and the loader's workers have only a "
-                "stale copy of it. Create the storage with shared=True, or use num_workers=0."
-            )
 
     def job(self, ticket: Any, key: int) -> Any:
         """None if they have been stopped."""

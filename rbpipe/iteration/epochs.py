@@ -16,7 +16,7 @@ from rbpipe.iteration.passes import Pass
 from rbpipe.iteration.progress import Progress
 from rbpipe.iteration.ranks import Share, from_all_ranks, given_share, rank_and_world
 from rbpipe.iteration.source import ReplaySource
-from rbpipe.native import derive
+from rbpipe.kernels.random import derive
 from rbpipe.paths import Place
 from rbpipe.pipeline.workers import IdleWorkers
 from rbpipe.sampling.view import View

@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from rbpipe.checkpoint.snapshot import Restored, SavedRows
-from rbpipe.checkpoint.unsaved import Loan
-from rbpipe.lock import Result
+from rbpipe.checkpoint.unsaved import Unsaved
 from rbpipe.sampling.plans import NothingToSample
 
 
@@ -116,20 +115,16 @@ class Gate(Protocol):
 class Saver(Protocol):
     """The rows' side of a checkpoint."""
 
-    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
-        """Call ``action`` while nothing changes."""
+    saves_in_background: bool  # whether `parts` can leave the rows to be read later
 
-    def check_not_interrupting(self) -> None:
-        """Raise in a user's code that runs inside a call on these rows."""
+    @property
+    def lock(self) -> AbstractContextManager[Any]:
+        """Nothing changes while it is held."""
 
-    def is_held_here(self) -> bool:
-        """Whether this thread is inside ``hold``."""
+    def between_saves(self) -> AbstractContextManager[Any]:
+        """The lock, once no save has rows to read. It refuses a user's code inside a call."""
 
-    def can_lend(self) -> bool:
-        """Inside ``hold``, whether ``parts`` can take a loan. It serves one save at a time."""
-
-    def set_aside(self) -> None:
-        """Inside ``hold``, let a running save finish without the lock."""
+    def is_held_here(self) -> bool: ...
 
     def signature(self) -> dict[str, Any]:
         """Plain data on which the meaning of cursors and tickets depends."""
@@ -148,15 +143,15 @@ class Saver(Protocol):
         """Never join the next rows to those held."""
 
     def parts(
-        self, prefix: str, rows: SavedRows, priorities: bool, loan: Loan | None = None
+        self, prefix: str, rows: SavedRows, priorities: bool, unsaved: Unsaved | None = None
     ) -> Iterator[tuple[str, Any]]:
-        """Named pieces of plain data, listed and packed inside ``hold``.
+        """Named pieces of plain data, listed and packed under the lock, unless they are ``Later``.
 
-        Under a loan, those that are ``Later`` can be packed afterwards.
+        With ``unsaved``, the rows are left to that.
         """
 
     def restore(self, drafts: ExitStack, saved: Mapping[str, Any], prefix: str) -> Restored:
-        """Inside ``hold``, check a checkpoint. Its new tables last until ``drafts`` is closed."""
+        """Between saves, check a checkpoint. Its new tables last until ``drafts`` is closed."""
 
 
 class Feed(ABC):
@@ -195,10 +190,6 @@ class Feed(ABC):
         """Let other batches have this one's rows, until it is renewed."""
         return
 
-    def release_latest(self) -> None:
-        """The same for this thread's latest draw, which an exception may have left astray."""
-        return
-
     def take(self, request: Any, move_on: Callable[[], None]) -> Ticket:
         """``draw`` and ``hand_over`` at once, where the gate sets no limits."""
         ticket = self.draw(request, False)
@@ -229,9 +220,9 @@ class Feed(ABC):
         return
 
     def copy_version(self) -> int:
-        """Changes when a copy made for a worker process goes out of date."""
+        """Changes when a worker's copy goes out of date, so that it cannot serve another pass."""
         return 0
 
-    @abstractmethod
-    def check_copy(self, split: bool, new_pass: bool = False) -> None:
+    def check_worker(self, split: bool, new_pass: bool = False) -> None:
         """In a stock DataLoader's worker, raise if planning here would give wrong batches."""
+        return

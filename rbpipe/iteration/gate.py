@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from rbpipe.iteration.feed import Patience, Ticket
+from rbpipe.kernels.counters import FINISHED
 from rbpipe.sampling.plans import NothingToSample
 from rbpipe.state.store import Store
 
@@ -14,17 +15,18 @@ class StoreGate:
 
     @property
     def finished(self) -> bool:
-        return self._store.finished()
+        return bool(self._store.counters[FINISHED])
 
     @property
     def ended(self) -> bool:
         # With a ratio, `await_turn` ends the pass once the samples that are owed have been taken.
-        return self._store.finished() and not (self._limiter and self._limiter.samples_per_insert)
+        return self.finished and not (self._limiter and self._limiter.samples_per_insert)
 
     def check_batch_size(self, batch_size: int) -> None:
         self._store.setup.check_batch_size(batch_size)
         if self._store.ledger is not None:
-            self._store.hold(self._store.ledger.check_sizes, 1, batch_size)
+            with self._store.lock:
+                self._store.ledger.check_sizes(1, batch_size)
 
     def totals(self) -> tuple[int, int]:
         return self._store.totals()
@@ -49,14 +51,12 @@ class StoreGate:
         )
 
     def hand_over(self, ticket: Ticket, move_on: Callable[[], None]) -> bool:
-        return self._store.hold(self._hand_over, ticket, move_on)
-
-    def _hand_over(self, ticket: Ticket, move_on: Callable[[], None]) -> bool:
-        if self.limits and not self.may_sample(ticket.rows):
-            return False
-        self._count(ticket)
-        move_on()
-        return True
+        with self._store.lock:
+            if self.limits and not self.may_sample(ticket.rows):
+                return False
+            self._count(ticket)
+            move_on()
+            return True
 
     def _count(self, ticket: Ticket) -> None:
         self._store.count(ticket.rows)
@@ -76,7 +76,7 @@ class StoreGate:
 
     def _wait(self, attempt: Callable[[], bool | None], patience: Patience, what: str) -> bool:
         deadline = patience.deadline(self._limiter.timeout if self._limiter else None)
-        return bool(self._store.waiters.wait(lambda: self._store.hold(attempt), deadline, what))
+        return bool(self._store.wait(attempt, deadline, what))
 
     def wake(self) -> None:
         self._store.waiters.wake()

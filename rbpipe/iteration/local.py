@@ -10,6 +10,7 @@ from rbpipe.checkpoint.snapshot import Snapshots
 from rbpipe.iteration.feed import Feed, Ticket
 from rbpipe.iteration.gate import StoreGate
 from rbpipe.iteration.tickets import Planned
+from rbpipe.kernels.counters import READERS, ROW_VERSION
 from rbpipe.pipeline.transfer import map_tensors
 from rbpipe.sampling.budget import BudgetSchedule, tokens_of
 from rbpipe.sampling.orders import SamplerSchedule
@@ -27,19 +28,18 @@ class _Orders:
         self._latest: tuple[Any, Any] = None, None
 
     def __call__(self, window: int) -> Order:
-        return self._store.hold(self._order, window)
+        with self._store.lock:
+            return self._order(window)
 
     def with_tokens(self) -> tuple[np.ndarray, np.ndarray]:
-        def listed() -> tuple[np.ndarray, np.ndarray]:
+        with self._store.lock:
             order, table = self._order(1), self._store.laid_out().table
             ids = table.timeline.ids_of(Runs(order.firsts, np.diff(order.ends, prepend=0)))
             return ids, tokens_of(table, ids)
 
-        return self._store.hold(listed)
-
     def _order(self, window: int) -> Order:
         planner, sampler = self._store.laid_out(), self._store.setup.sampler
-        state = self._store.row_version(), window, sampler.shuffle, sampler.overlap
+        state = self._store.counters[ROW_VERSION], window, sampler.shuffle, sampler.overlap
         if self._latest[0] != state:
             self._latest = state, planner.picker.order(window)
         return self._latest[1]
@@ -65,19 +65,21 @@ class StoreFeed(Feed):
         self._seen_version: tuple[int, int] | None = None
 
     def __len__(self) -> int:
-        return self.store.hold(self.store.held)
+        with self.store.lock:
+            return self.store.held()
 
     def draw(self, request: Request, ahead: bool) -> Ticket:
-        return self.store.hold(self._draw_ahead, request) if ahead else self.store.take(request)
-
-    def _draw_ahead(self, request: Request) -> Planned:
-        return Planned(self.store, request, self.store.plan(request))
+        if not ahead:
+            return self.store.take(request)
+        with self.store.lock:
+            return Planned(self.store, request, self.store.plan(request))
 
     def revive(self, saved: dict[str, Any]) -> Planned:
         device, copy = self.on_device, saved["copy"]
         if device is not None:
             copy = map_tensors(copy, lambda tensor: tensor.to(device), device)
-        return self.store.hold(self._revived, saved, copy)
+        with self.store.lock:
+            return self._revived(saved, copy)
 
     def _revived(self, saved: dict[str, Any], copy: Any) -> Planned:
         return Planned(self.store, saved["request"], saved["plan"], copy, True)
@@ -97,12 +99,11 @@ class StoreFeed(Feed):
             self.store.move_rows(gpu)
 
     def copy_version(self) -> int:
-        return 0 if self.shared else self.store.row_version()
+        return 0 if self.shared else self.store.counters[ROW_VERSION]
 
-    def check_copy(self, split: bool, new_pass: bool = False) -> None:
-        self.store.check_copy()
+    def check_worker(self, split: bool, new_pass: bool = False) -> None:
         if split and self.schedule.exhausts and self.shared:
-            now = os.getpid(), self.store.row_version()
+            now = os.getpid(), self.store.counters[ROW_VERSION]
             if not new_pass and self._seen_version not in (None, now):
                 raise RuntimeError(
                     "A stock DataLoader's workers cannot agree on an epoch of a buffer that is "
@@ -112,11 +113,14 @@ class StoreFeed(Feed):
 
     def lane(self) -> int:
         if self.shared and self._lane[0] != os.getpid():
-            self._lane = os.getpid(), self.store.claim_lane()
+            with self.store.lock:
+                self.store.counters[READERS] += 1
+                self._lane = os.getpid(), self.store.counters[READERS]
         return self._lane[1]
 
     def stats(self) -> dict[str, float]:
-        return self.store.hold(self._stats)
+        with self.store.lock:
+            return self._stats()
 
     def _stats(self) -> dict[str, float]:
         store, (written, sampled) = self.store, self.store.totals()
@@ -125,8 +129,10 @@ class StoreFeed(Feed):
         if store.planner is None:
             return stats
         table, tree = store.planner.table, store.planner.tree
-        stats |= {"capacity": store.planner.rows.capacity, "bytes": table.nbytes} | store.stats()
-        if store.latest_ids is not None:
+        stats |= {"capacity": store.planner.rows.capacity, "bytes": table.nbytes}
+        if store.keeper is not None:
+            stats |= store.keeper.book.stats() | store.lags
+        if store.latest_ids is not None and not store.setup.terms.are_loose:
             stats["sample_age"] = float(np.mean(table.timeline.ages(store.latest_ids)))
         if tree is not None and tree.has_priorities and tree.mass > 0:
             stats |= {"priority_max": tree.highest_priority, "priority_spread": tree.spread}

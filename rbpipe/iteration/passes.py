@@ -13,12 +13,12 @@ from rbpipe.iteration.delegating import Delegates
 from rbpipe.iteration.feed import Feed, Patience, Ticket
 from rbpipe.iteration.outputs import copy_into
 from rbpipe.iteration.progress import Pending, Progress, Settings
-from rbpipe.native import derive
+from rbpipe.kernels.random import derive
+from rbpipe.lock import signals_deferred
 from rbpipe.pipeline.engine import Pipeline
-from rbpipe.pipeline.stage import Stage
+from rbpipe.pipeline.stage import Stage, stage_settings
 from rbpipe.pipeline.transfer import Transfer
 from rbpipe.sampling.plans import Lapsed, NothingToSample, Overwritten
-from rbpipe.signals import signals_deferred
 from rbpipe.state.limiter import WaitTimeout
 
 END = object()
@@ -30,8 +30,9 @@ class Pass:
     def __init__(self, feed: Feed, progress: Progress, settings: Settings) -> None:
         self.feed, self.progress, self._settings = feed, progress, settings
         self._turns: Any = threading.RLock()  # it is held while waiting, so signals get through
-        self._closed = False
+        self._closed, self.stage_settings = False, stage_settings(settings.stages)
         self.on_consumers_thread: Callable[..., bool] = operator.call  # if that is another
+        self._of_own_size: Pending | None = None  # the batch that is being taken, if it has one
         self._delegates = Delegates(feed, settings) if settings.workers else None
         # Stages that work on a device storage's batches need the hand-over between streams too.
         device = settings.device or (feed.on_device if settings.stages else None)
@@ -185,9 +186,12 @@ class Pass:
         except WaitTimeout:
             raise
         except BaseException:
-            self.feed.release_latest()
             self.stop()  # the traceback keeps this pass alive; a later call starts it again
             raise
+        finally:
+            if self._of_own_size is not None:
+                self.feed.release(self._of_own_size.ticket)
+                self._of_own_size = None
 
     def _receive(self, batch: Any) -> Any:
         if self._transfer is not None:
@@ -203,7 +207,8 @@ class Pass:
                 self._follow_era()
             written = feed.gate.totals()[0]
             try:
-                planned = self._plan_ahead(batch_size)
+                with signals_deferred:  # or only a traceback might know of reserved rows
+                    planned = self._plan_ahead(batch_size)
             except NothingToSample as error:
                 if feed.gate.await_rows(patience, written, error):
                     continue
@@ -246,8 +251,8 @@ class Pass:
             if batch_size != progress.batch_size or not self.feed.renew(tickets):
                 self._drop_pending()
         if batch_size != progress.batch_size:
-            entry = self._plan(progress.handed_out, progress.cursor, batch_size, True)
-            return [] if entry is None else [entry]
+            self._of_own_size = self._plan(progress.handed_out, progress.cursor, batch_size, True)
+            return [] if self._of_own_size is None else [self._of_own_size]
         while len(pending) <= self._settings.prefetch:
             after = (
                 (pending[-1].number + 1, pending[-1].cursor)
@@ -296,8 +301,6 @@ class Pass:
                 with signals_deferred:
                     self._move_past(entry)
             raise
-        if self._delegates is not None:
-            self._delegates.check_copy()
         batch = batch if self._bare else self._receive(batch)
         return batch if out is None else copy_into(out, batch)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rbpipe.iteration.feed import Feed
-from rbpipe.native import derive
+from rbpipe.kernels.random import derive
 from rbpipe.pipeline.stage import Stage
 from rbpipe.pipeline.workers import IdleWorkers
 from rbpipe.threads import Promise

@@ -17,18 +17,17 @@ from rbpipe.arguments import MOST_AT_ONCE, optional_count
 from rbpipe.checkpoint import folder, upgrade
 from rbpipe.checkpoint.folder import SavedParts
 from rbpipe.checkpoint.snapshot import SavedRows
-from rbpipe.checkpoint.unsaved import Loan
+from rbpipe.checkpoint.unsaved import Unsaved
 from rbpipe.iteration.feed import Feed
 from rbpipe.iteration.iterators import close_with
 from rbpipe.iteration.passes import Pass
 from rbpipe.iteration.progress import Progress, Settings
 from rbpipe.iteration.saving import Saves
-from rbpipe.native import derive
+from rbpipe.kernels.random import derive
 from rbpipe.paths import Place
-from rbpipe.pipeline.stage import Stage, Transform, as_stages, revise
+from rbpipe.pipeline.stage import Stage, Transform, as_stages, stage_settings
 from rbpipe.pipeline.transfer import can_pin
 from rbpipe.pipeline.workers import IdleWorkers
-from rbpipe.settings import Settable, Use, own
 from rbpipe.storage.kinds import available_device
 
 _SAMPLE_BRANCH = -2
@@ -56,7 +55,6 @@ class Runner:
         self.prefetch = optional_count("prefetch", prefetch, 0, MOST_AT_ONCE)
         self.stages = as_stages(transform)
         self._check_stages(self.stages)
-        own(self, *self.stages)
         self._pin_memory = can_pin(pin_memory)
         self.device = None if device is None else available_device(device)
         if self.batch_size is not None:
@@ -66,14 +64,6 @@ class Runner:
         self._worker_seed: int | None = None
         self._loaded_in_worker = self.sampling_in_worker = False
         self.forget_passes()
-
-    use = Use.NONE  # a stage's settings can always change
-
-    def change_setting(self, target: Settable, assign: Callable[[], None]) -> None:
-        """The endless pass of ``sample()`` starts again, or it would never see the change."""
-        assign()
-        revise()
-        self.stop_sampling()
 
     def warn_of_bypass(self) -> None:
         if self.overriding_class is not None:
@@ -112,7 +102,6 @@ class Runner:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _passes=weakref.WeakSet(), process=os.getpid())
         self._saves, self._idle_workers = Saves(self.feed), weakref.WeakSet()
-        own(self, *self.stages)
         for name in ("resume", "_sampled"):
             setattr(self, name, state[name] and Progress.revive(state[name], self.feed))
         if self.feed.shared:
@@ -130,9 +119,6 @@ class Runner:
         stages = self.stages + as_stages(transform)
         self._check_stages(stages)
         self.stages = stages
-        revise()
-        own(self, *self.stages)
-        self.stop_sampling()
 
     def settings(self) -> Settings:
         prefetch = self.prefetch
@@ -170,11 +156,9 @@ class Runner:
         return running
 
     def claim_epoch(self, at_least: int = 0) -> int:
-        def claim() -> int:
+        with self.feed.saver.lock:
             self._next_epoch = max(self._next_epoch, at_least) + 1
             return self._next_epoch - 1
-
-        return self.feed.saver.hold(claim)
 
     def take_resume(self) -> Progress | None:
         """The pass that a checkpoint left. An epoch over rows that were dropped is at its end."""
@@ -199,7 +183,7 @@ class Runner:
                     "A DataLoader's workers cannot pin batches or put them on a device. Use "
                     "ReplayLoader, or give pin_memory=True to the DataLoader instead."
                 )
-            self.check_copy(new_pass=True)
+            self.check_worker(new_pass=True)
         progress = self.take_resume()
         if progress is not None and info is not None and not self._loaded_in_worker:
             if not progress.finished(self.feed):  # the parent would hand it out in every epoch
@@ -220,9 +204,9 @@ class Runner:
         self.latest = progress
         return self.run(progress, settings)
 
-    def check_copy(self, new_pass: bool = False) -> None:
+    def check_worker(self, new_pass: bool = False) -> None:
         info = get_worker_info()
-        self.feed.check_copy(info is not None and info.num_workers > 1, new_pass)
+        self.feed.check_worker(info is not None and info.num_workers > 1, new_pass)
 
     def begin_sampling(self, batch_size: int) -> Pass:
         seed = derive(self.own_seed(), _SAMPLE_BRANCH)
@@ -233,7 +217,11 @@ class Runner:
                 self._sampled = None
             self.sampling_in_worker = True
 
-        def begin() -> Pass:
+        if (running := self.sampling) is not None and running.stage_settings != stage_settings(
+            self.stages
+        ):
+            self.stop_sampling()
+        with self.feed.saver.lock:
             if self.sampling is None:
                 if self._sampled is None:
                     self._sampled = Progress(seed, 0, self.batch_size or batch_size, cycle=True)
@@ -241,8 +229,6 @@ class Runner:
                 self._close_sampling = close_with(self, running)
                 self.sampling = running
             return self.sampling
-
-        return self.feed.saver.hold(begin)
 
     def stop_sampling(self) -> None:
         running, self.sampling = self.sampling, None  # the name keeps it alive to be closed
@@ -253,11 +239,11 @@ class Runner:
         return {"batch_size": self.batch_size, **self.feed.saver.signature()}
 
     def _parts(
-        self, rows: SavedRows, progress: Progress | None, extra: Any, loan: Loan | None = None
+        self, rows: SavedRows, progress: Progress | None, extra: Any, unsaved: Unsaved | None = None
     ) -> Any:
         self.own_seed()
         # In a stock DataLoader's worker, priorities are the parent's to save.
-        yield from self.feed.saver.parts("0/", rows, get_worker_info() is None, loan)
+        yield from self.feed.saver.parts("0/", rows, get_worker_info() is None, unsaved)
         position = {
             "seed": self._seed,
             "worker_seed": self._worker_seed,
@@ -270,11 +256,9 @@ class Runner:
         yield "position", position
 
     def state(self, rows: SavedRows, progress: Progress | None = None, extra: Any = None) -> Any:
-        def save() -> Any:
+        with self.feed.saver.lock:
             saved = self._parts(rows, progress or self.resume or self.latest, extra)
             return folder.to_state(saved)
-
-        return self.feed.saver.hold(save)
 
     def dump(
         self,
@@ -285,8 +269,8 @@ class Runner:
         earlier: Place | None = None,
         wait: bool = True,
     ) -> Future[None] | None:
-        def parts(loan: Loan | None) -> Any:
-            return self._parts(rows, progress or self.resume or self.latest, extra, loan)
+        def parts(unsaved: Unsaved | None) -> Any:
+            return self._parts(rows, progress or self.resume or self.latest, extra, unsaved)
 
         self.own_seed()
         return self._saves.save(path, parts, earlier, wait)
@@ -296,16 +280,12 @@ class Runner:
         return self.restore_from(lambda take_on: take_on(saved))
 
     def restore_from(self, read: Callable[[Callable[[SavedParts], Any]], Any]) -> Any:
-        self.feed.saver.check_not_interrupting()
-        self.own_seed()
-        self.stop_sampling()
-        self._saves.await_background()
-
-        def restore() -> Any:
-            self.feed.saver.set_aside()  # a running save may hold the folder's lock
+        if not self.feed.saver.is_held_here():
+            self.own_seed()
+            self.stop_sampling()
+            self._saves.await_background()
+        with self.feed.saver.between_saves():
             return read(self._restore)
-
-        return self.feed.saver.hold(restore)
 
     def _restore(self, saved: SavedParts) -> Any:
         feed, signature = self.feed, self._signature()

@@ -8,14 +8,16 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from rbpipe.checkpoint import folder
-from rbpipe.checkpoint.codec import Later, pack
-from rbpipe.checkpoint.unsaved import Loan
+from rbpipe.checkpoint.codec import packed_now
+from rbpipe.checkpoint.unsaved import Unsaved
 from rbpipe.iteration.feed import Feed
+from rbpipe.lock import signals_deferred
 from rbpipe.paths import Place
-from rbpipe.signals import signals_deferred
 from rbpipe.threads import Promise, Thread
 
 Parts = Iterable[tuple[str, Any]]
@@ -68,29 +70,33 @@ class Saves:
             raise error
 
     def save(
-        self, path: Place, parts: Callable[[Loan | None], Parts], earlier: Place | None, wait: bool
+        self,
+        path: Place,
+        parts: Callable[[Unsaved | None], Parts],
+        earlier: Place | None,
+        wait: bool,
     ) -> Future[None] | None:
         """``parts`` is called under the lock. Without ``wait``, it returns a future."""
-        self._saver.check_not_interrupting()
-        self.await_background()
-        self.raise_unheard_failure()
         saver, path = self._saver, path.absolute()  # the working folder may change
-
-        def begin() -> Callable[[], None] | None:
-            stats = self._feed.stats()
-            nbytes = int(stats["bytes"] * stats["rows"] / stats["capacity"])
-            if not saver.can_lend():
-                saver.set_aside()
-                folder.save(path, parts(None), nbytes, earlier)
-                return None
-            fixed = [(name, _as_now(value, name)) for name, value in parts(loan)]
-            return lambda: folder.save(path, fixed, nbytes, earlier)
-
-        future = None if wait else _Saving()
-        with signals_deferred, contextlib.ExitStack() as loan:
-            write = saver.hold(begin)
+        if not saver.is_held_here():
+            self.await_background()
+        self.raise_unheard_failure()
+        future, unsaved, write = None if wait else _Saving(), Unsaved(), None
+        with contextlib.ExitStack() as deferral, contextlib.ExitStack() as reading:
+            with saver.between_saves():
+                deferral.enter_context(signals_deferred)
+                stats = self._feed.stats()
+                nbytes = int(stats["bytes"] * stats["rows"] / stats["capacity"])
+                if saver.saves_in_background:
+                    reading.callback(unsaved.close)
+                    rest = [(name, packed_now(value, name)) for name, value in parts(unsaved)]
+                    write = partial(
+                        folder.save, path, chain(unsaved.parts(), rest), nbytes, earlier
+                    )
+                else:
+                    folder.save(path, parts(None), nbytes, earlier)
             if write is not None and future is not None:
-                self._start(write, loan.pop_all(), future)
+                self._start(write, reading.pop_all(), future)
                 return future
             if write is not None:
                 write()
@@ -98,13 +104,15 @@ class Saves:
             future.set_result(None)
         return future
 
-    def _start(self, write: Callable[[], None], loan: Loan, future: _Saving) -> None:
+    def _start(
+        self, write: Callable[[], None], reading: contextlib.ExitStack, future: _Saving
+    ) -> None:
         done = Promise()
 
         # `done` comes first, since a handler that waits for it may have interrupted the future.
         def run() -> None:
             try:
-                with loan:
+                with reading:
                     write()
             except BaseException as error:
                 error.add_note("This is from a save in the background.")
@@ -121,10 +129,3 @@ class Saves:
         future.set_running_or_notify_cancel()
         Thread("rbpipe-save", run, daemon=False)
         self._background = done, future
-
-
-def _as_now(value: Any, name: str) -> Later:
-    if isinstance(value, Later):
-        return value
-    content = pack(value, name)
-    return Later(lambda: content)

@@ -21,7 +21,7 @@ from rbpipe.iteration.passes import END
 from rbpipe.iteration.runner import Runner
 from rbpipe.paths import place
 from rbpipe.pipeline.adapters import BatchPipe
-from rbpipe.pipeline.stage import Transform
+from rbpipe.pipeline.stage import Transform, stage_settings
 from rbpipe.settings import FixedArguments
 from rbpipe.state.limiter import BufferFinished
 
@@ -50,11 +50,14 @@ def _next_sample(
 ) -> tuple[Any, Ticket]:
     """From the one endless pass that ``sample()`` runs."""
     running = runner.sampling
-    if running is None or runner.process != os.getpid():
+    is_outdated = (
+        runner.stages and running and running.stage_settings != stage_settings(runner.stages)
+    )
+    if running is None or is_outdated or runner.process != os.getpid():
         running = runner.begin_sampling(batch_size)
     taken = running.take(batch_size, timeout, True, out)
     if runner.sampling_in_worker:
-        runner.feed.check_copy(split=False)
+        runner.feed.check_worker(split=False)
     if taken is END:
         raise BufferFinished("The buffer is finished or closed, and has no batch left to give.")
     return taken
@@ -88,7 +91,7 @@ class ReplaySource(FixedArguments, IterableDataset[Any]):
         """A new pass, which begins at its first ``next``."""
         runner = self.internals
         return BatchIterator(
-            runner.begin_pass, after=runner.check_copy if get_worker_info() else None
+            runner.begin_pass, after=runner.check_worker if get_worker_info() else None
         )
 
     def __aiter__(self) -> AsyncBatchIterator:

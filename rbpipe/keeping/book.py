@@ -4,159 +4,79 @@ A row's terms are written before the row is. All else follows from those, the cl
 and ``review`` works it out for any slots. So it can be made whole after a kill or a load.
 """
 
+from collections import Counter
+from typing import NamedTuple
+
 import numpy as np
 
-from rbpipe.keeping.leases import LEASED_ROW, Leases
-from rbpipe.keeping.ranking import Ranking
-from rbpipe.native import inlined, kernel, scramble
+from rbpipe.keeping.leases import NO_ROWS, Leases
+from rbpipe.kernels import retention as kernels
+from rbpipe.kernels.retention import (
+    HELD,
+    LAST_VERSION,
+    NAME,
+    NEWEST_FIRST,
+    NO_BOUND,
+    OPEN,
+    RESERVED,
+    ROW,
+    TERMS,
+    TURN,
+    USES,
+    WHOLE,
+    WORTH,
+    WORTH_REST,
+)
+from rbpipe.sampling.retention import Retention
 from rbpipe.sampling.terms import Terms
 from rbpipe.sampling.tree import Tree
 from rbpipe.storage.table import Table
-from rbpipe.timeline import id_in_slot
 
-# The lines of the book. First a row's terms: its group's name, and the uses that it has left.
-WORTH, LAST_VERSION, NAME, USES = range(TERMS := 4)
-# CHAIN links the slots whose names have one hash. TURN is the id that made the row's group whole.
-# An OPEN row is in a whole group, of which each row has a use that is not RESERVED.
-ROW, NEWEST_FIRST, HELD, CHAIN, RESERVED, TURN, WHOLE, OPEN = range(TERMS, _LINES := TERMS + 8)
-UNLIMITED = 1 << 62
-_WHOLE_ROWS, _OPEN_ROWS, _REVIEWS = range(3)
-_UNSEEN = -1
+# The tally begins with these, and goes on with the rows that each rule has dropped. The two sizes
+# are those that were last asked for. Checkpoints keep the rest.
+BATCH_SIZE, WRITE_SIZE, SEED, _INCOMPLETE_ROWS, _INCOMPLETE_GROUPS, _RULES = range(6)
 
 
-@inlined
-def _bucket(chains: np.ndarray, name: int) -> int:
-    return np.int64(scramble(np.uint64(name)) % np.uint64(len(chains)))  # type: ignore[return-value]
-
-
-@inlined
-def _mark(book: np.ndarray, counts: np.ndarray, slot: int, is_whole: bool, is_open: bool) -> None:
-    counts[_WHOLE_ROWS] += is_whole - book[WHOLE, slot]
-    counts[_OPEN_ROWS] += is_open - book[OPEN, slot]
-    book[WHOLE, slot], book[OPEN, slot] = is_whole, is_open
-
-
-@kernel
-def _follow_clock(
-    book: np.ndarray,
-    counts: np.ndarray,
-    chains: np.ndarray,
-    clock: np.ndarray,
-    length: int,
-    slots: np.ndarray,
-) -> None:
-    """Forget the rows that have left these slots, and note those that have come."""
-    for slot in slots:
-        if id_in_slot(clock, length, slot) != book[ROW, slot]:
-            book[HELD, slot] = False
-            _mark(book, counts, slot, False, False)
-    for slot in slots if len(chains) else slots[:0]:
-        bucket, before = _bucket(chains, book[NAME, slot]), 0
-        link = 0 if book[HELD, slot] else chains[bucket]
-        while link:
-            following = book[CHAIN, link - 1]
-            if book[HELD, link - 1]:
-                before = link
-            elif before:
-                book[CHAIN, before - 1] = following
-            else:
-                chains[bucket] = following
-            link = following
-    for slot in slots:
-        row = id_in_slot(clock, length, slot)
-        if row >= 0 and not book[HELD, slot]:
-            book[ROW, slot], book[NEWEST_FIRST, slot], book[HELD, slot] = row, -row, True
-            if len(chains):
-                bucket = _bucket(chains, book[NAME, slot])
-                book[CHAIN, slot], chains[bucket] = chains[bucket], slot + 1
-
-
-@inlined
-def _list_members(book: np.ndarray, chains: np.ndarray, name: int, members: np.ndarray) -> int:
-    """Fill in as many slots as there is room for, and count them all."""
-    found, link = 0, chains[_bucket(chains, name)]
-    while link:
-        if book[NAME, link - 1] == name:
-            members[min(found, len(members) - 1)], found = link - 1, found + 1
-        link = book[CHAIN, link - 1]
-    return found
-
-
-@kernel
-def _members(book: np.ndarray, chains: np.ndarray, names: np.ndarray, ids: np.ndarray) -> None:
-    slots = np.empty(ids.shape[1], np.int64)
-    for group, name in enumerate(names):
-        found = min(_list_members(book, chains, name, slots), len(slots))
-        ids[group] = -1
-        ids[group, :found] = np.sort(book[ROW][slots[:found]])
-
-
-@kernel
-def _judge(
-    book: np.ndarray,
-    counts: np.ndarray,
-    chains: np.ndarray,
-    leased: np.ndarray,
-    size: int,
-    slots: np.ndarray,
-) -> None:
-    """``slots`` has all members of the groups that it touches."""
-    for slot in slots:
-        book[RESERVED, slot], book[TURN, slot] = 0, _UNSEEN
-    for row in leased:
-        slot = row % book.shape[1]
-        if row >= 0 and book[TURN, slot] == _UNSEEN and book[ROW, slot] == row:
-            book[RESERVED, slot] += 1
-    members = np.empty(size, np.int64)
-    for slot in slots:
-        if not book[HELD, slot]:
-            book[TURN, slot] = 0
-        if book[TURN, slot] == _UNSEEN:
-            members[0] = slot
-            found = _list_members(book, chains, book[NAME, slot], members) if len(chains) else 1
-            turn, is_open = 0, found == size
-            for member in members[:found]:
-                turn = max(turn, book[ROW, member])
-                is_open &= book[USES, member] > book[RESERVED, member]
-            for member in members[:found]:
-                book[TURN, member] = turn
-                _mark(book, counts, member, found == size, is_open)
-    counts[_REVIEWS] += 1
+class _Ranking(NamedTuple):
+    nodes: np.ndarray
+    by: tuple[int, int, int]
+    among: int
 
 
 class Book:
     """The caller holds the lock."""
 
-    def __init__(self, table: Table, tree: Tree | None, terms: Terms, leases: Leases) -> None:
+    def __init__(self, table: Table, tree: Tree | None, terms: Terms) -> None:
         directory, self._timeline = table.directory, table.timeline
-        self._tree, self._size, self._leases = tree, terms.size, leases
+        self._tree, self._terms, self.leases = tree, terms, Leases(directory)
         slots = table.timeline.streams * table.timeline.length
-        self.lines = book = directory.array("book", (_LINES, slots), np.int64)
-        self._counts = directory.array("book_counts", (3,), np.int64)
+        self.tally = directory.array("kept", (_RULES + len(terms.rules),), np.int64)
+        self.lines = directory.array("book", (kernels.LINES, slots), np.int64)
+        self._counts = directory.array("book_counts", (kernels.COUNTS,), np.int64)
         self._chains = directory.array("book_chains", (slots * bool(terms.groups),), np.int64)
-
-        def ranking(name: str, is_needed: object, *lines: int) -> Ranking | None:
-            each = (book[line] for line in lines)
-            return Ranking(directory, f"book_{name}", *each) if is_needed else None
-
-        by = (WORTH, NEWEST_FIRST) if terms.worth else (ROW, ROW)
-        evicts = terms.are_loose and (terms.groups or not terms.is_queue)
-        self._first_to_go = ranking("first_to_go", evicts, *by, HELD)
-        self._expiring = ranking("expiring", terms.last_version, LAST_VERSION, ROW, HELD)
-        self._in_line = ranking("in_line", terms.is_queue, TURN, ROW, OPEN)
+        rankings = {
+            "worst": terms.worth and ((WORTH, WORTH_REST, NEWEST_FIRST), HELD),
+            "expiring": terms.last_version and ((LAST_VERSION, ROW, ROW), HELD),
+            "in_line": terms.is_queue and ((TURN, ROW, ROW), OPEN),
+        }
+        self._rankings = {
+            name: _Ranking(directory.array(f"book_{name}", (2 * slots,), np.int64), *order)
+            for name, order in rankings.items()
+            if order
+        }
 
     @property
     def whole_rows(self) -> int:
-        return self._counts.item(_WHOLE_ROWS)
+        return self._counts.item(kernels.WHOLE_ROWS)
 
     @property
     def open_rows(self) -> int:
-        return self._counts.item(_OPEN_ROWS)
+        return self._counts.item(kernels.OPEN_ROWS)
 
     @property
     def reviews(self) -> int:
         """Goes up whenever another row may have become open."""
-        return self._counts.item(_REVIEWS)
+        return self._counts.item(kernels.REVIEWS)
 
     def open_uses(self) -> int:
         """How often the open rows can be drawn in all. This looks at every slot."""
@@ -166,34 +86,30 @@ class Book:
     def of(self, line: int, ids: np.ndarray) -> np.ndarray:
         return self.lines[line].take(self._timeline.slots_of(ids.ravel())).reshape(ids.shape)
 
-    def first_to_go(self, count: int) -> np.ndarray:
-        assert self._first_to_go is not None
-        return self.lines[ROW, self._first_to_go.least(count)]
+    def put(self, line: int | slice, ids: np.ndarray, values: np.ndarray | int) -> None:
+        self.lines[line, self._timeline.slots_of(ids)] = values
 
-    def least_worth(self) -> int:
-        assert self._first_to_go is not None
-        return self.lines.item(WORTH, self._first_to_go.winner)
+    def least(self, ranking: str, count: int, below: int = NO_BOUND) -> np.ndarray:
+        """The ids of up to so many rows, in order."""
+        (nodes, by, _), slots = self._rankings[ranking], np.empty(count, np.int64)
+        return self.lines[ROW, slots[: kernels.find_least(nodes, self.lines, by, below, slots)]]
 
     def expired(self, version: int) -> np.ndarray:
-        if self._expiring is None or self._expiring.winner < 0:
-            return np.zeros(0, np.int64)
-        if self.lines.item(LAST_VERSION, self._expiring.winner) >= version:
-            return np.zeros(0, np.int64)
-        return self.lines[ROW, self._expiring.least(len(self._timeline), version)]
-
-    def in_line(self, count: int) -> np.ndarray:
-        assert self._in_line is not None
-        return self.lines[ROW, self._in_line.least(count)]
+        """The rows that are too stale, and the others of their groups."""
+        if not (self._terms.last_version and len(self.least("expiring", 1, version))):
+            return NO_ROWS
+        return self.with_their_groups(self.least("expiring", len(self._timeline), version))
 
     def members(self, names: np.ndarray) -> np.ndarray:
-        """The ids in each of these groups, oldest first, and then -1 for each row that it lacks."""
-        ids = np.empty((len(names), self._size), np.int64)
-        _members(self.lines, self._chains, names, ids)
+        """The ids in each of these groups, oldest first, after a -1 for each row that it lacks."""
+        ids = np.full((len(names), self._terms.size), -1)
+        kernels.find_members(self.lines, self._chains, names, ids)
+        ids.sort()
         return ids
 
     def with_their_groups(self, ids: np.ndarray) -> np.ndarray:
         """These held rows and the others of their groups, once each."""
-        if not len(self._chains):
+        if not self._terms.groups:
             return np.unique(ids)
         members = self.members(np.unique(self.of(NAME, ids)))
         return members[members >= 0]
@@ -201,22 +117,57 @@ class Book:
     def follow_clock(self, slots: np.ndarray) -> None:
         """By itself, this must come between dropping a row and writing other terms in its slot."""
         state, timeline = (self.lines, self._counts, self._chains), self._timeline
-        _follow_clock(*state, timeline.clock, timeline.length, slots)
+        kernels.follow_clock(*state, timeline.clock, timeline.length, slots)
 
     def review(self, slots: np.ndarray, came_or_went: bool = True) -> None:
         """After these slots' rows, terms or leases have changed."""
         if came_or_went:
             self.follow_clock(slots)
-        state, leased = (self.lines, self._counts, self._chains), self._leases.entries[LEASED_ROW]
-        _judge(*state, leased, self._size, slots)
-        others = (self._first_to_go, self._expiring) if came_or_went else ()
-        for ranking in filter(None, (self._in_line, *others)):
-            ranking.review(slots)
+        state = self.lines, self._counts, self._chains
+        kernels.review(*state, self.leases.rows, self._terms.size, slots)
+        for nodes, by, among in self._rankings.values():
+            if came_or_went or among == OPEN:
+                kernels.rank(nodes, self.lines, by, among, slots)
         if self._tree is not None:
             self._tree.bar(slots, self.lines[OPEN])
 
     def rebuild(self) -> None:
         self.lines[TERMS:] = 0
         self._chains[:] = 0
-        self._counts[:_REVIEWS] = 0
+        self._counts[: kernels.REVIEWS] = 0
         self.review(np.arange(self.lines.shape[1]))
+
+    def drop(self, ids: np.ndarray, rule: Retention | None = None) -> None:
+        """``ids`` are held, distinct, and whole groups."""
+        gone = self._timeline.drop(ids)
+        self.count_dropped(rule, len(gone))
+        # In a ring, the row after them is now its stream's first, which may begin a slice.
+        changed = gone if self._terms.are_loose else np.append(gone, ids + self._timeline.streams)
+        self.review(self._timeline.slots_of(changed))
+
+    def count_dropped(self, rule: Retention | None, rows: int | np.integer) -> None:
+        if rows and rule is not None:
+            self.tally[_RULES + self._terms.rules.index(rule)] += rows
+
+    def count_incomplete(self, ids: np.ndarray) -> None:
+        """These rows are dropped for room."""
+        names = self.of(NAME, ids[self.of(WHOLE, ids) == 0])
+        self.tally[_INCOMPLETE_ROWS] += len(names)
+        self.tally[_INCOMPLETE_GROUPS] += len(np.unique(names))
+
+    def dropped(self) -> Counter[str]:
+        """Rows, by the name of the rule."""
+        counts = Counter[str]()
+        for rule, rows in zip(self._terms.rules, self.tally[_RULES:].tolist(), strict=True):
+            counts[type(rule).__name__] += rows
+        return counts
+
+    def stats(self) -> dict[str, float]:
+        stats: dict[str, float] = {f"dropped/{name}": rows for name, rows in self.dropped().items()}
+        if self._terms.is_queue:
+            stats["queue_depth"] = self.whole_rows
+        if self._terms.groups:
+            stats["incomplete_rows"] = len(self._timeline) - self.whole_rows
+            stats["dropped/incomplete"] = self.tally.item(_INCOMPLETE_ROWS)
+            stats["dropped_incomplete_groups"] = self.tally.item(_INCOMPLETE_GROUPS)
+        return stats

@@ -6,7 +6,8 @@ import numpy as np
 import xxhash
 
 from rbpipe.arguments import listed, spell
-from rbpipe.keeping.book import LAST_VERSION, NAME, TERMS, UNLIMITED, USES, WORTH
+from rbpipe.keeping.leases import UNLIMITED
+from rbpipe.kernels.retention import LAST_VERSION, NAME, TERMS, USES, WORTH, WORTH_REST
 from rbpipe.sampling.new_rows import NewRows
 from rbpipe.sampling.retention import Retention, keys_of
 from rbpipe.sampling.terms import Terms
@@ -18,14 +19,20 @@ def terms_of(new: NewRows, terms: Terms, rng: np.random.Generator) -> np.ndarray
     lines = np.zeros((TERMS, len(new)), np.int64)
     lines[LAST_VERSION], lines[USES] = UNLIMITED, 1 if terms.is_queue else UNLIMITED
     if rule := terms.worth:
-        bits = (_asked(rule, "worth", new, rng) + 0.0).view(np.int64)
+        worth = _asked(rule, "worth", new, rng)
+        if worth.dtype.kind in "iu" and worth.itemsize == 8:  # a float would round it
+            lines[WORTH_REST] = rest = _beyond_a_float(worth)
+            worth = worth - rest
+        bits = (worth.astype(np.float64) + 0.0).view(np.int64)
         lines[WORTH] = np.where(bits < 0, bits ^ np.iinfo(np.int64).max, bits)  # in the same order
     for line, hook, rule in (
         (USES, "uses", terms.uses),
         (LAST_VERSION, "last_version", terms.last_version),
     ):
         if rule is not None:
-            lines[line] = np.floor(_asked(rule, hook, new).clip(-UNLIMITED, UNLIMITED))
+            lines[line] = np.floor(
+                _asked(rule, hook, new).astype(float).clip(-UNLIMITED, UNLIMITED)
+            )
     if terms.groups:
         lines[NAME] = _names(new.for_the("GroupSampler"), terms.groups.key)
     return lines
@@ -39,13 +46,18 @@ def _asked(rule: Retention, hook: str, new: NewRows, *more: Any) -> np.ndarray:
             f"{name}.{hook} must give one number for each of {len(new)} rows, and gave "
             f"{values.dtype}{list(values.shape)}{_fields(rule)}. Nothing was written."
         )
-    values = values.ravel().astype(np.float64)
+    values = values.ravel()
     if np.isnan(values).any():
         raise ValueError(
             f"{name} got NaN{_fields(rule)} for row {np.isnan(values).argmax()} of this write, so "
             "it cannot place that row. Nothing was written. Leave it out, or give it a number."
         )
     return values
+
+
+def _beyond_a_float(integers: np.ndarray) -> np.ndarray:
+    """The last bits of those that are too large for a float64 to be exact."""
+    return (integers & 0x7FF) * (np.abs(integers.astype(np.float64)) >= 2**53)
 
 
 def _fields(rule: Retention) -> str:

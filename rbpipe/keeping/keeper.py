@@ -1,125 +1,225 @@
-"""Rows coming and going under a buffer's terms, and the count of those that were dropped."""
+"""The part of a store that has a queue, groups or rules. It reserves rows, and hands them out."""
 
-from collections import Counter
+import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from rbpipe.arguments import spell
-from rbpipe.keeping.book import LAST_VERSION, NAME, TERMS, USES, WHOLE, Book
-from rbpipe.keeping.leases import Leases
-from rbpipe.keeping.room import NO_ROWS
-from rbpipe.loose import LooseTimeline
-from rbpipe.sampling.retention import Retention
+from rbpipe.keeping.admission import Admission
+from rbpipe.keeping.book import BATCH_SIZE, WRITE_SIZE, Book
+from rbpipe.keeping.leases import EVERY_LEASE, NO_ROWS, Claim
+from rbpipe.kernels.counters import FINISHED, POLICY_VERSION
+from rbpipe.kernels.random import derive
+from rbpipe.kernels.retention import LAST_VERSION, NAME, OPEN, RESERVED, UPDATED, USES
+from rbpipe.sampling import budget
+from rbpipe.sampling.new_rows import NewRows
+from rbpipe.sampling.orders import Picker
+from rbpipe.sampling.plans import NothingToSample, Plan, Request
+from rbpipe.sampling.retention import USUAL_VERSION_KEY, MaxStaleness, Retention
+from rbpipe.sampling.rows import Rows, held_ids
 from rbpipe.sampling.terms import Terms
 from rbpipe.sampling.tree import Tree
-from rbpipe.schema import Columns
-from rbpipe.storage.table import Placement, Table
+from rbpipe.storage.arena import Mutation
+from rbpipe.storage.table import Table
 
-# The tally begins with these, and goes on with the rows that each rule has dropped. The two sizes
-# are those that were last asked for. Checkpoints keep the rest.
-BATCH_SIZE, WRITE_SIZE, SEED, _INCOMPLETE_ROWS, _INCOMPLETE_GROUPS, _RULES = range(6)
+_MOST_FRUITLESS_DRAWS = 200
 
 
 class Keeper:
-    """The caller holds the lock, and has announced the changes."""
+    """The caller holds the lock. ``wake`` is called when rows come free."""
 
-    def __init__(self, table: Table, tree: Tree | None, terms: Terms) -> None:
-        self._table, self._timeline, self._tree, self._terms = table, table.timeline, tree, terms
-        self.leases = Leases(table.directory)
-        self.book = Book(table, tree, terms, self.leases)
-        self.tally = table.directory.array("kept", (_RULES + len(terms.rules),), np.int64)
-
-    def count_dropped(self, rule: Retention | None, rows: Any) -> None:
-        if rows and rule is not None:
-            self.tally[_RULES + self._terms.rules.index(rule)] += rows
-
-    def count_incomplete(self, ids: np.ndarray) -> None:
-        """These rows are dropped for room."""
-        names = self.book.of(NAME, ids[self.book.of(WHOLE, ids) == 0])
-        self.tally[_INCOMPLETE_ROWS] += len(names)
-        self.tally[_INCOMPLETE_GROUPS] += len(np.unique(names))
-
-    def dropped(self) -> Counter[str]:
-        """Rows, by the name of the rule."""
-        counts = Counter[str]()
-        for rule, rows in zip(self._terms.rules, self.tally[_RULES:].tolist(), strict=True):
-            counts[type(rule).__name__] += rows
-        return counts
-
-    def stats(self) -> dict[str, float]:
-        terms = self._terms
-        stats: dict[str, float] = {f"dropped/{name}": rows for name, rows in self.dropped().items()}
-        if terms.is_queue:
-            stats["queue_depth"] = self.book.whole_rows
-        if terms.groups:
-            stats["incomplete_rows"] = len(self._timeline) - self.book.whole_rows
-            stats["dropped/incomplete"] = self.tally.item(_INCOMPLETE_ROWS)
-            stats["dropped_incomplete_groups"] = self.tally.item(_INCOMPLETE_GROUPS)
-        return stats
-
-    def check_groups(self, names: np.ndarray, value_of: Callable[[int], Any]) -> np.ndarray:
-        """Returns the held rows of the groups that rows with these names would join."""
-        if not (groups := self._terms.groups):
-            return NO_ROWS
-        distinct, first, counts = np.unique(names, return_index=True, return_counts=True)
-        members = self.book.members(distinct)
-        counts += (members >= 0).sum(axis=1)
-        if counts.max(initial=0) > groups.size:
-            raise ValueError(
-                f"The group whose {spell(groups.key)} is {value_of(first[counts.argmax()])} would "
-                f"have {counts.max()} rows, and GroupSampler's size is {groups.size}. Nothing was "
-                "written. Give each group a value of its own, even if it repeats a prompt."
-            )
-        return members[members >= 0]
-
-    def drop(self, ids: np.ndarray) -> np.ndarray:
-        """``ids`` are held, distinct, and whole groups. Returns all rows that go with them."""
-        gone = self._timeline.gone_with(ids)
-        self._timeline.drop(ids)
-        # In a ring, the row after them is now its stream's first, which may begin a slice.
-        changed = gone if self._terms.are_loose else np.append(gone, ids + self._timeline.streams)
-        self.book.review(self._timeline.slots_of(changed))
-        return gone
-
-    def place(
+    def __init__(
         self,
-        columns: Columns,
-        new: np.ndarray,
-        ids: np.ndarray,
-        leaving: np.ndarray = NO_ROWS,
-    ) -> np.ndarray:
-        """Store encoded rows under these ids, in place of those that leave. Returns the slots.
+        table: Table,
+        tree: Tree | None,
+        picker: Picker,
+        terms: Terms,
+        wake: Callable[[], None],
+    ) -> None:
+        self._table, self._timeline, self._picker = table, table.timeline, picker
+        self._terms, self._wake, arena = terms, wake, table.directory.arena
+        self._counters, self._mutation = arena.counters, Mutation(arena)
+        self.book = Book(table, tree, terms)
+        self.admission = Admission(table, self.book, terms)
 
-        The caller then reviews the slots of both.
-        """
-        timeline = self._timeline
-        assert isinstance(timeline, LooseTimeline)
-        positions, slots = np.divmod(ids, timeline.streams)
-        if len(leaving):
-            timeline.drop(leaving)
-            self.book.follow_clock(timeline.slots_of(leaving))
-        timeline.expect(ids)
-        self.note(slots, new)
-        placement = Placement(slots, np.arange(len(ids)), np.ones_like(ids), positions)
-        self._table.append(columns, placement)
-        if self._tree is not None:
-            self._tree.admit(slots)
-        return slots
+    def pick(self, request: Request, claim: Claim, is_next: bool) -> Plan:
+        """``is_next`` says that its consumer has no earlier batch to go on with."""
+        terms, book = self._terms, self.book
+        if terms.is_queue:
+            book.tally[BATCH_SIZE] = request.anchors
+        self.reclaim()
+        try:
+            plan = self._pick(request, claim)
+        except NothingToSample:
+            room = self._timeline.streams - len(self._timeline)
+            is_full = room < max(book.tally.item(WRITE_SIZE), 1)
+            may_get_more = terms.is_queue and not (is_full or self._counters[FINISHED])
+            if not is_next or may_get_more or EVERY_LEASE not in book.leases:
+                raise
+            # Their holders may never come back for them. Whoever hands a row out first has it.
+            self.release(EVERY_LEASE)
+            plan = self._pick(request, claim)
+        return plan
 
-    def note(self, slots: np.ndarray, new: np.ndarray) -> None:
-        self.book.lines[:TERMS, slots] = new
+    def complete(self, claim: Claim, ids: np.ndarray) -> None:
+        """These are all the rows of its batch."""
+        claim.ids = ids
+        claim.keep()
+        if self._terms.last_version:
+            claim.last_version = int(self.book.of(LAST_VERSION, ids).min())
 
-    def unfit(self, new: np.ndarray, version: int) -> tuple[np.ndarray, np.ndarray]:
-        """Which new rows have no use, and which others are too stale already."""
-        unused = new[USES] <= 0
-        return unused, (new[LAST_VERSION] < version) & ~unused
+    def _pick(self, request: Request, claim: Claim) -> Plan:
+        terms, book, wanted = self._terms, self.book, request.anchors
+        if not book.open_rows:
+            raise self._lack(wanted)
+        if terms.is_queue:
+            ids = book.least("in_line", wanted)
+            rows = self._within_budget(ids)
+            if rows == len(ids) < wanted and not self._counters[FINISHED]:
+                raise self._lack(wanted)
+            self._reserve(claim, ids[:rows])
+            return Plan(ids[:rows])
+        if terms.counts_uses and request.order is None:
+            return self._pick_within_uses(request, claim)
+        plan = self._draw(request)
+        if terms.counts_uses:
+            plan = Plan(plan.ids[book.of(OPEN, plan.ids) > 0])
+            self._reserve(claim, plan.ids)
+        return plan.of_anchors(slice(self._within_budget(plan.ids))) if terms.groups else plan
+
+    def _draw(self, request: Request) -> Plan:
+        plan = self._picker.pick(request)
+        if self._terms.groups:
+            return Plan(self.book.members(self.book.of(NAME, plan.ids)).ravel())
+        return plan
+
+    def _pick_within_uses(self, request: Request, claim: Claim) -> Plan:
+        """Rows that are drawn more often than they have uses left are drawn again."""
+        book, wanted = self.book, request.anchors
+        ids, weights, key = NO_ROWS, list[np.ndarray](), request.key
+        has_enough = book.open_rows >= wanted or book.open_uses() >= wanted
+        for draws in range(1, wanted + _MOST_FRUITLESS_DRAWS):
+            if not (has_enough and book.open_rows):
+                break
+            drawn = self._draw(request._replace(key=key, anchors=wanted - len(ids)))
+            drawn, before = drawn.of_anchors(self._have_uses(drawn.ids)), len(ids)
+            ids, key = np.append(ids, drawn.ids), derive(request.key, -draws)
+            weights += [] if drawn.weights is None else [drawn.weights]
+            rows = self._within_budget(ids)
+            self._reserve(claim, ids[before:rows])
+            if rows < len(ids) or rows == wanted:
+                plan = Plan(ids, None, np.concatenate(weights) if weights else None)
+                return plan.of_anchors(slice(rows))
+        raise self._lack(wanted)
+
+    def _have_uses(self, ids: np.ndarray) -> np.ndarray:
+        groups, book = ids.reshape(-1, self._terms.size), self.book
+        left = (book.of(USES, groups) - book.of(RESERVED, groups)).min(axis=1)
+        order = np.argsort(groups[:, 0], kind="stable")
+        ranked, repeats = groups[order, 0], np.empty_like(order)
+        repeats[order] = np.arange(len(order)) - np.searchsorted(ranked, ranked)
+        return (repeats < left).repeat(self._terms.size)
+
+    def _within_budget(self, ids: np.ndarray) -> int:
+        if self._terms.token_budget is None:
+            return len(ids)
+        return budget.rows_within(self._table, ids, self._terms.token_budget, self._terms.size)
+
+    def _lack(self, wanted: int) -> NothingToSample:
+        book, held = self.book, len(self._timeline)
+        others = {
+            "are reserved by planned batches": book.whole_rows - book.open_rows,
+            f"are in groups that lack some of their {self._terms.size}": held - book.whole_rows,
+        }
+        facts = [f"{rows} {fact}" for fact, rows in others.items() if rows]
+        facts += [f"{name} has dropped {rows}" for name, rows in book.dropped().items() if rows]
+        state = ", ".join([f"of {held} rows held, {book.open_rows} can be drawn", *facts])
+        error = NothingToSample(
+            f"There is no batch yet: {state}. Write more, or wait with timeout=."
+        )
+        error.awaited = f"a batch of {wanted} rows: {state}"
+        return error
+
+    def _reserve(self, claim: Claim, ids: np.ndarray) -> None:
+        with self._mutation:
+            self.book.leases.add(claim.lease, ids)
+            self.book.review(self._timeline.slots_of(ids), came_or_went=False)
 
     def release(self, lease: int) -> None:
-        ids = self.leases.rows_of(lease)
-        self.leases.end(lease)
-        self.review_leased(ids[self._timeline.holds(ids)])
+        if lease in self.book.leases:
+            with self._mutation:
+                self._end(lease)
+            self._wake()
 
-    def review_leased(self, ids: np.ndarray) -> None:
-        self.book.review(self._timeline.slots_of(ids), came_or_went=False)
+    def _end(self, lease: int) -> None:
+        if len(ids := self.book.leases.end(lease)):
+            slots = self._timeline.slots_of(ids[self._timeline.holds(ids)])
+            self.book.review(slots, came_or_went=False)
+
+    def reclaim(self) -> None:
+        """End the leases whose batches were dropped, or whose process has died."""
+        for lease in self.book.leases.abandoned() if self._terms.counts_uses else ():
+            self.release(lease)
+
+    def is_current(self, claim: Claim) -> bool:
+        """Not if a row has gone stale, or has been updated and would be used up as it was."""
+        if claim.last_version < self._counters[POLICY_VERSION]:
+            return False
+        return (
+            not self._terms.counts_uses
+            or self.book.of(UPDATED, claim.ids).max() <= claim.row_version
+        )
+
+    def renew(self, claim: Claim) -> bool:
+        """Whether the batch can still be handed out. If its lease has ended, it takes another."""
+        if not self.is_current(claim):
+            return False
+        if self._terms.counts_uses and claim.lease not in self.book.leases:
+            self.reclaim()
+            if not self._has_uses(claim.ids, beside_leases=True):
+                return False
+            self._reserve(claim, claim.ids)
+        claim.keep()
+        return True
+
+    def _has_uses(self, ids: np.ndarray, beside_leases: bool) -> bool:
+        book, (ids, counts) = self.book, np.unique(ids, return_counts=True)
+        left = book.of(USES, ids) - book.of(RESERVED, ids) * beside_leases
+        return self._timeline.holds_all(ids) and bool((left >= counts).all())
+
+    def can_hand_out(self, claim: Claim) -> bool:
+        """Without a lease, a batch may take rows that others have reserved."""
+        is_leased = not self._terms.counts_uses or claim.lease in self.book.leases
+        return self.is_current(claim) and (is_leased or self._has_uses(claim.ids, False))
+
+    def lags(self, ids: np.ndarray) -> dict[str, float]:
+        """By ``MaxStaleness``, or else by the field that it would read."""
+        rule, table, versions = self._terms.last_version, self._table, np.zeros(0)
+        if isinstance(rule, MaxStaleness):
+            versions = self.book.of(LAST_VERSION, ids) - rule.n
+        elif len(ids) and (not table.schema.fields or (USUAL_VERSION_KEY,) in table.schema.fields):
+            rows = NewRows(table.schema, lambda key: table.read_values(key, ids), len(ids))
+            with contextlib.suppress(ValueError):  # no rule asked for it, so it may hold anything
+                versions = rows.least(USUAL_VERSION_KEY)
+            versions = versions[~np.isnan(versions)]
+        lags = self._counters[POLICY_VERSION] - versions
+        return {"lag_mean": float(lags.mean()), "lag_max": float(lags.max())} if len(lags) else {}
+
+    def dismissed_by(self, rule: Retention, rows: Rows, ids: np.ndarray) -> np.ndarray:
+        """The rows that it wants gone, now that these are handed out."""
+        chosen, name = rule.handed_out(rows, ids.copy()), f"{type(rule).__name__}.handed_out"
+        return self.book.with_their_groups(
+            held_ids(self._timeline, [] if chosen is None else chosen, name)
+        )
+
+    def use(self, claim: Claim, held: np.ndarray) -> None:
+        """Count a use of each row, and drop those that have none left."""
+        book, is_leased = self.book, claim.lease in self.book.leases
+        if self._terms.is_queue and is_leased:
+            book.leases.end(claim.lease)
+            book.drop(held)
+            return
+        ids, counts = np.unique(held, return_counts=True)
+        book.put(USES, ids, left := book.of(USES, ids) - counts)
+        self._end(claim.lease if is_leased else EVERY_LEASE)  # others must then look again
+        book.drop(book.with_their_groups(ids[left == 0]), self._terms.uses)

@@ -1,83 +1,94 @@
 """Which planned batch, in which process, has reserved which rows."""
 
+import random
+import time
+import weakref
+
 import numpy as np
 
-from rbpipe.native import kernel
 from rbpipe.storage.arena import Directory
-from rbpipe.system import this_process
+from rbpipe.system import is_alive, this_process
 
-# An entry is free if its lease is 0. Its row is then -1.
-LEASE, PROCESS, LEASED_ROW = range(3)
+NO_ROWS = np.zeros(0, np.int64)
+UNLIMITED = 1 << 62
 EVERY_LEASE = -1
+_LEASE, _PROCESS, _ROW = range(3)  # an entry is free if its lease is 0, and its row is then -1
+_SECONDS_BETWEEN_ROLL_CALLS = 0.05
+_names = random.SystemRandom()
+_claims: "weakref.WeakValueDictionary[int, Claim]" = weakref.WeakValueDictionary()
 
 
-@kernel
-def _count(entries: np.ndarray, lease: int) -> int:
-    return (entries[LEASE] == lease).sum()
+class Claim:
+    """What a planned batch needs in order to be handed out. Its lease lasts while it is kept."""
 
+    def __init__(self, row_version: int, ids: np.ndarray = NO_ROWS, last_version: int = UNLIMITED):
+        self.row_version, self.ids, self.last_version = row_version, ids, last_version
+        self.lease = _names.getrandbits(62) + 1
 
-@kernel
-def _add(entries: np.ndarray, lease: int, process: int, ids: np.ndarray) -> None:
-    entry = 0
-    for row in ids:
-        while entries[LEASE, entry]:
-            entry += 1
-        entries[PROCESS, entry] = process
-        entries[LEASE, entry] = lease
-        entries[LEASED_ROW, entry] = row
+    def keep(self) -> None:
+        _claims[self.lease] = self
 
-
-@kernel
-def _end(entries: np.ndarray, lease: int) -> None:
-    for entry in range(entries.shape[1]):
-        if lease in (entries[LEASE, entry], EVERY_LEASE):
-            entries[LEASED_ROW, entry] = -1
-            entries[LEASE, entry] = 0
-
-
-@kernel
-def _list_holders(entries: np.ndarray, holders: np.ndarray) -> int:
-    """A lease whose entries do not lie together comes more than once."""
-    found = 0
-    for entry in range(entries.shape[1]):
-        lease = entries[LEASE, entry]
-        if lease and (not found or holders[found - 1, 0] != lease):
-            holders[found, 0], holders[found, 1] = lease, entries[PROCESS, entry]
-            found += 1
-    return found
+    def abandon(self) -> None:
+        _claims.pop(self.lease, None)
 
 
 class Leases:
     """The caller holds the lock, and reviews the rows whose entries change."""
 
     def __init__(self, directory: Directory) -> None:
-        self._directory = directory
+        self._directory, self._next_roll_call = directory, 0.0
         directory.array("leases", (3, 0), np.int64)
 
     @property
-    def entries(self) -> np.ndarray:
+    def _entries(self) -> np.ndarray:
         return self._directory.arrays["leases"]
 
-    def has(self, lease: int) -> bool:
-        return bool(_count(self.entries, lease))
+    @property
+    def rows(self) -> np.ndarray:
+        return self._entries[_ROW]
 
-    def holders(self) -> dict[int, int]:
-        """Each lease's process."""
-        holders = np.empty((self.entries.shape[1], 2), np.int64)
-        return dict(holders[: _list_holders(self.entries, holders)].tolist())
+    def __contains__(self, lease: int) -> bool:
+        return bool(np.count_nonzero(self._of(lease)))
 
-    def rows_of(self, lease: int) -> np.ndarray:
-        leases, rows = self.entries[LEASE], self.entries[LEASED_ROW]
-        return rows[rows >= 0 if lease == EVERY_LEASE else (leases == lease) & (rows >= 0)]
+    def _of(self, lease: int) -> np.ndarray:
+        return (
+            self._entries[_LEASE] != 0 if lease == EVERY_LEASE else self._entries[_LEASE] == lease
+        )
 
     def add(self, lease: int, ids: np.ndarray) -> None:
-        if (lacking := len(ids) - _count(self.entries, 0)) > 0:
-            old = self.entries
+        if (lacking := len(ids) - np.count_nonzero(self._of(0))) > 0:
+            old = self._entries
             entries = self._directory.allocate((3, 2 * (old.shape[1] + lacking)), np.int64)
-            entries[LEASED_ROW] = -1
+            entries[_ROW] = -1
             entries[:, : old.shape[1]] = old
             self._directory.replace(leases=entries)
-        _add(self.entries, lease, this_process(), ids)
+        entries, free = self._entries, self._of(0).nonzero()[0][: len(ids)]
+        entries[_PROCESS, free] = this_process()  # first, so that a kill leaves none unowned
+        entries[_LEASE, free] = lease
+        entries[_ROW, free] = ids
 
-    def end(self, lease: int) -> None:
-        _end(self.entries, lease)
+    def end(self, lease: int) -> np.ndarray:
+        """Returns its rows."""
+        entries, own = self._entries, self._of(lease).nonzero()[0]
+        ids = entries[_ROW, own]
+        entries[_ROW, own] = -1
+        entries[_LEASE, own] = 0
+        return ids
+
+    def abandoned(self) -> list[int]:
+        """Those whose batches were dropped, or whose process has died."""
+        leases, own = self._entries[_LEASE], this_process()
+        is_first = leases != 0
+        is_first[1:] &= leases[1:] != leases[:-1]
+        holders = dict(self._entries[:_ROW, is_first].T.tolist())
+        gone = set(holders.values()) - {own}
+        if gone and self._directory.arena.shared:
+            is_due = time.monotonic() >= self._next_roll_call
+            gone = {process for process in gone if is_due and not is_alive(process)}
+            if is_due:
+                self._next_roll_call = time.monotonic() + _SECONDS_BETWEEN_ROLL_CALLS
+        return [
+            lease
+            for lease, process in holders.items()
+            if process in gone or (process == own and lease not in _claims)
+        ]

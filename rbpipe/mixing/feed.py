@@ -1,21 +1,21 @@
 """Drawing, waiting and saving for several buffers at once."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 
 from rbpipe.checkpoint import CheckpointError
 from rbpipe.checkpoint.snapshot import Restored, SavedRows
-from rbpipe.checkpoint.unsaved import Loan
+from rbpipe.checkpoint.unsaved import Unsaved
 from rbpipe.iteration.feed import Feed, Patience, Ticket
 from rbpipe.iteration.runner import Runner
 from rbpipe.iteration.tickets import Planned
-from rbpipe.lock import Result
 from rbpipe.mixing.schedule import MixedRequest, MixedSchedule
 from rbpipe.mixing.tickets import Joined, Members, MixedTicket
 from rbpipe.sampling.plans import NothingToSample, Overwritten
+from rbpipe.state.store import between_saves
 
 
 class MixedGate:
@@ -47,7 +47,8 @@ class MixedGate:
         return all(g.await_allowance(n, patience) for g, n in zip(self._gates, shares, strict=True))
 
     def hand_over(self, ticket: MixedTicket | Joined, move_on: Callable[[], None]) -> bool:
-        return self._members.hold(self.count, ticket.shares, move_on)
+        with self._members:
+            return self.count(ticket.shares, move_on)
 
     def count(self, shares: list[int], move_on: Callable[[], None]) -> bool:
         """The caller holds every lock."""
@@ -70,26 +71,17 @@ class MixedGate:
 
 
 class MixedSaver:
+    saves_in_background = True
+
     def __init__(self, members: Members, schedule: MixedSchedule) -> None:
-        self._members, self._schedule = members, schedule
+        self.lock, self._schedule = members, schedule
         self._savers = [feed.saver for feed in members.feeds]
 
-    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
-        return self._members.hold(action, *args)
-
-    def check_not_interrupting(self) -> None:
-        for saver in self._savers:
-            saver.check_not_interrupting()
+    def between_saves(self) -> AbstractContextManager[None]:
+        return between_saves(self.lock.stores)
 
     def is_held_here(self) -> bool:
         return any(saver.is_held_here() for saver in self._savers)
-
-    def can_lend(self) -> bool:
-        return all(saver.can_lend() for saver in self._savers)
-
-    def set_aside(self) -> None:
-        for saver in self._savers:
-            saver.set_aside()
 
     def signature(self) -> dict[str, Any]:
         buffers = [saver.signature() for saver in self._savers]
@@ -111,10 +103,10 @@ class MixedSaver:
             saver.end_episodes()
 
     def parts(
-        self, prefix: str, rows: SavedRows, priorities: bool, loan: Loan | None = None
+        self, prefix: str, rows: SavedRows, priorities: bool, unsaved: Unsaved | None = None
     ) -> Iterator[tuple[str, Any]]:
         for member, saver in enumerate(self._savers):
-            yield from saver.parts(f"{prefix}{member}/", rows, priorities, loan)
+            yield from saver.parts(f"{prefix}{member}/", rows, priorities, unsaved)
         weights = {"first_weights": self._schedule.first_weights, "weights": self._schedule.weights}
         yield f"{prefix}mixture", {"buffers": len(self._savers), **weights}
 
@@ -162,15 +154,14 @@ class MixedFeed(Feed):
         return sum(map(len, self.feeds))
 
     def draw(self, request: MixedRequest, ahead: bool) -> Ticket:
-        return self._members.hold(self._draw, request, ahead)
+        with self._members:
+            return self._draw(request, ahead)
 
     def take(self, request: MixedRequest, move_on: Callable[[], None]) -> Ticket:
-        return self._members.hold(self._take, request, move_on)
-
-    def _take(self, request: MixedRequest, move_on: Callable[[], None]) -> Ticket:
-        ticket = self._draw(request, False)
-        self.gate.count(ticket.shares, move_on)
-        return ticket
+        with self._members:
+            ticket = self._draw(request, False)
+            self.gate.count(ticket.shares, move_on)
+            return ticket
 
     def _draw(self, request: MixedRequest, ahead: bool) -> MixedTicket | Joined:
         members, pieces, tickets = [], [], list[tuple[int, Any]]()
@@ -194,7 +185,6 @@ class MixedFeed(Feed):
             tickets = [
                 (n, draw.gather(plan)) for n, (draw, plan) in zip(members, pieces, strict=True)
             ]
-            self._members.check_disk_copies()
         return MixedTicket(self._members, request[0], tickets)
 
     def revive(self, saved: dict[str, Any]) -> Ticket:
@@ -216,10 +206,6 @@ class MixedFeed(Feed):
 
     def copy_version(self) -> int:
         return sum(feed.copy_version() for feed in self.feeds)
-
-    def check_copy(self, split: bool, new_pass: bool = False) -> None:
-        for feed in self.feeds:
-            feed.check_copy(False)
 
     def lane(self) -> int:
         return max(feed.lane() for feed in self.feeds)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from rbpipe.iteration.local import StoreFeed
-from rbpipe.native import derive
+from rbpipe.kernels.random import derive
 from rbpipe.sampling.plans import MixedCursor, NothingToSample, Request
 
 # A batch's key for its buffers' stages, and each piece's buffer and request.

@@ -1,9 +1,7 @@
 """A mixture's batch between its planning and its hand-over."""
 
 import contextlib
-import functools
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +10,8 @@ from tensordict import TensorDictBase
 from rbpipe.batch import BOOKKEEPING, BUFFER_ID, ROW_ID
 from rbpipe.iteration.local import StoreFeed
 from rbpipe.iteration.runner import Runner
-from rbpipe.lock import Result
+from rbpipe.kernels.random import derive
 from rbpipe.mixing.joining import gather_as_one, join, joined_info
-from rbpipe.native import derive
 from rbpipe.pipeline.engine import Pipeline
 from rbpipe.sampling.draw import Draw, Gathered
 from rbpipe.sampling.plans import Overwritten, Plan
@@ -24,15 +21,19 @@ class Members:
     """The buffers of a mixture."""
 
     def __init__(self, runners: list[Runner]) -> None:
-        self.runners = runners
+        self.runners, self._locks = runners, list[contextlib.ExitStack]()
         self.feeds = [runner.feed for runner in runners if isinstance(runner.feed, StoreFeed)]
-        self._innermost_first = sorted(self.feeds, key=lambda feed: -feed.store.identity)
-        self._on_disk = [feed.store for feed in self.feeds if feed.store.on_disk]
+        self.stores = sorted((feed.store for feed in self.feeds), key=lambda store: store.identity)
 
-    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
-        for feed in self._innermost_first:
-            action = functools.partial(feed.store.hold, action)
-        return action(*args)
+    def __enter__(self) -> None:
+        """Take every lock. A store gets another when it is closed."""
+        with contextlib.ExitStack() as locks:
+            for store in self.stores:
+                locks.enter_context(store.lock)
+            self._locks.append(locks.pop_all())
+
+    def __exit__(self, *_: object) -> None:
+        self._locks.pop().close()
 
     def can_join(self, pieces: list[Any]) -> bool:
         """Whether these draws' rows can be gathered into one batch."""
@@ -40,10 +41,6 @@ class Members:
             if runner.stages:
                 return False
         return all(pieces) and all(draw.is_like(pieces[0][0]) for draw, _ in pieces)
-
-    def check_disk_copies(self) -> None:
-        for store in self._on_disk:
-            store.check_disk_copy()
 
 
 class Joined:
@@ -56,7 +53,6 @@ class Joined:
         for member, (_, plan) in zip(numbers, pieces, strict=True):
             self.shares[member] += len(plan.ids)
         self.rows, self._gathered = sum(self.shares), gather_as_one(numbers, pieces, False)
-        members.check_disk_copies()
 
     def fetch(self, pinned: bool = False) -> Any:
         return self._gathered.fetch()
@@ -82,8 +78,10 @@ class MixedTicket:
         return sum(ticket.copies for _, ticket in self._pieces)
 
     def fetch(self, pinned: bool = False) -> Any:
-        is_ahead = not isinstance(self._pieces[0][1], Gathered)
-        gathered = self._members.hold(self._gather_as_one, pinned) if is_ahead else None
+        if isinstance(self._pieces[0][1], Gathered):
+            return self._one_by_one()
+        with self._members:
+            gathered = self._gather_as_one(pinned)
         batch = gathered and gathered.fetch()
         return self._one_by_one() if batch is None or self.copies else batch
 
@@ -95,9 +93,7 @@ class MixedTicket:
             return None
         if not self._members.can_join(pieces):
             return None
-        gathered = gather_as_one([member for member, _ in self._pieces], pieces, pinned)
-        self._members.check_disk_copies()
-        return gathered
+        return gather_as_one([member for member, _ in self._pieces], pieces, pinned)
 
     def _one_by_one(self) -> Any:
         batches = []

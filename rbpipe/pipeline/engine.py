@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rbpipe.lock import signals_deferred
 from rbpipe.pipeline.stage import Stage, Step
-from rbpipe.signals import signals_deferred
 from rbpipe.threads import Crew, Promise, Thread
 
 Job = Callable[[], Any]

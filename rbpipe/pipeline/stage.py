@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 
 from rbpipe.arguments import MOST_AT_ONCE, count, flag
-from rbpipe.native import derive
+from rbpipe.kernels.random import derive
 from rbpipe.settings import Settable, Setting
 
 # TorchRL's transforms that have their own inverse half, and leave a write as it is unless they are
@@ -19,16 +19,6 @@ _IDLE_ON_WRITES = {
     *("ModuleTransform", "RemoveEmptySpecs", "RenameTransform", "Stack", "Tokenizer", "Transform"),
 }
 _SWITCHES = ("inverse", "as_inverse")
-_revisions = [0]
-
-
-def revision() -> int:
-    """Goes up when any buffer's stages change. A worker's copy of them may then be out of date."""
-    return _revisions[0]
-
-
-def revise() -> None:
-    _revisions[0] += 1
 
 
 def _acts_on_writes(fn: Any) -> bool:
@@ -122,6 +112,11 @@ class Step:
 
 
 Transform: TypeAlias = Stage | Callable[..., Any] | Sequence[Stage | Callable[..., Any]] | None
+
+
+def stage_settings(stages: tuple[Stage, ...]) -> list[Any]:
+    """A pass or a worker that began with others is out of date."""
+    return [(stage.fn, stage.concurrency, stage.rng) for stage in stages]
 
 
 def as_stages(transform: Transform) -> tuple[Stage, ...]:

@@ -176,21 +176,21 @@ class IdleWorkers:
     """Keeps a pass's workers for the next, if that would give its own the same ``copy``."""
 
     def __init__(self) -> None:
-        self._kept: dict[Any, Workers] = {}
+        self._kept: list[tuple[Any, Workers]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return IdleWorkers, ()
 
     def take(self, copy: Any) -> Workers | None:
-        workers = self._kept.pop((os.getpid(), copy), None)
+        if self._kept and self._kept[0][0] == (os.getpid(), copy):
+            return self._kept.pop()[1]
         self.close()
-        return workers
+        return None
 
     def keep(self, copy: Any, workers: Workers) -> None:
         self.close()
-        self._kept[os.getpid(), copy] = workers
+        self._kept.append(((os.getpid(), copy), workers))
 
     def close(self) -> None:
-        for key in list(self._kept):
-            if workers := self._kept.pop(key, None):
-                workers.stop()
+        with contextlib.suppress(IndexError):  # another thread may be closing it too
+            self._kept.pop()[1].stop()

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from rbpipe.kernels.ring import HEAD, TAIL
 from rbpipe.sampling.rows import STATE, Rows
 from rbpipe.sampling.samplers import Sampler, is_own_code
 from rbpipe.storage.table import Table
-from rbpipe.timeline import HEAD, TAIL
 
 
 class Briefing:

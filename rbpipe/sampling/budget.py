@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from rbpipe.arguments import Key, spell
-from rbpipe.native import kernel
+from rbpipe.kernels.orders import mark_batches
+from rbpipe.kernels.random import permute
 from rbpipe.ragged import Ragged
-from rbpipe.sampling import picking
 from rbpipe.sampling.orders import SamplerSchedule
 from rbpipe.sampling.plans import Cursor, Order, Plan, Request
 from rbpipe.sampling.samplers import Sampler
@@ -60,28 +60,19 @@ def trimmed(table: Table, plan: Plan, request: Request, budget: int) -> Plan:
     rows = rows_within(table, plan.ids, budget)
     if request.order is not None and rows < len(plan.ids):
         raise RuntimeError("update_rows has lengthened rows beyond token_budget in this epoch.")
-    return Plan(plan.ids[:rows], None, None if plan.weights is None else plan.weights[:rows])
-
-
-@kernel
-def _mark_cuts(tokens: np.ndarray, size: int, budget: int, opens: np.ndarray) -> None:
-    rows = total = 0
-    for i, own in enumerate(tokens):
-        if not i or rows == size or total + own > budget:
-            opens[i], rows, total = True, 0, 0
-        rows, total = rows + 1, total + own
+    return plan.of_anchors(slice(rows))
 
 
 def _cuts(tokens: np.ndarray, size: int, budget: int) -> np.ndarray:
     opens = np.zeros(len(tokens) + 1, bool)
     opens[-1] = True
-    _mark_cuts(tokens, size, budget, opens)
+    mark_batches(tokens, size, budget, opens)
     return np.flatnonzero(opens)
 
 
 def _permutation(key: int, size: int) -> np.ndarray:
     order = np.arange(size)
-    picking.permute(key, size, order)
+    permute(key, size, order)
     return order
 
 

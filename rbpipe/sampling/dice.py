@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rbpipe.native import derive
+from rbpipe.kernels.random import derive
 
 _SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # odd, so that no two keys give one state
 _SAMPLER, _VIEWS, _RULES = 1, 2, 3  # branches

@@ -11,6 +11,7 @@ import torch
 
 from rbpipe.arguments import Key, spell
 from rbpipe.batch import BUFFER_ID, INDEX, PADDING, ROW_ID, WEIGHT, RowList, new_batch
+from rbpipe.kernels.reading import KEEP_IT, NEVER, ZERO_IT, Move
 from rbpipe.sampling.combining import Outputs
 from rbpipe.sampling.nesting import Nesting, nesting_of
 from rbpipe.sampling.padding import RaggedOutputs
@@ -22,9 +23,8 @@ from rbpipe.sampling.trails import Trails, has_zeros
 from rbpipe.sampling.view import Tapped, View, finishes
 from rbpipe.schema import Field, Shape
 from rbpipe.storage.columns import Column
-from rbpipe.storage.gathering import BYTES_PER_THREAD, KEEP_IT, NEVER, NO_TRAIL, ZERO_IT, Move
 from rbpipe.storage.pool import leaf_allocator
-from rbpipe.storage.table import Table
+from rbpipe.storage.table import BYTES_PER_THREAD, Table
 
 _CACHED_LAYOUTS = 8
 _AN_ID = Field((), torch.int64, ())
@@ -90,17 +90,15 @@ class Draw:
         taps = self._marks.taps if self._marks else tapped.taps
         self._outputs = outputs = Outputs(table.schema, taps)
         self.trails = Trails(table, outputs.stored, outputs.derived)
-        moves = [move for each in enumerate(outputs.stored) for move in self._moves_of(*each)]
-        moves.sort(key=lambda move: move.size)  # a large copy would evict what was prefetched
-        self._moves = np.array(moves, np.int64).reshape(-1, len(Move._fields))
+        self._moves = [move for each in enumerate(outputs.stored) for move in self._moves_of(*each)]
         self._kernel = table.kernel_for(self._moves)
         # The leaves that hold a column's handles. Rows that have no fields go by their ids.
         self._decoded: dict[Column, list[int]] = {}
         for leaf, column in enumerate([self._column_of(tap) for tap in outputs.stored]):
             if column is not None and (decode or column is not table.text):
                 self._decoded.setdefault(column, []).append(leaf)
-        if not table.schema.fields:
-            self._decoded[table.columns[0]] = [-1]
+        if table.objects is not None:
+            self._decoded[table.objects] = [-1]
         self._finishers = [v.finish for v in views if finishes(v)]
         self._group = group
         self._has_lines = bool(group) or (
@@ -150,10 +148,11 @@ class Draw:
 
     def check_writable_back(self, batch: Any, keys: list[Key]) -> None:
         """Refuse to store what a view or a slice put into the batch."""
+        if getattr(batch, "is_as_stored", False):
+            return
         if self._marks is not None:
             self._marks.check_writable_back(keys)
-        if not getattr(batch, "is_as_stored", False):
-            self._tapped.check_written_back(batch, keys)
+        self._tapped.check_written_back(batch, keys)
 
     def _lead(self, plan: Plan) -> Shape:
         if self._group:
@@ -207,8 +206,8 @@ class Draw:
 
     def fill(self, plan: Plan, leaves: list[Any], targets: Any, row_bytes: int, at: int) -> int:
         """Copy into the leaves from row ``at`` on, and return the row after the last."""
-        ids, trail = plan.ids, plan.trail if self.trails.is_needed else NO_TRAIL
-        if trail is None or (self.trails.is_needed and plan.paths != self.trails.paths):
+        ids, trail = plan.ids, plan.trail if self.trails.is_needed else None
+        if self.trails.is_needed and plan.paths != self.trails.paths:
             raise RuntimeError("A view changed while this batch was planned. Sample again.")
         nbytes = len(ids) * row_bytes
         is_alone = nbytes < 2 * BYTES_PER_THREAD or torch.get_num_threads() == 1

@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 
 from rbpipe.arguments import Key, spell
+from rbpipe.kernels.ring import CUT, HEAD, TAIL
 from rbpipe.storage.table import Table
 from rbpipe.storage.twins import twinned
-from rbpipe.timeline import CUT, HEAD, TAIL
 from rbpipe.values import as_bytes
 
 MEND = "Give each environment its own stream: LazyTensorStorage(max_size, ndim=2)."

@@ -14,10 +14,8 @@ from rbpipe.storage.objects import OBJECTS
 class NewRows:
     """``new[key]`` gives a field as ``rows.read`` does, and ``len(new)`` counts the rows."""
 
-    def __init__(
-        self, schema: Schema, column: Callable[[Key], Any], count: int, chosen: Any = slice(None)
-    ) -> None:
-        self._schema, self._column, self._count, self._chosen = schema, column, count, chosen
+    def __init__(self, schema: Schema, column: Callable[[Key], Any], count: int) -> None:
+        self._schema, self._column, self._count = schema, column, count
         self.wanted_by = ""  # for messages
 
     def for_the(self, wanted_by: str) -> Self:
@@ -30,7 +28,7 @@ class NewRows:
     def __getitem__(self, key: KeyLike) -> np.ndarray:
         if self._schema.fields:
             field = self._schema.field(key, self.wanted_by)
-            return as_numpy(self._column(field.key))[self._chosen].copy()
+            return as_numpy(self._column(field.key)).copy()
         return field_of_objects(self._column(OBJECTS), key, self.wanted_by)
 
     def least(self, key: KeyLike) -> np.ndarray:

@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from rbpipe.kernels.orders import draw_uniform, in_epoch
+from rbpipe.kernels.random import derive
 from rbpipe.loose import LooseTimeline
-from rbpipe.native import derive
-from rbpipe.sampling import picking, samplers, windows
+from rbpipe.sampling import samplers, windows
 from rbpipe.sampling.dice import Dice
 from rbpipe.sampling.plans import Cursor, NothingToSample, Order, Plan, Request, empty_error
 from rbpipe.sampling.rows import Rows, held_ids
 from rbpipe.sampling.samplers import RandomSampler, Sampler, slice_length, slicing
 from rbpipe.sampling.shortage import ShortEpisodes
 from rbpipe.sampling.tree import Weighing
+from rbpipe.storage.table import Table
 from rbpipe.timeline import Timeline
 from rbpipe.values import on_host
 
@@ -123,31 +125,41 @@ class SamplerSchedule:
         return start, stop - start
 
 
+def _in_epoch(timeline: Timeline, request: Request) -> np.ndarray:
+    """The anchors of a request's part of its epoch, less those that are overwritten by now."""
+    key, _, anchors, window, order, start, stride = request
+    assert order is not None
+    step = timeline.streams * (1 if order.overlap else window)
+    ids = np.arange(start, start + anchors * stride, stride)
+    return ids[: in_epoch(timeline.clock, order.firsts, order.ends, step, key, order.shuffle, ids)]
+
+
 class Picker:
     """Turns a request into anchors, by an epoch's order or by the sampler's ``draw``."""
 
     def __init__(
         self,
-        timeline: Timeline,
+        table: Table,
         sampler: Sampler,
         weighing: Weighing,
         rows: Rows,
         dice: Dice,
         short: ShortEpisodes,
     ) -> None:
-        self._timeline, self._sampler, self._weighing = timeline, sampler, weighing
+        self._episodes, self._timeline = table.episodes, table.timeline
+        self._sampler, self._weighing = sampler, weighing
         self._rows, self._dice, self._short = rows, dice, short
         self._is_users = samplers.is_own_code(sampler, "draw")
         is_random = getattr(sampler.draw, "__func__", None) is RandomSampler.draw
         self._is_uniform = is_random and not (
-            weighing.skip_last or isinstance(timeline, LooseTimeline)
+            weighing.skip_last or isinstance(table.timeline, LooseTimeline)
         )
 
     def order(self, window: int) -> Order:
         """The anchors of an epoch that starts now."""
-        sampler, (_, padded, crossing, skip, _) = self._sampler, self._weighing
+        sampler, (_, padded, crossing, skip, *_) = self._sampler, self._weighing
         by_episode = skip or (slicing(sampler) and not crossing)
-        firsts, counts = self._timeline.episodes() if by_episode else self._timeline.held()
+        firsts, counts = self._episodes.runs() if by_episode else self._timeline.held()
         if counts.max(initial=0) < window + skip:
             self._short.explain(window)
         if sampler.overlap:
@@ -169,10 +181,10 @@ class Picker:
         """It has no rows if all of this part of an epoch have been overwritten."""
         key, position, count, window, order, _, _ = request
         if order is not None:
-            return Plan(picking.in_epoch(self._timeline, request))
+            return Plan(_in_epoch(self._timeline, request))
         if self._is_uniform:  # what its `draw` comes to
             ids = np.empty(count, np.int64)
-            if not picking.draw_uniform(self._timeline.clock, key, position, ids):
+            if not draw_uniform(self._timeline.clock, key, position, ids):
                 raise empty_error()
             return Plan(ids)
         self._dice.begin(key, position)

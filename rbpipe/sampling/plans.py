@@ -71,13 +71,17 @@ class Plan(NamedTuple):
     ids: np.ndarray  # every row of the batch, flat; padding repeats a slice's last row
     steps: np.ndarray | None = None  # for each slice, its real steps
     weights: np.ndarray | None = None  # for each anchor, its importance weight
-    trail: np.ndarray | None = None  # where views read; see `windows.follow`
+    trail: np.ndarray | None = None  # where views read; see `neighbours.follow`
     paths: tuple[int, ...] | None = None  # what the trail was made for; see `Trails.paths`
     picked: np.ndarray | None = None  # the rows that views have picked, with the batch's own
     derived: list[np.ndarray] | None = (
         None  # the values of unstored taps, which the batch takes over
     )
     buffers: np.ndarray | None = None  # in a mixture, which buffer each row is from
+
+    def of_anchors(self, which: np.ndarray | slice) -> "Plan":
+        """Some of them, before they are widened."""
+        return Plan(self.ids[which], None, None if self.weights is None else self.weights[which])
 
 
 class Overwritten(Exception):

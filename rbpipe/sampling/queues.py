@@ -24,10 +24,6 @@ class QueueSampler(Sampler):
         ([[1, 2], [3, 4], [5]], 0)
     """
 
-    def draw(self, rows: Any, count: int, rng: np.random.Generator) -> Any:
-        """The ids of the next ``count`` rows in line."""
-        return rows.next_in_line(count)
-
 
 class GroupSampler(Sampler):
     """Only whole groups, at random. The batch size counts rows, and a batch is ``[groups, size]``.
@@ -58,10 +54,8 @@ class GroupSampler(Sampler):
         self.size, self.queue = size, queue
 
     def draw(self, rows: Any, count: int, rng: np.random.Generator) -> Any:
-        """The ids of ``count`` rows, which make up whole groups."""
-        if self.queue:
-            return rows.next_in_line(count)
-        return rows.groups_of(rows.random_ids(count // self.size))
+        """The id of one row of each group, for a batch of ``count`` rows."""
+        return rows.random_ids(count // self.size)
 
     def __repr__(self) -> str:
         return f"GroupSampler({self.key!r}, {self.size}, queue={self.queue})"

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import KeyLike, as_key, spell
+from rbpipe.kernels.ring import FLOOR, ORIGIN, TAIL
 from rbpipe.ragged import Ragged
-from rbpipe.sampling import picking
 from rbpipe.sampling.dice import Dice
 from rbpipe.sampling.tree import Tree
 from rbpipe.storage.columns import as_objects
 from rbpipe.storage.objects import OBJECTS
 from rbpipe.storage.table import Table
-from rbpipe.timeline import FLOOR, ORIGIN, TAIL, Timeline
+from rbpipe.timeline import Timeline
 from rbpipe.values import NUMPY_DTYPES, integers, on_host
 
 STATE = "state/"  # begins the names of a sampler's own arrays
@@ -83,9 +83,10 @@ class Rows:
         tree: Tree | None,
         dice: Dice,
         explain_nothing: Callable[[int], NoReturn],
+        skips_rows: bool,
     ) -> None:
         self._table, self._timeline, self._tree = table, table.timeline, tree
-        self._dice, self._explain_nothing = dice, explain_nothing
+        self._dice, self._explain_nothing, self._skips_rows = dice, explain_nothing, skips_rows
 
     def __len__(self) -> int:
         return len(self._timeline)
@@ -106,12 +107,9 @@ class Rows:
         With several streams, a row's age is the number of rows after it in its own.
         """
         ranks = integers(ranks, "Ranks")
-        ids = np.empty(ranks.shape, np.int64)
-        if not picking.by_age(self._timeline.clock, ranks.ravel(), ids.ravel()):
-            raise IndexError(
-                f"With {len(self)} rows, ranks go from {-len(self)} to {len(self) - 1}."
-            )
-        return ids
+        if ranks.size and not -(held := len(self)) <= ranks.min() <= ranks.max() < held:
+            raise IndexError(f"With {held} rows, ranks go from {-held} to {held - 1}.")
+        return self._timeline.by_age(ranks.ravel() % max(len(self), 1)).reshape(ranks.shape)
 
     def holds(self, ids: Any) -> np.ndarray:
         """For each id, whether its row is held."""
@@ -161,7 +159,7 @@ class Rows:
     def _bounds(self, ids: np.ndarray, oldest: int, given_by: str) -> np.ndarray:
         bounds = self._table.episodes.bounds(ids.flatten(), oldest)
         if bounds is None:
-            raise not_held(ids.ravel()[~self._timeline.keeps(ids.flatten())][0], given_by)
+            raise not_held(ids.ravel()[~self._timeline.holds(ids.flatten(), FLOOR)][0], given_by)
         return bounds if ids.ndim == 1 else bounds.reshape(2, *ids.shape)
 
     def priorities(self, ids: Any) -> np.ndarray:
@@ -173,10 +171,10 @@ class Rows:
 
     def random_ids(self, count: int) -> np.ndarray:
         """Held rows, all equally likely, with replacement."""
-        if self._tree is not None and self._tree.skips_rows and not self._tree.has_priorities:
+        if self._tree is not None and not self._tree.has_priorities and self._skips_rows:
             return self.weighted_ids(count)[0]
         ids = np.empty(count, np.int64)
-        if not picking.draw_uniform(self._timeline.clock, *self._dice.throw(), ids):
+        if not self._timeline.draw_uniform(*self._dice.throw(), ids):
             self._explain_nothing(self.slice_len)
         return ids
 

@@ -1,6 +1,6 @@
 """The samplers that users choose from, and the class that their own derive from."""
 
-import copy
+import functools
 import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Literal
@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from rbpipe.arguments import Key, KeyLike, amount, flag, optional_count, optional_key
-from rbpipe.sampling.exponents import Exponents
 from rbpipe.sampling.rows import Rows
 from rbpipe.settings import Settable, Setting, Use, as_is
 
@@ -142,7 +141,11 @@ class PrioritizedSampler(Sampler):
         eps: Keeps a row with priority 0 in play.
     """
 
-    _SETTINGS: ClassVar = {"max_capacity": Setting(optional_count, Use.ROWS)}
+    _SETTINGS: ClassVar = {
+        "max_capacity": Setting(optional_count, Use.ROWS),
+        "alpha": Setting(functools.partial(amount, most=7)),
+        "beta": Setting(amount),
+    }
 
     def __init__(
         self,
@@ -153,7 +156,7 @@ class PrioritizedSampler(Sampler):
     ) -> None:
         self.max_capacity = max_capacity
         self._eps = amount("eps", eps)
-        self.exponents = Exponents()
+        self.exponents: Any = [0.0, 0.0]  # a buffer moves them to where all its processes look
         self.alpha, self.beta = alpha, beta
 
     def draw(self, rows: Rows, count: int, rng: np.random.Generator) -> Any:
@@ -161,7 +164,7 @@ class PrioritizedSampler(Sampler):
         return rows.weighted_ids(count, self.beta)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "exponents": copy.copy(self.exponents)}  # a copy serves no buffer
+        return {**vars(self), "exponents": list(self.exponents)}  # a copy serves no buffer
 
     @property
     def eps(self) -> float:
@@ -171,20 +174,20 @@ class PrioritizedSampler(Sampler):
     @property
     def alpha(self) -> float:
         """How much priorities matter, from 0 to 7. It can be set at any time."""
-        return self.exponents.get("alpha")
+        return self.exponents[0]
 
     @alpha.setter
     def alpha(self, value: float) -> None:
-        self.exponents.set(alpha=amount("alpha", value, most=7))
+        self.exponents[0] = value
 
     @property
     def beta(self) -> float:
         """How far ``priority_weight`` corrects for the priorities. It can be set at any time."""
-        return self.exponents.get("beta")
+        return self.exponents[1]
 
     @beta.setter
     def beta(self, value: float) -> None:
-        self.exponents.set(beta=amount("beta", value))
+        self.exponents[1] = value
 
 
 _SIZES = ("num_slices", "slice_len")
@@ -410,7 +413,7 @@ def _check_overlap(sampler: Sampler) -> None:
         )
 
 
-def check(sampler: Sampler) -> None:
+def check(sampler: Sampler, draws: bool = True) -> None:
     """Raise if its settings do not go together, or if it has a method that would not be called."""
     name = type(sampler).__name__
     for base, attribute in ((PrioritizedSampler, "exponents"), (Slicing, "output_layout")):
@@ -427,7 +430,7 @@ def check(sampler: Sampler) -> None:
             f"{name}.draw would never be called, since an epoch's order is fixed when it begins. "
             "Subclass Sampler or SliceSampler, and give the loader batches_per_epoch."
         )
-    if not sampler.exhausts and getattr(sampler.draw, "__func__", None) is Sampler.draw:
+    if draws and not sampler.exhausts and getattr(sampler.draw, "__func__", None) is Sampler.draw:
         raise TypeError(f"{name} needs a method draw(rows, count, rng).")
     if is_own_code(sampler, "state_dict") != is_own_code(sampler, "load_state_dict"):
         message = f"{name} needs both state_dict and load_state_dict, or its state is not saved."

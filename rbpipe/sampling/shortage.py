@@ -3,11 +3,11 @@
 from typing import NoReturn
 
 from rbpipe.arguments import spell
+from rbpipe.kernels.ring import HEAD
 from rbpipe.sampling import interleaving, windows
 from rbpipe.sampling.plans import NothingToSample, empty_error
 from rbpipe.sampling.tree import Weighing
 from rbpipe.storage.table import Table
-from rbpipe.timeline import HEAD
 
 
 class ShortEpisodes:
@@ -25,8 +25,9 @@ class ShortEpisodes:
 
     def explain(self, window: int) -> None:
         """Raise if no run is as long as an anchor needs, unless padding is the right answer."""
-        timeline, (_, padded, crossing, skip, _) = self._timeline, self._weighing
-        longest = int((timeline.held() if crossing else timeline.episodes()).lengths.max(initial=0))
+        timeline, (_, padded, crossing, skip, *_) = self._timeline, self._weighing
+        runs = timeline.held() if crossing else self._table.episodes.runs()
+        longest = int(runs.lengths.max(initial=0))
         if not 0 < longest < window + skip:
             return
         if crossing and not padded:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key, spell
-from rbpipe.native import address_of, kernel, memcpy
+from rbpipe.kernels.neighbours import write_flags
 from rbpipe.sampling.samplers import Slicing
 from rbpipe.sampling.taps import Tap
 from rbpipe.sampling.view import Fields
@@ -22,16 +22,6 @@ class _Mark(NamedTuple):
     steps: int
     shape: Shape
     place: int | None  # of the field that it is set in; None if it is a field of its own
-
-
-@kernel
-def _write_flags(address: int, mask: np.ndarray, is_new: bool) -> None:
-    """Into a tensor of booleans. This is several times cheaper than any torch operation."""
-    if is_new:
-        memcpy(address, address_of(mask), len(mask))
-    for at in range(0 if is_new else len(mask)):
-        if mask[at]:
-            memcpy(address + at, address_of(mask) + at, 1)
 
 
 def _or_first(stored: torch.Tensor, is_first: torch.Tensor) -> torch.Tensor:
@@ -124,7 +114,7 @@ class SliceMarks:
             if key in self._marks:
                 raise ValueError(
                     f"Slices mark their ends in {spell(key)}, and writing that back would cut "
-                    "episodes. Leave it out, or use truncated_key=None and init_key=None."
+                    "episodes. Change the stored rows instead, which buffer[batch['index']] gives."
                 )
 
     def _masks(self, steps: np.ndarray, lead: Shape) -> list[tuple[Any, np.ndarray, torch.Tensor]]:
@@ -152,7 +142,7 @@ class SliceMarks:
                 fields.append(torch.empty_like(mask, device=self._device))
             flags = fields[-1 if place is None else place]
             if self._are_plain:
-                _write_flags(flags.data_ptr(), flat, place is None)
+                write_flags(flags.data_ptr(), flat, place is None)
             elif place is None:
                 flags.copy_(self._upload(flat).view(mask.shape))
             else:

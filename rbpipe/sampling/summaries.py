@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from rbpipe.kernels.ring import FLOOR
 from rbpipe.sampling.rows import Rows
 from rbpipe.sampling.taps import OverEpisodes
 from rbpipe.storage.table import Table
-from rbpipe.timeline import FLOOR, Runs, ranges
+from rbpipe.timeline import Runs, ranges
 
 
 class Summary:

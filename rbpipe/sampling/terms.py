@@ -10,7 +10,9 @@ from rbpipe.sampling.samplers import Sampler, is_own_code
 
 
 class Terms:
-    def __init__(self, sampler: Sampler, retention: Any, in_order: bool) -> None:
+    def __init__(
+        self, sampler: Sampler, retention: Any, in_order: bool, token_budget: int | None
+    ) -> None:
         """``in_order`` is whether the buffer has streams, or reads neighbouring rows."""
         is_list = isinstance(retention, Sequence) and not isinstance(retention, str)
         self.rules: list[Retention] = list(retention) if is_list else [retention] * bool(retention)
@@ -30,6 +32,7 @@ class Terms:
         self.watches_batches = bool(self.counts_uses or self.last_version or self.listeners)
         self.apply = bool(self._sampler or self.rules)
         self.are_loose = self.apply and not in_order
+        self.token_budget = token_budget
         self._check(in_order)
 
     def _only(self, hook: str) -> Retention | None:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rbpipe.sampling import windows
+from rbpipe.kernels import neighbours
+from rbpipe.kernels.neighbours import CELLS, DISTANCES, IDS
 from rbpipe.sampling.plans import Plan
 from rbpipe.sampling.rows import Rows, not_held
 from rbpipe.sampling.summaries import Summary
@@ -21,7 +22,6 @@ from rbpipe.sampling.taps import (
     every_frame,
     picks_on,
 )
-from rbpipe.sampling.windows import CELLS, DISTANCES, IDS
 from rbpipe.storage.table import Table
 
 
@@ -121,7 +121,7 @@ class Trails:
         timeline, ids, picked = self._timeline, plan.ids, None
         trail = np.empty((3, len(self._hops), len(ids)), np.int64)
         fixed = timeline.edges, timeline.clock, self._hop_table, trail
-        windows.follow(*fixed, ids, 0, self._first_stop)
+        neighbours.follow(*fixed, ids, 0, self._first_stop)
         results = [self._call(call, fixed, rows, rng) for call in self._calls]
         if len(self._firsts) > 1:
             is_all = len(self._firsts) == len(self._hops)
@@ -150,7 +150,7 @@ class Trails:
             if picks.ndim != 1 or picks.dtype.kind not in "iu":
                 raise TypeError(f"{name_of(function)} must return one row id for each row.")
             picks = (picks if len(lines) == 1 else picks[column :: len(lines)]).astype(np.int64)
-            if (stray := windows.follow(*fixed, picks, first, stop)) >= 0:
+            if (stray := neighbours.follow(*fixed, picks, first, stop)) >= 0:
                 raise not_held(picks[stray], name_of(function))
         return results
 

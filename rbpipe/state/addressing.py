@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from rbpipe.batch import BUFFER_ID, PADDING, ROW_ID, Batch, RowList
+from rbpipe.kernels.priorities import LARGEST_PRIORITY, first_invalid
 from rbpipe.sampling.samplers import Sampler, slicing, weighs_every_step
-from rbpipe.sampling.tree import LARGEST_PRIORITY, first_invalid
 from rbpipe.schema import Schema, Shape
 from rbpipe.timeline import Timeline
 from rbpipe.values import integers, on_host
@@ -98,44 +98,3 @@ def ids_in_slots(timeline: Timeline, slots: Any) -> tuple[np.ndarray, Shape | No
 def check_occupied(slots: np.ndarray, ids: np.ndarray) -> None:
     if len(vacant := slots[(ids == PADDING) & (slots != PADDING)]):
         raise IndexError(f"Slot {vacant[0]} holds no row, so it has no priority.")
-
-
-def stream_axes(flat: bool, stream: Any, mask: Any) -> int:
-    """1 if a write's first axis counts streams, and otherwise 0."""
-    if flat and (stream is not None or mask is not None):
-        raise ValueError("stream= and mask= need a storage with ndim=2.")
-    return int(not flat and (stream is None or np.ndim(stream) > 0))
-
-
-def choose_streams(
-    total: int | None, stream: Any, mask: Any = None, given: int | None = None
-) -> tuple[int, np.ndarray, np.ndarray]:
-    """The number of streams, those to write, and which of the ``given`` parts goes to each."""
-    if total is None:
-        if stream is not None or given is None:
-            raise ValueError(
-                "The first write names a stream, so it does not show how many there are. Say so: "
-                "LazyTensorStorage(max_size, ndim=2, streams=...)."
-            )
-        total = given
-    streams = np.arange(total) if stream is None else integers(stream, "Streams").flatten()
-    if stream is not None:
-        if len(outside := streams[(streams < 0) | (streams >= total)]):
-            raise IndexError(f"There is no stream {outside[0]}: the storage has 0 to {total - 1}.")
-        if len(streams) > 1 and len(np.unique(streams)) < len(streams):
-            raise ValueError(f"stream={streams.tolist()} names a stream twice.")
-    if given is not None and given != len(streams):
-        raise ValueError(
-            f"The write has {given} streams along its first axis, where {len(streams)} are "
-            "expected. To write only some, name them with stream=."
-        )
-    if mask is None:
-        return total, streams, np.arange(len(streams))
-    flags = on_host(mask)
-    if flags.dtype != bool or flags.size != len(streams):
-        raise ValueError(
-            f"mask needs {len(streams)} booleans, one a stream, and is {flags.dtype} of shape "
-            f"{list(flags.shape)}."
-        )
-    picked = np.flatnonzero(flags)
-    return total, streams[picked], picked

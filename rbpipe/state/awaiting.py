@@ -24,7 +24,7 @@ async def in_turn(store: Store, attempt: Callable[[], Any], deadline: float | No
     limit = asyncio.timeout(None if deadline is None else deadline - time.monotonic())
     try:
         async with limit, line:
-            while (result := store.hold_within(0, attempt)) is None:
+            while (result := store.lock.attempt(attempt)) is None:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, LONGEST_POLL)
             return result

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from rbpipe.arguments import count, optional_amount
+from rbpipe.kernels.counters import COUNTERS, LARGEST_BATCH, LARGEST_WRITE, SAMPLED, WRITTEN
 from rbpipe.settings import Settable, Setting, Use
-from rbpipe.storage.counters import COUNTERS, LARGEST_BATCH, LARGEST_WRITE, SAMPLED, WRITTEN
 from rbpipe.threads import Bell
 
 FIRST_POLL, LONGEST_POLL = 1e-4, 5e-3
@@ -151,7 +151,7 @@ class Waiters:
     """
 
     def __init__(self, polls: bool) -> None:
-        self._polls = polls
+        self.polls = polls
         self.bells: set[Bell] = set()
 
     @property
@@ -177,7 +177,7 @@ class Waiters:
                     raise WaitTimeout(
                         f"Timed out waiting for {what() if callable(what) else what}."
                     )
-                bell.wait(min(pause, left or pause) if self._polls else left)
+                bell.wait(min(pause, left or pause) if self.polls else left)
                 pause = min(2 * pause, LONGEST_POLL)
         finally:
             self.bells.discard(bell)

@@ -58,7 +58,7 @@ class Setup:
         self.needs_episodes = bool(self.slices) or any(view.needs_episodes for view in given)
         self.token_budget = optional_count("token_budget", token_budget)
         in_order = self.needs_episodes or storage.ndim == 2 or bool(storage.share_next)
-        self.terms = Terms(self.sampler, retention, in_order)
+        self.terms = Terms(self.sampler, retention, in_order, self.token_budget)
         self.note_views()
         self.check()
 
@@ -96,7 +96,7 @@ class Setup:
     def check(self) -> None:
         storage = self.storage
         kinds.check(storage)
-        samplers.check(self.sampler)
+        samplers.check(self.sampler, draws=not self.terms.is_queue)
         check_capacity(self.limiter, storage.max_size)
         if storage.holds_objects and (self.slices or self.views):
             raise ValueError(
@@ -193,7 +193,9 @@ class Setup:
         check_capacity(self.limiter, length * streams)
         twins, rule = twin_keys(schema, self.storage.share_next), self.rule_for(schema)
         earlier = max(map(history, Tapped(schema, self.views).taps.values()), default=0)
-        geometry = Geometry(streams, length, length + max(earlier, least_history))
+        # A new row is compared with the one before it, which must not lie in the same cell.
+        cells = max(length + max(earlier, least_history), 1 + self.needs_episodes)
+        geometry = Geometry(streams, length, cells)
         apart = kept_apart(schema, self.storage.compress, rule)
         named = schema.fields_under(list(self.storage.ragged), "ragged")
         if unlike := set(named).symmetric_difference(schema.ragged):

@@ -1,193 +1,735 @@
-"""A buffer's state under its one lock: its batches, its counters and its settings."""
+"""A buffer's state under its one lock, and every change to it."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import contextlib
+import functools
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from multiprocessing import context
+from typing import Any, Protocol, TypeVar
 
-from rbpipe.sampling.draw import Gathered
-from rbpipe.sampling.plans import Overwritten, Plan, Request
-from rbpipe.sampling.view import View
-from rbpipe.settings import Settable, Use, own
-from rbpipe.state.changing import RowChanges
-from rbpipe.storage.counters import (
+import numpy as np
+import torch
+
+from rbpipe.keeping.book import BATCH_SIZE, SEED
+from rbpipe.keeping.leases import EVERY_LEASE, Claim
+from rbpipe.kernels.compiling import bound
+from rbpipe.kernels.counters import (
+    ALPHA,
+    BETA,
     DRAWN,
     ERA,
     FINISHED,
     LIVE,
     LOADS,
     POLICY_VERSION,
-    READERS,
     ROW_VERSION,
     SAMPLED,
+    SAVER,
+    WANTED,
     WRITTEN,
 )
+from rbpipe.kernels.retention import UPDATED
+from rbpipe.kernels.ring import HEAD
+from rbpipe.kernels.writing import count_write
+from rbpipe.sampling.briefing import Briefing
+from rbpipe.sampling.draw import Gathered
+from rbpipe.sampling.plans import Lapsed, Overwritten, Plan, Request, empty_error
+from rbpipe.sampling.view import View
+from rbpipe.schema import Columns, Schema, some_rows
+from rbpipe.settings import Settable, Use, own
+from rbpipe.state import forks
+from rbpipe.state.addressing import check_occupied
+from rbpipe.state.lagging import LateUpdate
+from rbpipe.state.limiter import BufferFinished, Ledger, Waiters, deadline_after
+from rbpipe.state.planner import Planner
+from rbpipe.state.setup import Setup
+from rbpipe.state.writes import Write, choose_streams, in_order_of_time
+from rbpipe.storage import kinds
+from rbpipe.storage.arena import Arena, Directory, Mutation
+from rbpipe.storage.table import NO_COLUMNS, NO_CUTS, Table
+from rbpipe.system import is_alive, this_process
+
+Result = TypeVar("Result")
+_NEVER = 1 << 62
+_PICKLED = ("setup", "window", "closed", "identity", "briefing", "views_changed", "latest_ids")
+_PICKLED += ("lags", "arena", "shared", "read_only", "_seed", "_batch_size")  # type: ignore[assignment]
 
 
-class Tally(NamedTuple):
-    """The counters that a checkpoint keeps."""
-
-    written: int
-    sampled: int
-    finished: int
-    drawn: int
-    live: int
+class LaidOutMeanwhile(Exception):
+    """Another writer or a load has replaced the table that a write was checked against."""
 
 
-_TALLIED = Tally(WRITTEN, SAMPLED, FINISHED, DRAWN, LIVE)
+class PlannedBatch(Protocol):
+    """One that is not yet handed out, and must show its rows as they were."""
+
+    @property
+    def reads(self) -> np.ndarray: ...
+
+    def take_copy(self) -> None: ...
 
 
-class Store(RowChanges):
-    """Nothing else changes a buffer."""
+class Store:
+    """Read it under ``lock``. It has a ``planner``, with a table, from the first write on.
+
+    Each change waits, then does what can fail, then tells whoever needs the old rows, and then
+    mutates. So it is made whole or not at all.
+    """
+
+    def __init__(self, setup: Setup, batch_size: int | None, seed: int) -> None:
+        storage, sampler = setup.storage, setup.prioritized
+        if storage.in_use:
+            raise ValueError("This storage serves another buffer. Create one for each.")
+        if sampler and not isinstance(sampler.exponents, list):
+            raise ValueError("This sampler serves another buffer. Create one for each.")
+        self.setup, self.window, self.closed = setup, setup.window(batch_size), False
+        self._seed, self._batch_size = seed, batch_size or setup.terms.size
+        self.identity = uuid.uuid4().int  # locks are taken in this order, in every process
+        self.briefing, self.views_changed = Briefing(setup.sampler), False
+        self.latest_ids: np.ndarray | None = None  # of the batch that was planned last
+        self.lags: dict[str, float] = {}  # of the one that was handed out last
+        self.arena = kinds.new_arena(storage)
+        given = kinds.given_rows(storage, self.arena)
+        self.shared, self.read_only = self.arena.shared, given is not None
+        self._start()
+        if given is not None:
+            self._adopt(given)
+        self._share_exponents(fresh=True)
+        storage.in_use = True
 
     def _start(self) -> None:
-        super()._start()
+        self.lock, self.counters = self.arena.lock, self.arena.counters
+        self.mutation = Mutation(self.arena)
+        self.ledger = Ledger(self.setup.limiter, self.counters) if self.setup.limiter else None
+        self.waiters = Waiters(polls=self.shared or self.arena.copies.is_copy)
+        self.late_updates: tuple[LateUpdate, ...] = ()  # oldest first
+        self._planned: weakref.WeakSet[PlannedBatch] = weakref.WeakSet()
+        self._horizon = np.zeros(1, np.int64)
+        self._switch_to(None)
+        self.arena.watch(self._reopen, self._repair)
+        forks.watch(self)
         own(self, *self.setup.settables)
 
-    def tally(self) -> Tally:
-        return Tally(*(self._counters[index] for index in _TALLIED))
+    def _share_exponents(self, fresh: bool) -> None:
+        if sampler := self.setup.prioritized:
+            shared = memoryview(self.counters).cast("B").cast("d")[ALPHA : BETA + 1]
+            if fresh:
+                shared[0], shared[1] = sampler.exponents
+            sampler.exponents = shared
+
+    # Tables
+
+    def _open(self, directory: Directory) -> Planner:
+        return Planner(
+            kinds.open_table(self.setup.storage, directory), self.setup, self.waiters.wake
+        )
+
+    def _reopen(self, directory: Directory) -> None:
+        self._switch_to(self._open(directory))
+
+    def _switch_to(self, planner: Planner | None) -> None:
+        self.watch_appends()
+        self._horizon, self._safe_until = np.zeros(1, np.int64), 0
+        self._unwatched: tuple[Schema, Any, Any, Any] | None = None
+        self.table = planner.table if planner else None
+        self.keeper = planner.keeper if planner else None
+        self.planner = planner
+
+    def _adopt(self, directory: Directory) -> None:
+        if self.setup.dtypes:
+            raise ValueError("A dataset's types are fixed. Convert them in a transform.")
+        if self.setup.terms.apply:
+            raise ValueError(
+                "A dataset's rows never leave, so it takes no queue, groups or retention. Copy "
+                "them into a buffer that does, with buffer.extend(dataset[:])."
+            )
+        rule = self.setup.rule_for(Schema.from_json(directory.meta["schema"])).to_json()
+        stored_rule, directory.meta["rule"] = directory.meta["rule"], rule
+        planner = self._open(directory)
+        if rule != stored_rule:
+            planner.table.mark_all_edges()
+        self.counters[WRITTEN] = len(planner.table.timeline)
+        planner.tune(self.window)
+        self.publisher(planner)()
+
+    @contextlib.contextmanager
+    def draft(self, schema: Schema, streams: int) -> Iterator[Planner]:
+        """Over a new, empty table, which is discarded unless the block publishes it."""
+        # A load may bring back a view's earlier settings, which read further back than its present.
+        history = self.table.timeline.history if self.table else 0
+        directory = Directory(self.arena, self.setup.lay_out(schema, streams, history))
+        try:
+            planner = self._open(directory)
+            planner.tune(self.window)
+            if planner.keeper is not None:
+                planner.keeper.book.tally[[SEED, BATCH_SIZE]] = self._seed, self._batch_size
+            yield planner
+        finally:
+            self.arena.discard(directory)
+
+    def publisher(self, planner: Planner) -> Callable[[], None]:
+        """A call that cannot fail, and makes this draft the store's table."""
+        planner.draw  # noqa: B018  # building it checks the views against the rows
+        publish_directory = self.arena.publisher(planner.table.directory)
+
+        def publish() -> None:
+            publish_directory()
+            self._switch_to(planner)
+
+        return publish
+
+    def move_rows(self, device: torch.device) -> None:
+        """From one accelerator to another."""
+        with self.lock:
+            if (table := self.table) is not None and table.device not in (None, device):
+                table.take_turn()
+                table.directory.replace(device_records=table.records.to(device))
+                self._reopen(table.directory)
+
+    def _repair(self) -> None:
+        if self.planner is not None:
+            self.planner.repair()
+
+    # Reading
+
+    def current(self) -> Planner | None:
+        """For a caller without the lock. Another process may have written first."""
+        with self.lock if self.shared else contextlib.nullcontext():
+            return self.planner
+
+    def laid_out(self) -> Planner:
+        if self.planner is None:
+            self.check_open()
+            raise empty_error()
+        return self.planner
+
+    def held(self) -> int:
+        return 0 if self.table is None else len(self.table.timeline)
 
     def totals(self) -> tuple[int, int]:
         """Rows written, and rows handed out."""
-        return self._counters[WRITTEN], self._counters[SAMPLED]
-
-    def finished(self) -> bool:
-        return bool(self._counters[FINISHED])
+        return self.counters[WRITTEN], self.counters[SAMPLED]
 
     def era(self) -> tuple[int, int]:
         """How often all rows were dropped or replaced, and how often replaced."""
-        return self._counters[ERA], self._counters[LOADS]
+        return self.counters[ERA], self.counters[LOADS]
 
-    def row_version(self) -> int:
-        return self._counters[ROW_VERSION]
+    # Refusals and waits
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("The buffer is closed. Use it before close(), or inside its `with`.")
+
+    def check_writable(self) -> None:
+        self.check_open()
+        if self.read_only:
+            raise RuntimeError(
+                "This buffer is a read-only dataset. Copy its rows into another with "
+                "other.extend(buffer[:]), or combine it with a live buffer in a Mixture."
+            )
+
+    def check_not_interrupting(self) -> None:
+        """The interrupted call goes on afterwards, with what it has read of the old rows."""
+        if self.lock.is_held_here():
+            raise RuntimeError(
+                "A sampler, a view or a rule is running inside a call on this buffer, so it cannot "
+                "change or save it. Set a flag, and act on that in your loop."
+            )
+
+    def check_owner(self) -> None:
+        if self.arena.copies.is_copy:
+            self.arena.copies.take_over(self.arena.on_disk)
+
+    def wait(
+        self, attempt: Callable[[], Result | None], deadline: float | None = None, what: Any = ""
+    ) -> Result:
+        """Call ``attempt`` under the lock, and again after each change while it returns None."""
+
+        def locked() -> Result | None:
+            with self.lock:
+                if (result := attempt()) is None:
+                    self.watch_appends()
+                return result
+
+        return self.waiters.wait(locked, deadline, what)
+
+    def write_deadline(self, timeout: float | None) -> float | None:
+        usual = None if self.ledger is None else self.ledger.limiter.timeout
+        return deadline_after(usual if timeout is None else timeout)
+
+    def awaited_by_writers(self) -> str:
+        causes = {
+            f"room in the queue, which holds {self.held()} rows": self.setup.terms.is_queue,
+            "the rate limiter to allow a write": self.ledger,
+            "a save to read the rows that it replaces": self.counters[SAVER],
+        }
+        awaited = " or for ".join(cause for cause, applies in causes.items() if applies)
+        return f"{awaited or 'the lock of the buffer'}; nothing was written"
+
+    # Those who need the rows as they were: planned batches, a save, copies and waiting threads
+
+    def watch_appends(self) -> None:
+        """Make the next append take the lock in full, and attend to them."""
+        self._horizon[0] = 0
+
+    def keep_rows_for(self, batch: PlannedBatch) -> None:
+        self._planned.add(batch)
+        if self.table is not None:
+            safe_until = self.counters[WRITTEN] + self.table.timeline.lifetime(batch.reads)
+            if safe_until < self._safe_until:
+                self._safe_until, self._horizon[0] = safe_until, min(safe_until, self._horizon[0])
+
+    def _copy_out(self, leaving: np.ndarray | None) -> None:
+        """For the planned batches that read one of these rows; with None, for all."""
+        for batch in list(self._planned) if leaving is None or len(leaving) else ():
+            if leaving is None or np.isin(batch.reads, leaving).any():
+                batch.take_copy()
+
+    def _copy_out_before_append(self, table: Table, rows: int) -> None:
+        safe_until = _NEVER
+        for batch in list(self._planned):
+            if (lifetime := table.timeline.lifetime(batch.reads)) < rows:
+                batch.take_copy()
+                self._planned.discard(batch)
+            else:
+                safe_until = min(safe_until, self.counters[WRITTEN] + lifetime)
+        self._safe_until = safe_until
+
+    def is_being_saved(self) -> bool:
+        """Whether a save has yet to read some rows. See ``checkpoint/unsaved.py``."""
+        saver = self.counters[SAVER]
+        if saver and saver != this_process() and not (self.shared and is_alive(saver)):
+            self.counters[SAVER] = saver = 0
+        return bool(saver)
+
+    def _must_wait_for_save(self, table: Table, cells: np.ndarray) -> bool:
+        unsaved = cells[table.unsaved[cells]]
+        if must_wait := bool(len(unsaved)) and self.is_being_saved():
+            self.counters[WANTED] = unsaved.item(0) + 1
+        return must_wait
+
+    def announce(self, to_rows: bool) -> None:
+        self.arena.copies.announce(to_rows)
+        if to_rows:
+            self.counters[ROW_VERSION] += 1
+            self.counters[LIVE] |= self.counters[DRAWN]
+            if self.waiters.bells:
+                self.waiters.wake()
+
+    # Writing
+
+    def append_unwatched(
+        self, schema: Schema, block: np.ndarray, streams: np.ndarray, steps: int
+    ) -> np.ndarray | None:
+        """``append`` for packed rows; or None, unless nobody else needs to hear of them."""
+        if (kernels := self._unwatched) is None or self.lock.is_held_here():
+            return None
+        own_schema, count, append, admit = kernels
+        slots = np.empty(len(streams) * steps, np.int64)
+        calls = [
+            functools.partial(count, len(slots)),
+            functools.partial(append, block, NO_COLUMNS, NO_CUTS, streams, steps, slots),
+        ]
+        if admit is not None:
+            calls.append(functools.partial(admit, streams))
+        return slots if schema is own_schema and self.lock.call_all(calls) else None
+
+    def append(self, write: Write, timeout: float | None = None) -> np.ndarray:
+        """Store all of the rows or none, and return their slots."""
+        self.check_not_interrupting()
+        with self.lock:
+            if (slots := self.try_append(write)) is not None:
+                return slots
+        deadline = self.write_deadline(timeout)
+        return self.wait(lambda: self.try_append(write), deadline, self.awaited_by_writers)
+
+    def try_append(self, write: Write) -> np.ndarray | None:
+        """None if it must wait. The caller holds the lock."""
+        if self.closed or self.read_only or self.counters[FINISHED]:
+            self.check_writable()
+            raise BufferFinished(
+                "finish() was called, so the buffer takes no more rows. A checkpoint keeps that: "
+                "to go on writing after a load, save before finish()."
+            )
+        self.check_owner()
+        rows = len(write.streams) * write.steps
+        if self.ledger is not None and not self.ledger.may_write(self.held(), rows):
+            return None
+        if self.planner is None:
+            with self.draft(write.schema, write.total_streams) as planner:
+                if (slots := self._append_to(planner, write)) is not None:
+                    self.publisher(planner)()
+        else:
+            self._check_layout(write, self.planner.table)
+            slots = self._append_to(self.planner, write)
+        if slots is None:
+            return None
+        self.counters[WRITTEN] += rows
+        self._tidy_up()
+        if write.block is not None:
+            self._stop_watching_appends()
+        return slots.reshape(write.shape)
+
+    def _check_layout(self, write: Write, table: Table) -> None:
+        has_streams = self.setup.storage.ndim == 2
+        if write.schema is not table.schema and (
+            write.schema.differences(table.schema)
+            or (has_streams and write.total_streams != table.timeline.streams)
+        ):
+            raise LaidOutMeanwhile
+
+    def _append_to(self, planner: Planner, write: Write) -> np.ndarray | None:
+        table, tree, keeper, rows = (
+            planner.table,
+            planner.tree,
+            planner.keeper,
+            len(write.streams) * write.steps,
+        )
+        timeline, turns, verdict = table.timeline, None, None
+        if self.setup.needs_episodes:
+            write, turns = in_order_of_time(write, table)
+        if keeper is not None and (verdict := keeper.admission.judge(write.columns, rows)) is None:
+            return None
+        if verdict is not None and self.setup.terms.are_loose:
+            write = write if len(verdict.staying) == rows else write.of_rows(verdict.staying)
+            write = write._replace(streams=timeline.slots_of(verdict.ids), steps=1)
+        streams, steps = write.streams, write.steps
+        if self.counters[SAVER] and self._must_wait_for_save(
+            table, timeline.next_cells(streams, steps)
+        ):
+            return None
+        columns = table.encode(write.columns, streams) if write.columns and len(streams) else {}
+
+        if self.counters[WRITTEN] + rows > self._safe_until:
+            self._copy_out_before_append(table, rows)
+        if verdict is not None:
+            self._copy_out(verdict.leaving)
+        self.announce(to_rows=True)
+
+        with self.mutation:
+            if keeper is not None and verdict is not None:
+                keeper.admission.make_room(verdict, write.cuts)
+            if turns is not None:
+                timeline.restart(streams, timeline.clock[streams, HEAD] + turns)
+            slots = np.empty(len(streams) * steps, np.int64)
+            if write.block is not None:
+                table.append_block(write.block, NO_COLUMNS, NO_CUTS, streams, steps, slots)
+            elif len(streams):
+                slots = table.append(columns, streams, steps, write.cuts)
+            if tree is not None:
+                tree.admit(streams)
+                if write.priorities is not None:
+                    tree.update(timeline.ids_in(slots), write.priorities)
+            if keeper is not None and verdict is not None:
+                slots = keeper.admission.note(verdict, slots)
+        return slots if turns is None else np.sort(slots.reshape(-1, steps))
+
+    def _stop_watching_appends(self) -> None:
+        """Up to a *horizon* of rows written, ``append_unwatched`` then does all that is needed."""
+        if self.shared or self.ledger or self.waiters.bells or self.counters[SAVER]:
+            return
+        if self._unwatched is None:
+            planner, counters = self.laid_out(), np.frombuffer(self.counters, np.int64)
+            count, table = bound(count_write, (counters, self._horizon), 0), planner.table
+            self._unwatched = (
+                table.schema,
+                count,
+                table.append_block,
+                planner.tree and planner.tree.admit,
+            )
+        self._horizon[0] = self._safe_until
+
+    def _tidy_up(self, sweep_all: bool = False) -> None:
+        if (table := self.table) is None:
+            return
+        if self.keeper is not None and not self.setup.terms.are_loose:
+            self._drop_expired()  # a ring stores a stale row first
+        # A save may need the values of rows that have left.
+        if table.columns and not (self.counters[SAVER] and self.is_being_saved()):
+            # The write is stored, so it must not seem to fail. A later one sweeps again.
+            with contextlib.suppress(OSError, MemoryError):
+                table.sweep(sweep_all)
+        if table.twins is not None:
+            table.twins.warn_of_jumps()
+
+    def update_rows(self, ids: np.ndarray, columns: Columns) -> int:
+        """Overwrite fields of those rows that are still held. For a repeat, the last wins."""
+        self.check_not_interrupting()
+        last = len(ids) - 1 - np.unique(ids[::-1], return_index=True)[1]
+        return self.wait(lambda: self._try_update(ids[last], columns, last))
+
+    def _try_update(self, ids: np.ndarray, columns: Columns, rows: np.ndarray) -> int | None:
+        planner = self.laid_out()
+        table, timeline, keeper = planner.table, planner.table.timeline, planner.keeper
+        self.check_owner()
+        planner.check_updatable(list(columns))
+        is_held, moves_ends = timeline.holds(ids), not columns.keys().isdisjoint(table.rule.keys)
+        if not is_held.any():
+            return 0
+        ids, columns = ids[is_held], some_rows(columns, rows[is_held])
+        # A new end flag also changes the edge of the row after.
+        changing = np.append(ids, ids + timeline.streams) if moves_ends else ids
+        if self.counters[SAVER] and self._must_wait_for_save(table, timeline.cells_of(changing)):
+            return None
+        if keeper is not None:
+            keeper.admission.check_update(ids, columns)
+        encoded = table.encode(columns)
+
+        if not self.setup.terms.counts_uses:  # such batches are planned again
+            self._copy_out(None if self.setup.views else ids)
+        self.announce(to_rows=True)
+
+        with self.mutation:
+            if keeper is not None:
+                keeper.book.put(UPDATED, ids, self.counters[ROW_VERSION])
+            table.update(ids, encoded)
+            if planner.tree is not None and moves_ends:
+                planner.tree.weigh_around(ids)
+        self._tidy_up()
+        return len(ids)
+
+    def set_priorities(self, rows: np.ndarray, by_id: bool, priorities: np.ndarray) -> None:
+        """The caller holds the lock."""
+        planner = self.planner or self.laid_out()
+        ids = rows if by_id else planner.table.timeline.ids_in(rows)
+        if not by_id:
+            check_occupied(rows, ids)
+        assert planner.tree is not None
+        self.check_owner()
+        self.arena.copies.announce(to_rows=False)
+        with self.mutation:
+            planner.tree.update(ids, priorities)
+
+    def end_episodes(self, stream: Any = None) -> None:
+        with self.lock:
+            if self.table is not None:
+                timeline = self.table.timeline
+                streams = (
+                    slice(None) if stream is None else choose_streams(timeline.streams, stream)[1]
+                )
+                timeline.end_episodes(streams)
+
+    def set_version(self, version: int) -> None:
+        self.check_open()
+        self.check_not_interrupting()
+        with self.lock:
+            if version < (now := self.counters[POLICY_VERSION]):
+                raise ValueError(
+                    f"buffer.version cannot go back from {now} to {version}, since stale rows are "
+                    "gone for good. After a resume, go on from the buffer's own version."
+                )
+            self.check_owner()
+            self.counters[POLICY_VERSION] = version
+            self._drop_expired()
+
+    def _drop_expired(self) -> None:
+        if self.keeper and len(ids := self.keeper.book.expired(self.counters[POLICY_VERSION])):
+            self.announce(to_rows=True)
+            with self.mutation:
+                self.keeper.book.drop(ids, self.setup.terms.last_version)
+
+    def empty(self) -> None:
+        self.check_writable()
+        with between_saves([self]):
+            self.check_owner()
+            if self.planner is not None:
+                self.announce(to_rows=True)
+                with self.mutation:
+                    self.counters[ERA] += 1  # planned batches are dropped too
+                    self.planner.clear()
+                self._tidy_up(sweep_all=True)
+
+    def finish(self) -> None:
+        with self.lock:
+            self.check_open()
+            self.check_owner()
+            self.watch_appends()
+            self.counters[FINISHED] = 1
+            self.waiters.wake()
+
+    # Sampling
 
     def tune(self, window: int) -> None:
         """Reweigh the tree, if need be, for this slice length and alpha. It changes no result."""
         if self.planner is not None and not self.planner.is_tuned(window):
-            with self.mutation():
+            with self.mutation:
                 self.planner.tune(window)
 
     def brief_sampler(self) -> None:
         if self.planner is not None:
-            self.briefing.catch_up(self.planner.table, self.planner.rows, self._counters[LOADS])
+            self.briefing.catch_up(self.planner.table, self.planner.rows, self.counters[LOADS])
 
-    def plan(self, request: Request, pick: Callable[[Request], Plan] | None = None) -> Plan:
+    def plan(self, request: Request, claim: Claim | None = None, is_next: bool = True) -> Plan:
+        """The caller holds the lock. For ``claim`` and ``is_next``, see ``Keeper.pick``."""
         planner = self.planner or self.laid_out()
+        if self.arena.copies.is_copy:
+            self.arena.copies.check(rows_only=False)
         if planner.tree is not None and not planner.is_tuned(request.window):
             self.tune(request.window)
+        if (keeper := planner.keeper) is not None:
+            self.setup.check_batch_size(request.anchors)
+            self._drop_expired()
+            claim = claim or Claim(self.counters[ROW_VERSION])
         if self.briefing.is_needed:
             self.brief_sampler()
-        plan = (pick or planner.picker.pick)(request)
+        plan = (
+            keeper.pick(request, claim, is_next)
+            if keeper and claim
+            else planner.picker.pick(request)
+        )
         if not planner.is_plain:
             plan = planner.complete(plan, request)
-        self._counters[DRAWN] = 1
+        self.counters[DRAWN] = 1
         if not len(plan.ids):
             raise Overwritten
+        if keeper and claim:
+            keeper.complete(claim, plan.ids)
         self.latest_ids = plan.ids
         return plan
 
     def take(self, request: Request, move_on: Callable[[], None] | None = None) -> Gathered:
         """Plan and gather a batch. With ``move_on``, also count it as handed out, and call that."""
-        return self.hold(self._take, request, move_on)
+        with self.lock:
+            plan = self.plan(request)
+            assert self.planner is not None
+            gathered = self.planner.draw.gather(plan)
+            if move_on is not None:
+                self.count(len(plan.ids))
+                move_on()
+            return gathered
 
-    def _take(self, request: Request, move_on: Callable[[], None] | None) -> Gathered:
-        plan = self.plan(request)
-        assert self.planner is not None
-        gathered = self.planner.draw.gather(plan)
-        if self.on_disk:
-            self.check_disk_copy()
-        if move_on is not None:
-            self.count(len(plan.ids))
-            move_on()
-        return gathered
+    def hand_out(self, claim: Claim) -> None:
+        """Use up a batch's rows, and drop those that a rule dismisses. Call it under the lock."""
+        planner, keeper, terms = self.planner, self.keeper, self.setup.terms
+        if planner is None or keeper is None or not keeper.can_hand_out(claim):
+            raise Lapsed
+        holds = planner.table.timeline.holds
+        held = claim.ids[holds(claim.ids)]
+        self.lags = keeper.lags(held) or self.lags
+        if not (terms.counts_uses or terms.listeners):
+            return
+        self.check_owner()
+        dismissed = [keeper.dismissed_by(rule, planner.rows, held) for rule in terms.listeners]
 
-    @property
-    def version(self) -> int:
-        return self._counters[POLICY_VERSION]
+        for ids in dismissed:
+            self._copy_out(ids)
+        self.announce(to_rows=True)
 
-    def set_version(self, version: int) -> None:
-        self.check_open()
-        self.check_not_interrupting()
-        self.hold(self._set_version, version)
-
-    def _set_version(self, version: int) -> None:
-        if version < self.version:
-            raise ValueError(
-                f"buffer.version cannot go back from {self.version} to {version}, since stale rows "
-                "are gone for good. After a resume, go on from the buffer's own version."
-            )
-        self._counters[POLICY_VERSION] = version
-
-    def stats(self) -> dict[str, float]:
-        """Those that not every buffer has."""
-        return {}
+        with self.mutation:
+            if terms.counts_uses:
+                keeper.use(claim, held)
+            for rule, ids in zip(terms.listeners, dismissed, strict=True):
+                keeper.book.drop(ids[holds(ids)], rule)
 
     def count(self, rows: int) -> None:
         """These rows are handed out. The caller holds the lock."""
-        self._counters[SAMPLED] += rows
+        self.counters[SAMPLED] += rows
         if self.ledger is not None:
             self.waiters.wake()
 
-    def take_over(self) -> None:
-        self._arena.take_over()
-
-    def announce_load(self, to_rows: bool) -> None:
-        self._arena.announce(to_rows)
-        self.waiters.wake()
-
-    def restore_counters(self, tally: Tally, version: int, has_new_rows: bool) -> None:
-        self._counters[ERA] += has_new_rows
-        self._counters[LOADS] += has_new_rows
-        for index, value in zip((*_TALLIED, POLICY_VERSION), (*tally, version), strict=True):
-            self._counters[index] = value
-
-    def expect_writes(self, live: bool) -> None:
-        def note() -> None:
-            self._counters[DRAWN], self._counters[LIVE] = 1, int(live and not self.read_only)
-
-        self.hold(note)
-
-    def claim_lane(self) -> int:
-        """A number that no other process which samples has."""
-
-        def claim() -> int:
-            self._counters[READERS] += 1
-            return self._counters[READERS]
-
-        return self.hold(claim)
+    # Settings
 
     @property
     def use(self) -> Use:
         return Use.NONE if self.closed else Use.ROWS if self.current() else Use.BUFFER
 
-    def change_setting(self, target: Settable | None, assign: Callable[[], None]) -> None:
-        if isinstance(target, View) and self.is_held_here():
+    @contextlib.contextmanager
+    def changing(self, target: Settable) -> Iterator[None]:
+        if isinstance(target, View) and self.lock.is_held_here():
             raise RuntimeError(
                 f"{type(target).__name__}'s settings cannot change in the middle of a call on its "
                 "buffer. Set them in your loop, and begin the names of a view's own notes with _."
             )
-
-        def change_it() -> None:
-            if not self._arena.is_copy:
-                self._arena.announce()
+        with self.lock:
+            self.arena.copies.announce(to_rows=False)
             if isinstance(target, View) and self.planner is not None:
-                for ticket in list(self.tickets):
-                    ticket.protect(None)
+                self._copy_out(None)
                 self.note_changed_views()
-            assign()
+            yield
             self.waiters.wake()
             if self.planner is None:
                 self.setup.note_views()
-
-        self.hold(change_it)
 
     def note_changed_views(self) -> None:
         self.views_changed = True
         if self.planner is not None:
             self.planner.forget_draws()
 
-    def finish(self) -> None:
-        def finish() -> None:
-            self.check_open()
-            self._counters[FINISHED] = 1
-            self.waiters.wake()
+    # Ending, and copies in other processes
 
-        self.hold(finish)
+    def close(self) -> None:
+        self.lock.check = None  # a stale copy can be closed
+        self.wait(lambda: None if self.counters[SAVER] == this_process() else self._close())
+
+    def _close(self) -> bool:
+        if sampler := self.setup.prioritized:
+            sampler.exponents = list(sampler.exponents)
+        # Dropping the arena gives back this process's share of its memory and files.
+        self.arena, counters = Arena(), self.counters
+        memoryview(self.arena.counters)[:] = memoryview(counters)
+        self.lock, self.counters, self.mutation = (
+            self.arena.lock,
+            self.arena.counters,
+            Mutation(self.arena),
+        )
+        self.ledger = self.ledger and Ledger(self.ledger.limiter, self.counters)
+        self.closed, self.setup.storage.in_use = True, False
+        self._switch_to(None)
+        self.waiters.wake()
+        return True
+
+    def before_fork(self) -> Callable[[bool], None]:
+        """Returns what to call after the fork, with whether that is in the child."""
+        arena = self.arena
+        arena.before_fork()
+        self.watch_appends()
+
+        def after_fork(in_child: bool) -> None:
+            arena.after_fork(in_child)
+            if in_child:
+                self.waiters.bells, self.waiters.polls = set(), True
+                self.late_updates, self._planned = (), weakref.WeakSet()
+
+        return after_fork
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: vars(self)[name] for name in _PICKLED}
+        if self.shared:
+            return state
+        with self.lock:
+            if context.get_spawning_popen():
+                self.arena.copies.expect(by_fork=False)
+                self.watch_appends()
+            state["late"] = [update.arguments() for update in self.late_updates]
+            return state | {"directory": self.table and self.table.directory.__getstate__()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved, late = state.pop("directory", None), state.pop("late", ())
+        vars(self).update(state)
+        self._start()
+        self._share_exponents(fresh=False)
+        self.late_updates = tuple(LateUpdate.of(*update) for update in late)
+        if saved is not None:
+            vars(directory := Directory(self.arena, {})).update(saved)
+            self._reopen(directory)
+            if self.keeper is not None:
+                self.keeper.release(EVERY_LEASE)
+
+
+@contextlib.contextmanager
+def between_saves(stores: list[Store]) -> Iterator[None]:
+    """Hold their locks, once no save has rows of theirs to read."""
+    for store in stores:
+        store.check_not_interrupting()
+    while True:
+        with contextlib.ExitStack() as locks:
+            for store in sorted(stores, key=lambda store: store.identity):
+                locks.enter_context(store.lock)
+            if (busy := next(filter(Store.is_being_saved, stores), None)) is None:
+                yield
+                return
+        busy.wait(functools.partial(_is_free, busy))
+
+
+def _is_free(store: Store) -> bool | None:
+    return None if store.is_being_saved() else True

@@ -1,36 +1,59 @@
 """What users pass to ``add`` and ``extend``, checked in full and turned into columns."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import math
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, is_tensor_collection
+from tensordict import LazyStackedTensorDict, TensorDict, is_tensor_collection
 
-from rbpipe.batch import cuts_of
+from rbpipe.batch import Batch
 from rbpipe.episodes import EpisodeRule
 from rbpipe.sampling.budget import check_rows
-from rbpipe.schema import Columns, Leaves, Schema, Shape, is_one_array, is_record
-from rbpipe.state.addressing import choose_streams, priorities_for, stream_axes
+from rbpipe.schema import Columns, Leaves, Schema, Shape, is_one_array, is_record, some_rows
+from rbpipe.state.addressing import priorities_for
 from rbpipe.state.setup import Setup
 from rbpipe.storage.objects import OBJECTS, independent
-from rbpipe.values import take_rows
+from rbpipe.storage.table import Table
+from rbpipe.values import NUMPY_DTYPES, integers, on_host
 
-FIRST_STREAM = np.zeros(1, np.int64)
+# From a write, whether it has an axis of time, and its `stream`: each field's values in turn, the
+# streams, the steps and the shape of the slots. None if the write needs the full check.
+Packer: TypeAlias = Callable[[Any, int, Any], tuple[np.ndarray, np.ndarray, int, Shape] | None]
+
+_FIRST_STREAM, _BYTE = np.zeros(1, np.int64), np.dtype(np.uint8)
+_MOST_PACKED_BYTES = 1 << 17  # beyond that, the extra copy costs more than the full check
+# For each column type, the Python scalar that it takes. `pack` raises on one that is out of range.
+_SCALARS = {
+    torch.float32: (float, struct.Struct("=f").pack),
+    torch.float64: (float, struct.Struct("=d").pack),
+    torch.int64: (int, struct.Struct("=q").pack),
+    torch.bool: (bool, struct.Struct("=?").pack),
+}
 
 
 class Write(NamedTuple):
-    """Checked rows: ``steps`` for each stream, from its ``sources`` row of the columns on."""
+    """Checked rows: ``steps`` for each of the ``streams`` in turn."""
 
     schema: Schema
     total_streams: int
-    columns: Columns
     streams: np.ndarray
-    sources: np.ndarray
     steps: int
-    priorities: np.ndarray | None
-    cuts: np.ndarray | None
     shape: Shape  # of the slots to return
+    columns: Columns
+    priorities: np.ndarray | None = None
+    cuts: np.ndarray | None = None  # the rows that must begin an episode
+    block: np.ndarray | None = None  # in place of the columns, if the rows were packed
+
+    def of_rows(self, rows: np.ndarray) -> "Write":
+        priorities, cuts = (
+            own if own is None else own[rows] for own in (self.priorities, self.cuts)
+        )
+        return self._replace(
+            columns=some_rows(self.columns, rows), priorities=priorities, cuts=cuts
+        )
 
 
 def checked_write(
@@ -44,37 +67,67 @@ def checked_write(
 ) -> Write | Shape:
     """A write to a buffer of that schema and so many streams. If it has no row, just its shape."""
     flat = setup.storage.ndim == 1
-    stream_dims = stream_axes(flat, stream, mask)
+    if flat and (stream is not None or mask is not None):
+        raise ValueError("stream= and mask= need a storage with ndim=2.")
+    stream_dims = int(not flat and (stream is None or np.ndim(stream) > 0))
     schema, columns, lead = _columns(setup, data, stream_dims, time_dims, known)
     if schema is None:
         return lead
-    steps, streams, sources = lead[-1] if time_dims else 1, FIRST_STREAM, FIRST_STREAM
-    if not flat:
-        total, streams, picked = choose_streams(
-            total, stream, mask, lead[0] if stream_dims else None
-        )
-        sources = picked * steps
+    steps, streams = lead[-1] if time_dims else 1, _FIRST_STREAM
+    if flat:
+        total = 1
+    else:
+        total, streams = choose_streams(total, stream, lead[0] if stream_dims else None)
+    if mask is not None:
+        picked = _unmasked(mask, len(streams))
+        streams, columns = streams[picked], some_rows(columns, picked)
     if not len(streams):
         return (0,)
-    check_rows(columns, setup.token_budget)
+    if setup.token_budget:
+        check_rows(columns, setup.token_budget)
     priorities = None
-    if key := setup.priority_field(schema):
-        rows = (sources[:, None] + np.arange(steps)).ravel()
-        priorities = priorities_for(take_rows(columns[key], rows), (len(rows),), schema.nodes[()])
+    if setup.prioritized and (key := setup.priority_field(schema)):
+        priorities = priorities_for(columns[key], (len(streams) * steps,), schema.nodes[()])
     if known is None and not time_dims and setup.needs_episodes:
         _refuse_whole_episode(setup.rule_for(schema), schema, columns)
+    cuts = data.unmarked_starts if isinstance(data, Batch) else None
     shape = (len(streams),) * stream_dims + (steps,) * time_dims
-    total = 1 if flat or total is None else total
-    return Write(schema, total, columns, streams, sources, steps, priorities, cuts_of(data), shape)
+    return Write(schema, total, streams, steps, shape, columns, priorities, cuts)
 
 
-def some_rows(columns: Columns, rows: np.ndarray) -> Columns:
-    def picked(column: Any) -> Any:
-        if isinstance(column, torch.Tensor):
-            return take_rows(column, rows)
-        return [column[row] for row in rows.tolist()] if isinstance(column, list) else column[rows]
+def choose_streams(
+    total: int | None, stream: Any, given: int | None = None
+) -> tuple[int, np.ndarray]:
+    """The number of streams, and those that a call with ``given`` parts means."""
+    if total is None:
+        if stream is not None or given is None:
+            raise ValueError(
+                "The first write names a stream, so it does not show how many there are. Say so: "
+                "LazyTensorStorage(max_size, ndim=2, streams=...)."
+            )
+        total = given
+    streams = np.arange(total) if stream is None else integers(stream, "Streams").flatten()
+    if stream is not None:
+        if len(outside := streams[(streams < 0) | (streams >= total)]):
+            raise IndexError(f"There is no stream {outside[0]}: the storage has 0 to {total - 1}.")
+        if len(streams) > 1 and len(np.unique(streams)) < len(streams):
+            raise ValueError(f"stream={streams.tolist()} names a stream twice.")
+    if given is not None and given != len(streams):
+        raise ValueError(
+            f"The write has {given} streams along its first axis, where {len(streams)} are "
+            "expected. To write only some, name them with stream=."
+        )
+    return total, streams
 
-    return {key: picked(column) for key, column in columns.items()}
+
+def _unmasked(mask: Any, streams: int) -> np.ndarray:
+    flags = on_host(mask)
+    if flags.dtype != bool or flags.size != streams:
+        raise ValueError(
+            f"mask needs {streams} booleans, one a stream, and is {flags.dtype} of shape "
+            f"{list(flags.shape)}."
+        )
+    return np.flatnonzero(flags)
 
 
 def _columns(
@@ -125,3 +178,101 @@ def _refuse_whole_episode(rule: EpisodeRule, schema: Schema, columns: Columns) -
             f"This looks like a whole episode of {len(flags[0])} steps, and add() would store it "
             "as one row. Write it with extend(). If the axis counts agents, use extend([row])."
         )
+
+
+def in_order_of_time(write: Write, table: Table) -> tuple[Write, np.ndarray | None]:
+    """A write that fills an empty table may be the image of a ring that has wrapped round.
+
+    Then it comes back oldest first, with each stream's oldest slot, so that rows keep theirs.
+    """
+    timeline, steps = table.timeline, write.steps
+    if steps != timeline.length or len(write.streams) != timeline.streams or len(timeline):
+        return write, None
+    turns = table.rule.wrap_points(write.columns, timeline.streams, steps)
+    if not turns.any():
+        return write, None
+    firsts = np.arange(timeline.streams)[:, None] * steps
+    return write.of_rows((firsts + (np.arange(steps) + turns[:, None]) % steps).ravel()), turns
+
+
+def compile_packer(setup: Setup, table: Table) -> Packer | None:
+    """A small write of just the stored types goes straight to a block of bytes."""
+    schema, flat = table.schema, setup.storage.ndim == 1
+    fields = [schema.fields[key] for key in table.offsets]
+    if (
+        table.twins
+        or table.columns
+        or table.device
+        or setup.terms.apply
+        or setup.priority_field(schema)
+    ):
+        return None
+    if schema.bare or any(field.dtype not in NUMPY_DTYPES for field in fields):
+        return None
+    numbers = {key: number for number, key in enumerate(schema.nodes)}
+    children = [0] * len(numbers)
+    for key in (*schema.nodes, *schema.fields):
+        if key:
+            children[numbers[key[:-1]]] += 1
+    branches = [(numbers[key[:-1]], key[-1], children[n]) for key, n in numbers.items() if key]
+    leaves: list[tuple[Any, ...]] = [
+        (
+            numbers[field.key[:-1]],
+            field.key[-1],
+            NUMPY_DTYPES[field.dtype],
+            field.shape,
+            *(_SCALARS.get(field.dtype, (None, None)) if not field.shape else (None, None)),
+        )
+        for field in fields
+    ]
+    ndarray, tensor, generic = np.ndarray, torch.Tensor, np.generic
+    most_rows = _MOST_PACKED_BYTES // max(table.width, 1)
+    every_stream, length = np.arange(table.timeline.streams), table.timeline.length
+
+    def pack(row: Any, time_dims: int, stream: Any) -> Any:
+        streams, stream_dims = every_stream, not flat and stream is None
+        if stream is not None:
+            if flat or type(stream) is not int or not 0 <= stream < len(streams):
+                return None
+            streams = streams[stream : stream + 1]
+        if type(row) is TensorDict:
+            row = dict(row.items())
+        if type(row) is not dict or len(row) != children[0]:
+            return None
+        nodes, parts, axes = [row], [], stream_dims + time_dims
+        lead: Shape = ()
+        try:
+            for parent, name, size in branches:
+                node = nodes[parent][name]
+                if type(node) is TensorDict:
+                    node = dict(node.items())
+                if type(node) is not dict or len(node) != size:
+                    return None
+                nodes.append(node)
+            for parent, name, dtype, shape, scalar, pack_scalar in leaves:
+                value = nodes[parent][name]
+                kind = type(value)
+                if kind is not ndarray:
+                    if kind is scalar and not axes:
+                        parts.append(pack_scalar(value))
+                        continue
+                    if kind is tensor and value.data_ptr():
+                        value = value.numpy()
+                    elif not isinstance(value, generic):
+                        return None
+                if axes and not lead:
+                    lead = value.shape[:axes]
+                    if len(lead) < axes or not 0 < math.prod(lead) <= most_rows:
+                        return None
+                is_alike = value.dtype is dtype or value.dtype == dtype
+                if value.shape != lead + shape or not is_alike:
+                    return None
+                parts.append(value.tobytes())
+        except (KeyError, TypeError, RuntimeError, OverflowError, struct.error):
+            return None
+        steps = lead[-1] if time_dims else 1
+        if (stream_dims and lead[0] != len(streams)) or steps == length:  # see `in_order_of_time`
+            return None
+        return np.frombuffer(b"".join(parts), _BYTE), streams, steps, lead
+
+    return pack

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key
-from rbpipe.native import kernel, long_kernel, memcpy, memzero, scramble
+from rbpipe.kernels.zstd import copy_repeats
 from rbpipe.schema import Field
 from rbpipe.storage.arena import Directory
 from rbpipe.storage.columns import Column
 from rbpipe.storage.heap import Heap
 from rbpipe.threads import in_shares
-from rbpipe.timeline import Timeline
+from rbpipe.timeline import Timeline, ranges
 from rbpipe.values import addresses
 
 
@@ -47,25 +47,11 @@ def site_name(number: int) -> str:
     return f"column{number}"
 
 
-@kernel
-def _number(handles: np.ndarray, places: np.ndarray, numbers: np.ndarray, found: np.ndarray) -> int:
-    count, mask = 0, len(places) - 1
-    for i, handle in enumerate(handles):
-        place = np.int64(scramble(np.uint64(handle))) & mask
-        while places[place] and found[places[place] - 1] != handle:
-            place = (place + 1) & mask
-        if handle and not places[place]:
-            found[count], count = handle, count + 1
-            places[place] = count
-        numbers[i] = places[place] - 1
-    return count
-
-
 def distinct(handles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The handles once each, as they first come; and each one's number there, or -1 for 0."""
-    numbers, found = np.empty_like(handles), np.empty_like(handles)
-    places = np.zeros(2 << len(handles).bit_length(), np.int64)
-    return found[: _number(handles, places, numbers, found)], numbers
+    found, firsts, numbers = np.unique(np.append(0, handles), True, True)
+    order = firsts.argsort()
+    return found[order[1:]], order.argsort()[numbers[1:]] - 1
 
 
 class Apart(Column):
@@ -108,29 +94,6 @@ class InHeap(Apart):
         self.heap.sweep(np.concatenate([np.zeros(1, np.int64), *in_use]))
 
 
-@kernel
-def _place(
-    leaves: np.ndarray, counts: np.ndarray, size: int, numbers: np.ndarray, targets: np.ndarray
-) -> None:
-    """Line 0 of ``targets`` gets the address of each value, and line 1 the first of each number."""
-    at = seen = 0
-    for leaf, count in enumerate(counts):
-        for row in range(count):
-            targets[0, at] = leaves[leaf] + row * size
-            if numbers[at] == seen:
-                targets[1, seen], seen = targets[0, at], seen + 1
-            at += 1
-
-
-@long_kernel
-def _repeat(size: int, numbers: np.ndarray, targets: np.ndarray) -> None:
-    for at, number in enumerate(numbers):
-        if number < 0:
-            memzero(targets[0, at], size)
-        elif targets[1, number] != targets[0, at]:
-            memcpy(targets[0, at], targets[1, number], size)
-
-
 class _Fetched(NamedTuple):
     packed: Any
     distinct: int
@@ -157,12 +120,13 @@ class Encoded(Apart):
 
     def decode(self, fetched: _Fetched, leaves: list[torch.Tensor]) -> list[Any]:
         size, (packed, count, numbers) = self.field.nbytes, fetched
-        outer = [leaf.shape[: leaf.ndim - len(self.field.shape)] for leaf in leaves]
-        targets = np.empty((2, len(numbers)), np.int64)
-        _place(addresses(leaves), np.array(list(map(math.prod, outer))), size, numbers, targets)
+        counts = [math.prod(leaf.shape[: leaf.ndim - len(self.field.shape)]) for leaf in leaves]
+        targets, zeros = ranges(addresses(leaves), np.array(counts), size), np.zeros(size, np.uint8)
+        decoded = np.empty(count + 1, np.int64)  # for each number, one of its targets
+        decoded[numbers], decoded[-1] = targets, zeros.ctypes.data
         shares = min(torch.get_num_threads(), count * size // self.bytes_per_thread, count)
-        in_shares(self.unpack, (packed, targets[1]), count, shares, leaves)
-        _repeat(size, numbers, targets)
+        in_shares(self.unpack, (packed, decoded), count, shares, leaves)
+        copy_repeats(size, decoded[numbers], targets)
         return leaves
 
     def values(self, handles: np.ndarray) -> torch.Tensor:

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from rbpipe.batch import strings_for
+from rbpipe.kernels.heap import Values
 from rbpipe.schema import Field
 from rbpipe.storage.apart import InHeap
 from rbpipe.storage.columns import as_objects
-from rbpipe.storage.heap import Values
 
 
 class Blobs(InHeap):

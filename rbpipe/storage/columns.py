@@ -8,8 +8,6 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key
-from rbpipe.schema import Columns
-from rbpipe.timeline import Runs
 
 
 class Column(ABC):
@@ -26,10 +24,6 @@ class Column(ABC):
     def encode(self, values: Any) -> Any:
         """One field of a write, as the table is to append it."""
         return values
-
-    def append(self, rows: Runs, columns: Columns, source: int) -> None:
-        """These rows get the encoded values from ``source`` on."""
-        return
 
     @abstractmethod
     def fetch(self, handles: np.ndarray) -> Any:

@@ -8,11 +8,13 @@ import torch
 import xxhash
 import zstandard
 
+from rbpipe.kernels.heap import Values
+from rbpipe.kernels.zstd import Packed
 from rbpipe.schema import Field
 from rbpipe.storage import zstd
 from rbpipe.storage.apart import Encoded, Site, distinct
-from rbpipe.storage.heap import Heap, Values
-from rbpipe.storage.zstd import Encoder, Packed
+from rbpipe.storage.heap import Heap
+from rbpipe.storage.zstd import Encoder
 from rbpipe.values import as_bytes
 
 

@@ -1,5 +1,6 @@
 """Records that live on an accelerator. The timeline stays on the host, so nothing waits for it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,11 @@ import torch
 
 from rbpipe import cuda
 from rbpipe.arguments import Key, spell_bytes
+from rbpipe.kernels.reading import KEEP_IT, Move
 from rbpipe.pipeline.transfer import map_tensors
 from rbpipe.schema import Columns
 from rbpipe.storage.arena import Directory
-from rbpipe.storage.gathering import KEEP_IT, Move
-from rbpipe.storage.table import Placement, Table
-from rbpipe.timeline import Runs, ranges
+from rbpipe.storage.table import Table
 from rbpipe.values import as_bytes, take_rows
 
 BYTES_AT_ONCE = 32 << 20
@@ -25,7 +25,6 @@ class DeviceTable(Table):
 
     def __init__(self, directory: Directory, device: torch.device) -> None:
         super().__init__(directory)
-        self.pack = None
         if "device_records" not in directory.arrays:
             directory.replace(device_records=self._allocate(len(self.timeline.edges), device))
         self.records = directory.arrays["device_records"]
@@ -58,20 +57,21 @@ class DeviceTable(Table):
     def _moved(self, columns: Columns) -> Columns:
         return columns
 
-    def append(self, columns: Columns, placement: Placement) -> None:
-        timeline, (streams, sources, counts, positions, *_) = self.timeline, placement
-        ids = timeline.ids_of(Runs(positions * timeline.streams + streams, counts))
+    def append(
+        self, columns: Columns, streams: np.ndarray, steps: int, cuts: np.ndarray | None = None
+    ) -> np.ndarray:
+        cells = self.timeline.next_cells(streams, steps)
         fields = {key: as_bytes(columns[key]) for key in self.offsets}
-        if any(len(field) != len(ids) for field in fields.values()):
-            fields = {key: take_rows(own, ranges(sources, counts)) for key, own in fields.items()}
+        if steps > self.timeline.cells:
+            kept = np.arange(len(streams) * steps).reshape(-1, steps)[:, -self.timeline.cells :]
+            fields = {key: take_rows(own, kept.ravel()) for key, own in fields.items()}
         self.take_turn()
-        cells = timeline.cells_of(ids)
-        if len(ids) * self.width > BYTES_AT_ONCE:
+        if len(cells) * self.width > BYTES_AT_ONCE:
             self._write_in_pieces(cells, fields)
         else:
             packed = torch.cat([self.upload(field) for field in fields.values()], dim=1)
             self.records.index_copy_(0, self.upload(cells), packed)
-        super().append(columns, placement)
+        return super().append(columns, streams, steps, cuts)
 
     def _write_in_pieces(self, cells: np.ndarray, fields: Columns) -> None:
         """Through one small block on the device, and with nothing pinned. The host waits."""
@@ -104,27 +104,27 @@ class DeviceTable(Table):
         where = self.upload(self.timeline.cells_of(ids))
         return self.records[:, span].index_select(0, where).cpu().numpy()
 
-    def kernel_for(self, moves: np.ndarray) -> None:
+    def kernel_for(self, moves: Sequence[Move]) -> None:
         return None
 
     def gather(
         self,
-        moves: np.ndarray,
+        moves: Sequence[Move],
         ids: np.ndarray,
-        trail: np.ndarray,
-        leaves: list[Any],
+        trail: np.ndarray | None,
+        leaves: list[torch.Tensor],
         nbytes: int = 0,
         at: int = 0,
     ) -> None:
         self.take_turn()
-        cells = trail if trail.size else self.timeline.cells_of(ids)[None]
+        cells = self.timeline.cells_of(ids)[None] if trail is None else trail
         own = slice(at, at + len(ids))
         where = self.upload(
             np.concatenate([np.maximum(cells, 0), [self.timeline.slots_of(ids), ids]])
         )
         leaves[-2].view(-1)[own].copy_(where[-2])
         leaves[-1].view(-1)[own].copy_(where[-1])
-        for move in map(Move._make, moves.tolist()):
+        for move in moves:
             source = self.records[:, move.record_at : move.record_at + move.size]
             rows = leaves[move.target].view(-1).view(torch.uint8)
             rows = rows.view(leaves[-1].numel(), move.target_step)

@@ -14,17 +14,20 @@ import xxhash
 
 from rbpipe.arguments import Key, spell
 from rbpipe.episodes import EpisodeRule
+from rbpipe.kernels.heap import SLAB_SHIFT
+from rbpipe.kernels.ring import CLOCK_COLUMNS, HEAD
 from rbpipe.schema import Columns, Field, Leaves, Schema, declared_dtypes, lookup
 from rbpipe.settings import Setting, Use
 from rbpipe.storage.apart import Kept, site_name
-from rbpipe.storage.arena import Arena, Directory, map_file
-from rbpipe.storage.heap import SLAB_SHIFT, as_extent
+from rbpipe.storage.arena import Arena, Directory
+from rbpipe.storage.heap import as_extent
 from rbpipe.storage.kinds import Storage, given_rows
 from rbpipe.storage.layout import describe, record_layout, under_next
+from rbpipe.storage.memory import map_file
 from rbpipe.storage.table import Table
 from rbpipe.storage.twins import twinned
 from rbpipe.system import start_writing_back
-from rbpipe.timeline import CLOCK_COLUMNS, HEAD, Geometry
+from rbpipe.timeline import Geometry
 from rbpipe.values import as_bytes
 
 _BLOCK_BYTES = 2 << 20
@@ -105,7 +108,9 @@ class FrozenWriter:
             self._spill(columns, count)
         while done < count:
             step = min(count - done, self._block - self._rows % self._block)
-            ring.append_now(columns, done, step, cuts)
+            own = slice(done, done + step)
+            part = {key: column[own] for key, column in columns.items()}
+            ring.append(part, np.zeros(1, np.int64), step, None if cuts is None else cuts[own])
             done, self._rows = done + step, self._rows + step
             if not self._rows % self._block:
                 self._hand_over(ring, self._block)

@@ -1,125 +1,69 @@
-"""The kernel that copies bytes out of records, and the threads that share a large batch."""
+"""Preparing the gather of a batch, and for records in a file its reading ahead."""
 
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 
-from rbpipe.native import address_of, inlined, long_kernel, memcpy, memzero, prefetch
-from rbpipe.storage.copying import copy_each
-from rbpipe.threads import in_shares
-from rbpipe.timeline import ring_places
-from rbpipe.values import addresses
+from rbpipe.kernels import paging, reading
+from rbpipe.kernels.reading import CACHE_LINE, Move
+from rbpipe.storage.twins import Twins
+from rbpipe.system import paging_calls
+from rbpipe.timeline import Timeline
 
-BYTES_PER_THREAD = 2 << 20
-NO_TRAIL = np.zeros((0, 0), np.int64)
-NO_SPILL = np.zeros((0, 0), np.uint8), np.zeros(0, np.int64)
+# `reading.gather`, from its `ids` on.
+Gather: TypeAlias = Callable[[np.ndarray, Any, np.ndarray, int, int, int], bool]
+
 _TILE_BYTES = 1 << 16
 _PREFETCH_BYTES = 512
-_CACHE_LINE = 64
+_NO_POOL = np.zeros((0, 0), np.uint8)
 
 
-NEVER, ZERO_IT, KEEP_IT = range(3)
+def _reads(moves: Sequence[Move], width: int) -> list[tuple[int, int, int]]:
+    """Each move's line, and where its bytes start and stop, counting from that line's record."""
+    starts = [move.record_at + width * (move.spill_at >= 0) for move in moves]
+    return sorted((move.line, at, at + move.size) for move, at in zip(moves, starts, strict=True))
 
 
-class Move(NamedTuple):
-    """One copy that a gather makes for each row."""
-
-    line: int  # of the trail, which says what cell to copy from
-    record_at: int  # where the bytes are in a record
-    spill_at: int  # for a twin, where they are in a spill entry, if not in the next record; else -1
-    no_row: int  # what to do where the line has no cell: NEVER, ZERO_IT or KEEP_IT
-    size: int
-    target: int  # which leaf they go to
-    target_at: int  # where in its row
-    target_step: int  # the size of its row
-
-
-LINE, RECORD_AT, SPILL_AT, NO_ROW, SIZE, TARGET, TARGET_AT, TARGET_STEP = range(len(Move._fields))
-
-
-@inlined
-def _bytes_read(moves: np.ndarray, width: int, spans: np.ndarray) -> int:
-    """Note which of a record's bytes each line reads. Returns about how many that makes a row."""
-    spans[:, 0], spans[:, 1], total = 2 * width, 0, 0
-    for m in range(len(moves)):
-        line, at = moves[m, LINE], moves[m, RECORD_AT] + width * (moves[m, SPILL_AT] >= 0)
-        spans[line, 0] = min(spans[line, 0], at)
-        spans[line, 1] = max(spans[line, 1], at + moves[m, SIZE])
-        total += moves[m, SIZE]
-    return max(total, _CACHE_LINE * len(spans))
+def prepare(
+    records: np.ndarray, timeline: Timeline, twins: Twins | None, moves: Sequence[Move]
+) -> Gather:
+    spans = np.zeros((max((move.line for move in moves), default=0) + 1, 2), np.int64)
+    for line, start, stop in _reads(moves, records.shape[1]):
+        first = spans[line, 0] if spans[line, 1] else start
+        spans[line] = first, min(max(stop, spans[line, 1]), first + _PREFETCH_BYTES)
+    row_bytes = max(sum(move.size for move in moves), CACHE_LINE * len(spans))
+    # Small copies first, since a large one would evict what was prefetched.
+    by_size = np.array(sorted(moves, key=lambda move: move.size), np.int64)
+    fixed = records, timeline.streams, timeline.length, by_size.reshape(-1, len(Move._fields))
+    job = *fixed, spans, max(_TILE_BYTES // row_bytes, 1)
+    if twins is None:
+        return functools.partial(reading.gather, _NO_POOL, None, *job)
+    # The pool is replaced as it grows.
+    return lambda *batch: reading.gather(twins.pool, twins.links, *job, *batch)
 
 
-@long_kernel
-def gather(
-    records: np.ndarray,
-    spill: np.ndarray,
-    links: np.ndarray,
-    streams: int,
-    length: int,
-    moves: np.ndarray,
-    ids: np.ndarray,
-    trail: np.ndarray,
-    targets: np.ndarray,
-    start: int,
-    stop: int,
-    at: int,
-) -> bool:
-    """Carry out ``moves`` for ``ids[start:stop]``, whose batch begins at row ``at`` of the targets.
+class Pager:
+    """For records that are in a file."""
 
-    The last two targets get slots and ids. With an empty ``trail``, there is one line: the rows
-    themselves. False if the targets have no memory, as in torch's fake mode.
-    """
-    if not targets[-1]:
-        return False
-    base, width, cells = address_of(records), records.shape[1], len(records) // streams
-    own = np.empty(stop - start, np.int64)
-    ring_places(ids[start:stop], streams, length, own)
-    memcpy(targets[-2] + 8 * (at + start), address_of(own), 8 * len(own))
-    memcpy(targets[-1] + 8 * (at + start), address_of(ids) + 8 * start, 8 * len(own))
-    if cells != length and not trail.size:
-        ring_places(ids[start:stop], streams, cells, own)
-    found, at_first = (trail, 0) if trail.size else (own.reshape(1, len(own)), start)
-    lines = len(found)
-    spans = np.empty((lines, 2), np.int64)
-    tile = max(1, _TILE_BYTES // _bytes_read(moves, width, spans))
-    offsets = np.empty((lines + 1, min(tile, stop - start)), np.int64)
-    for first in range(start, stop, tile):
-        count, done = min(tile, stop - first), first - at_first
-        for line in range(lines):
-            low = base + spans[line, 0]
-            high = min(base + spans[line, 1], low + _PREFETCH_BYTES)
-            for i in range(count):
-                offsets[line, i] = offset = max(found[line, done + i], 0) * width
-                for address in range((low + offset) & -_CACHE_LINE, high + offset, _CACHE_LINE):
-                    prefetch(address)
-                if len(links):
-                    prefetch(address_of(links) + 8 * max(found[line, done + i], 0))
-        for m in range(len(moves)):
-            line, size, step = moves[m, LINE], moves[m, SIZE], moves[m, TARGET_STEP]
-            to = targets[moves[m, TARGET]] + moves[m, TARGET_AT] + (at + first) * step
-            source, sources = base + moves[m, RECORD_AT], offsets[line]
-            if moves[m, SPILL_AT] >= 0:
-                pool, sources = address_of(spill) + moves[m, SPILL_AT] - source, offsets[-1]
-                for i in range(count):
-                    cell = max(found[line, done + i], 0)
-                    is_last = cell + 1 == cells if streams == 1 else (cell + 1) % cells == 0
-                    sources[i] = (cell + 1 - cells * is_last) * width
-                    if links[cell]:
-                        sources[i] = pool + (links[cell] - 1) * spill.shape[1]
-            if moves[m, NO_ROW] != KEEP_IT:
-                copy_each(to, step, source, sources, 1, count, size)
-            for i in range(count if moves[m, NO_ROW] else 0):
-                if found[line, done + i] < 0 and moves[m, NO_ROW] == ZERO_IT:
-                    memzero(to + i * step, size)
-                elif found[line, done + i] >= 0 and moves[m, NO_ROW] == KEEP_IT:
-                    memcpy(to + i * step, source + sources[i], size)
-    return True
+    def __init__(self, records: np.ndarray, streams: int) -> None:
+        self._calls, self._records, self._streams = paging_calls(), records, streams
+        self._batches_left = np.zeros(1, np.int64)
 
+    def ahead_of(self, gather: Gather, moves: Sequence[Move]) -> Gather:
+        spans: list[list[int]] = []
+        for line, start, stop in _reads([m for m in moves if m.size], self._records.shape[1]):
+            if spans and spans[-1][0] == line and start < spans[-1][2] + paging.PAGE:
+                spans[-1][2] = max(spans[-1][2], stop)
+            else:
+                spans.append([line, start, stop])
+        if self._calls is None or not spans:
+            return gather
+        fixed = self._calls, self._records, self._streams, np.array(spans), self._batches_left
 
-def gather_in_threads(
-    kernel: Any, ids: np.ndarray, trail: np.ndarray, leaves: list[Any], nbytes: int, at: int
-) -> None:
-    """``kernel`` is ``gather`` with its arguments up to the moves. Torch sets the thread count."""
-    targets, shares = addresses(leaves), min(torch.get_num_threads(), nbytes // BYTES_PER_THREAD)
-    in_shares(lambda *span: kernel(ids, trail, targets, *span, at), (), len(ids), shares, leaves)
+        def ask_first(ids: Any, trail: Any, targets: Any, start: int, stop: int, at: int) -> bool:
+            paging.read_ahead(*fixed, ids, trail, start, stop)
+            return gather(ids, trail, targets, start, stop, at)
+
+        return ask_first

@@ -8,10 +8,9 @@ import torch
 from tensordict import TensorDictBase, is_tensor_collection
 
 from rbpipe.batch import BOOKKEEPING, Batch
-from rbpipe.schema import Columns
 from rbpipe.storage.arena import Directory
 from rbpipe.storage.columns import Column
-from rbpipe.timeline import Runs, Timeline
+from rbpipe.timeline import Timeline
 
 OBJECTS = ()  # the key of the one column: a list of rows
 
@@ -36,9 +35,8 @@ class Objects(Column):
         self.keys, self._timeline = [OBJECTS], timeline
         self._rows: dict[int, Any] = directory.arrays.setdefault("objects", {})
 
-    def append(self, rows: Runs, columns: Columns, source: int) -> None:
-        places = self._timeline.cells_of(self._timeline.ids_of(rows)).tolist()
-        self._rows.update(zip(places, columns[OBJECTS][source:], strict=False))
+    def put(self, cells: np.ndarray, rows: list[Any]) -> None:
+        self._rows.update(zip(cells.tolist(), rows, strict=True))
 
     def fetch(self, handles: np.ndarray) -> list[Any]:
         return [self._rows[cell] for cell in self._timeline.cells_of(handles).tolist()]

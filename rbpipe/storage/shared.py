@@ -13,11 +13,11 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from rbpipe.lock import Lock, Result
-from rbpipe.signals import signals_deferred
-from rbpipe.storage.arena import (
-    Arena,
-    Directory,
+from rbpipe.kernels.counters import COUNTERS, DIRTY, LISTING
+from rbpipe.lock import Lock
+from rbpipe.storage.arena import Arena, Directory
+from rbpipe.storage.copies import Copies
+from rbpipe.storage.memory import (
     FileHandle,
     array_bytes,
     check_memory,
@@ -25,76 +25,87 @@ from rbpipe.storage.arena import (
     reserve,
     scratch_file,
 )
-from rbpipe.storage.counters import COUNTERS, DIRTY, LISTING
 from rbpipe.system import HAS_FILE_LOCKS, advise, shared_memory_folder
 
 if HAS_FILE_LOCKS:
     import fcntl
 
 _SPINS = 40
-_locks: "weakref.WeakValueDictionary[tuple[int, int], _ProcessLock]" = weakref.WeakValueDictionary()
+_files: "weakref.WeakValueDictionary[tuple[int, int], _LockFile]" = weakref.WeakValueDictionary()
 
 
-class _ProcessLock(Lock):
-    """Excludes threads and processes. The kernel releases it when its holder dies.
+class _LockFile:
+    """Excludes other processes. The kernel releases it when its holder dies.
 
     A POSIX record lock belongs to the process and is dropped when *any* descriptor of its file is
     closed. So the file serves nothing else, and a process has one object for it.
     """
 
     def __init__(self, file: IO[bytes]) -> None:
-        super().__init__()
-        self.file, self._descriptor = file, file.fileno()
-        self._entered = False
+        self.file, self.among_threads, self._depth = file, Lock(), 0
 
     @classmethod
-    def of(cls, file: IO[bytes]) -> "_ProcessLock":
+    def of(cls, file: IO[bytes]) -> "_LockFile":
         status = os.fstat(file.fileno())
-        lock = _locks.setdefault((status.st_dev, status.st_ino), cls(file))
-        if lock.file is not file:
-            Lock.hold(lock, file.close)
-        return lock
+        known = _files.setdefault((status.st_dev, status.st_ino), cls(file))
+        if known.file is not file:
+            with known.among_threads:
+                file.close()
+        return known
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ProcessLock.of, (FileHandle(self.file),)
+        return _LockFile.of, (FileHandle(self.file),)
 
-    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
-        with signals_deferred, self.mutex:
-            return self._hold_file(action, args)
-
-    def hold_within(self, seconds: float, action: Callable[..., Any], *args: Any) -> Any:
-        return super().hold_within(seconds, self._hold_file, action, args, seconds)
-
-    def _hold_file(
-        self, action: Callable[..., Result], args: tuple[Any, ...], seconds: float | None = None
-    ) -> Any:
-        if self._entered:
-            return action(*args)
-        try:
-            self._entered = True
-            return action(*args) if self._lock_file(seconds) else None
-        finally:
-            self._entered = False
-            fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
-
-    def _lock_file(self, seconds: float | None = None) -> bool:
-        spins, deadline = _SPINS, seconds and time.monotonic() + seconds
-        while True:
+    def lock(self, blocking: bool) -> bool:
+        """Follow it with ``unlock``, whatever comes of it."""
+        self._depth += 1
+        spins = _SPINS
+        while self._depth == 1:
             try:  # the lock is held for microseconds, far less than it takes to sleep and wake
-                blocks = spins <= 0 and seconds is None
-                fcntl.lockf(self._descriptor, fcntl.LOCK_EX | (0 if blocks else fcntl.LOCK_NB))
-                return True
+                fcntl.lockf(self.file, fcntl.LOCK_EX | (fcntl.LOCK_NB if spins else 0))
+                break
             except BlockingIOError:
-                spins -= 1
-                if spins <= 0 and deadline is not None:
-                    if time.monotonic() >= deadline:
-                        return False
-                    time.sleep(0)
+                if not (spins := spins - 1) and not blocking:
+                    return False
             except OSError as error:
                 # The kernel knows processes, not threads, and so sees deadlocks that are none.
                 if error.errno != errno.EDEADLK:
                     raise
                 time.sleep(0.001)
+        return True
+
+    def unlock(self) -> None:
+        self._depth -= 1
+        if not self._depth:
+            fcntl.lockf(self.file, fcntl.LOCK_UN)
+
+
+class _ProcessLock(Lock):
+    """Taking it also catches up with the other processes."""
+
+    def __init__(self, file: _LockFile, catch_up: Callable[[], None]) -> None:
+        self.file, self._catch_up = file, weakref.WeakMethod(catch_up)
+        self.mutex, self.is_held_here = file.among_threads.mutex, file.among_threads.is_held_here
+
+    def acquire(self, blocking: bool = True) -> bool:
+        if not Lock.acquire(self, blocking):
+            return False
+        is_held = False
+        try:
+            if self.file.lock(blocking):
+                if catch_up := self._catch_up():
+                    catch_up()
+                is_held = True
+            return is_held
+        finally:
+            if not is_held:
+                self.release()
+
+    __enter__ = acquire
+
+    def release(self) -> None:
+        self.file.unlock()
+        Lock.release(self)
 
 
 class _Region(NamedTuple):
@@ -103,52 +114,30 @@ class _Region(NamedTuple):
 
 
 class SharedArena(Arena):
-    """Every array in one nameless file: the counters first, then regions in order of creation.
-
-    The arena is its own ``lock``. Taking it also catches up with the other processes, through
-    ``on_publish`` if one of them switched the directory and ``on_crash`` if one died mid-change.
-    """
+    """Every array in one nameless file: the counters first, then regions in order of creation."""
 
     shared = True
 
     def __init__(self, folder: Path | None, on_disk: bool) -> None:
         if not HAS_FILE_LOCKS:
             raise ValueError("shared=True needs Linux or macOS. Write from threads, or use Ray.")
-        self.folder, self.on_disk = folder, on_disk
-        self._file, self._saves_file = (
-            scratch_file(folder),
-            scratch_file(folder if on_disk else None),
-        )
+        self.folder, self.on_disk, self._file = folder, on_disk, scratch_file(folder)
         # Not beside the rows, whose file system may have no locks.
-        self._lock = _ProcessLock.of(scratch_file(shared_memory_folder()))
+        self._lock_file = _LockFile.of(scratch_file(shared_memory_folder()))
         self._append(COUNTERS * 8)
         self._open()
 
     def _open(self) -> None:
         self.counters = memoryview(mmap.mmap(self._file.fileno(), COUNTERS * 8)).cast("q")
-        self.mutex, self.is_held_here = self._lock.mutex, self._lock.is_held_here
+        self.lock, self.copies = _ProcessLock(self._lock_file, self._catch_up), Copies()
         self._listing_at = 0
         self._regions: list[_Region] = []  # of the published directory, and of its listing
-        self._beacons, self._original = {}, None
 
     def watch(self, on_publish: Callable[[Directory], None], on_crash: Callable[[], None]) -> None:
+        super().watch(on_publish, on_crash)
         self._on_publish = weakref.WeakMethod(on_publish)
-        self._on_crash = weakref.WeakMethod(on_crash)
 
-    @property
-    def lock(self) -> Any:
-        return self
-
-    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
-        return self._lock.hold(self._caught_up, action, args)
-
-    def hold_within(self, seconds: float, action: Callable[[], Any]) -> Any:
-        return self._lock.hold_within(seconds, self._caught_up, action, ())
-
-    def file_for_saves(self) -> IO[bytes]:
-        return self._saves_file
-
-    def _caught_up(self, action: Callable[..., Result], args: tuple[Any, ...]) -> Result:
+    def _catch_up(self) -> None:
         at = self.counters[LISTING]
         if at != self._listing_at and (on_publish := self._on_publish()):
             size = int.from_bytes(os.pread(self._file.fileno(), 8, at), "little")
@@ -160,10 +149,9 @@ class SharedArena(Arena):
             on_publish(directory)
             self._regions = [_Region(at, 8 + size), *_regions_of(directory.arrays)]
             self._listing_at = at
-        if self.counters[DIRTY] and (on_crash := self._on_crash()):
-            on_crash()
+        if self.counters[DIRTY]:
+            self.repair()
             self.counters[DIRTY] = 0
-        return action(*args)
 
     def _append(self, size: int) -> int:
         end = os.fstat(self._file.fileno()).st_size
@@ -222,18 +210,14 @@ class SharedArena(Arena):
                 advise(region, "MADV_REMOVE")
 
     def before_fork(self) -> None:
-        self.mutex.acquire()
+        self.lock.mutex.acquire()
 
     def after_fork(self, in_child: bool) -> None:
-        self.mutex.release()
+        self.lock.mutex.release()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: self.__dict__[name] for name in ("folder", "on_disk", "_lock")}
-        return {
-            **kept,
-            "_file": FileHandle(self._file),
-            "_saves_file": FileHandle(self._saves_file),
-        }
+        kept = {name: vars(self)[name] for name in ("folder", "on_disk", "_lock_file")}
+        return {**kept, "_file": FileHandle(self._file)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

@@ -1,18 +1,21 @@
 """Rows of one schema, packed into records on a timeline."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
-from rbpipe.arguments import Key, spell
+from rbpipe.arguments import Key
 from rbpipe.episodes import EpisodeRule
-from rbpipe.loose import TALLY, LooseTimeline
-from rbpipe.native import compiled
+from rbpipe.kernels import writing
+from rbpipe.kernels.compiling import bound
+from rbpipe.kernels.reading import NEVER, Move
+from rbpipe.kernels.ring import CLOCK_COLUMNS, CUT, FLOOR
+from rbpipe.loose import LooseTimeline
 from rbpipe.schema import Columns, Schema
-from rbpipe.storage import copying, gathering
+from rbpipe.storage import gathering
 from rbpipe.storage.apart import Apart, Kept, Site, site_name
 from rbpipe.storage.arena import Directory
 from rbpipe.storage.blobs import Blobs
@@ -20,39 +23,19 @@ from rbpipe.storage.bounds import EpisodeIndex
 from rbpipe.storage.columns import Column
 from rbpipe.storage.compressed import Compressed
 from rbpipe.storage.layout import BYTES, COMPRESSED, RAGGED, as_stored, record_layout, under_next
-from rbpipe.storage.objects import Objects
-from rbpipe.storage.origins import steps_before
-from rbpipe.storage.packer import compile_packer
-from rbpipe.storage.paging import Pager
+from rbpipe.storage.objects import OBJECTS, Objects
 from rbpipe.storage.text import Text
 from rbpipe.storage.tokens import RaggedRows
 from rbpipe.storage.twins import Twins
-from rbpipe.timeline import (
-    CLOCK_COLUMNS,
-    CUT,
-    FLOOR,
-    HEAD,
-    ORIGIN,
-    Geometry,
-    Runs,
-    Timeline,
-    ranges,
-)
+from rbpipe.threads import in_shares
+from rbpipe.timeline import Geometry, Timeline
 from rbpipe.values import addresses, as_bytes
 
+NO_COLUMNS, NO_CUTS = np.zeros(0, np.int64), np.zeros(0, bool)
+BYTES_PER_THREAD = 2 << 20
+_NO_BLOCK = np.frombuffer(b"", np.uint8)
 _SCAN_ROWS = 1 << 16
-
-
-class Placement(NamedTuple):
-    """Which rows of some columns go to which streams."""
-
-    streams: np.ndarray
-    sources: np.ndarray  # for each stream, its first row in the columns
-    counts: np.ndarray  # at most a stream's cells
-    positions: np.ndarray  # where that row lands: the stream's head, unless it restarts
-    cuts: np.ndarray | None = None  # of the columns' rows, those that must begin an episode
-    origins: np.ndarray | None = None  # if they replace all rows, where their first episodes began
-    restarts: Any = None  # of the streams, those that drop their rows and go on from there
+_MOST_BYTES_WITH_GIL = 1 << 20
 
 
 class Table:
@@ -76,36 +59,32 @@ class Table:
         geometry = Geometry(*meta["geometry"])
         cells = geometry.streams * geometry.cells
         self._host_offsets, width = record_layout(schema, [*under_next(twins), *self._elsewhere()])
-        self._host = directory.array("records", (cells, width), np.uint8, bulk=True)
-        self.records: Any = self._host
+        self.records: Any = directory.array("records", (cells, width), np.uint8, bulk=True)
         clock = directory.array("clock", (geometry.streams, CLOCK_COLUMNS), np.int64)
         edges = directory.array("edges", (cells,), np.uint8)
+        self.unsaved = directory.array("unsaved", (cells,), bool)  # what a save has yet to read
         self.timeline = Timeline(geometry, clock, edges)
         if meta["loose"]:
-            tally = directory.array("loose", (TALLY,), np.int64)
-            self.timeline = LooseTimeline(geometry, clock, edges, tally)
+            self.timeline = LooseTimeline(geometry, clock, edges, directory.array)
         self.twins = Twins(directory, self.timeline, schema, twins) if twins else None
         texts = [key for key, field in schema.fields.items() if field.text and not field.binary]
         self.text = Text(directory, texts) if texts else None
+        self.objects = None if schema.fields else Objects(directory, self.timeline)
         self.apart = [self._open_column(*each) for each in enumerate(kept)]
-        self.columns: list[Column] = [*filter(None, [self.text]), *self.apart]
-        self.columns += [] if schema.fields else [Objects(directory, self.timeline)]
+        self.columns: list[Column] = [*filter(None, [self.text, self.objects]), *self.apart]
         self.column_of = {key: column for column in self.columns for key in column.keys}
-        is_packable = not (twins or self.columns) and geometry.cells > 1
-        self.pack = compile_packer(schema, self.offsets) if is_packable else None
         # How often `update` has changed each field, for whoever keeps what follows from them.
         self._edits = directory.array("edits", (len(schema.fields),), np.int64)
         self._numbers = {key: number for number, key in enumerate(schema.fields)}
         of_rule = [self._numbers[key] for key in self.rule.keys]
         self.episodes = EpisodeIndex(self.timeline, self._edits, of_rule)
-        self._spans = self._spans_of(self._host_offsets)
-        rule = self.rule.for_kernels(schema, self._host_offsets)
-        self._state = self._host, self.timeline.edges, clock, rule
-        self._ring, self.is_frozen = (geometry.streams, geometry.length), "digest" in meta
+        flags = self.rule.flag_bytes(schema, self._host_offsets)
+        id_key, spans = self.rule.trajectory, self._spans_of(self._host_offsets)
+        trajectory = (0, 0) if id_key is None else tuple(self._spans_of([id_key])[0].tolist())
+        self._host = writing.Records(self.records, spans, flags, trajectory)
+        self.is_frozen = "digest" in meta
         is_in_a_file = self.is_frozen or directory.arena.on_disk
-        self._pager = Pager(self._host, geometry.streams) if is_in_a_file else None
-        self._append_block: Any = None
-        self.all_streams = np.arange(geometry.streams if is_packable and not meta["loose"] else 0)
+        self._pager = gathering.Pager(self.records, geometry.streams) if is_in_a_file else None
 
     def _open_column(self, number: int, kept: Kept) -> Apart:
         field = self.schema.fields[kept.keys[0]]
@@ -135,102 +114,59 @@ class Table:
         """Goes up when ``update`` changes one of these fields."""
         return sum(self._edits.item(self._numbers[key]) for key in keys)
 
-    def encode(self, columns: Columns, *going_on: np.ndarray) -> Columns:
+    def encode(self, columns: Columns, streams: np.ndarray | None = None) -> Columns:
         """Columns as they are stored: with handles for values, and where the records are.
 
-        ``going_on`` is the streams that they are for, and each one's first row among them.
+        ``streams`` are those that they will be appended to.
         """
+        encoded = dict(columns)
         for column in self.columns:
-            if not (keys := [key for key in column.keys if key in columns]):
-                continue
-            if self.twins is not None and keys[0] in self.twins.keys:
-                columns = columns | self.twins.encode(column, columns, *going_on)
+            keys = [key for key in column.keys if key in columns]
+            if keys and self.twins is not None and keys[0] in self.twins.keys:
+                encoded |= self.twins.encode(column, columns, streams)
             else:
-                columns = columns | {key: column.encode(columns[key]) for key in keys}
-        return self._moved(columns) if self.offsets else columns
+                encoded |= {key: column.encode(columns[key]) for key in keys}
+        return self._moved(encoded) if self.offsets else encoded
 
     def _moved(self, columns: Columns) -> Columns:
         return {key: column if column.is_cpu else column.cpu() for key, column in columns.items()}
 
-    def append_block(self, block: bytes, streams: np.ndarray, steps: int) -> np.ndarray:
-        """Add what ``pack`` gave, and return the slots, stream by stream."""
-        slots = np.empty(len(streams) * steps, np.int64)
-        if self._append_block is None:
-            fixed = *self._state, self._spans, self.timeline.length
-            kernel = compiled(copying.append_block, (*fixed, block, streams, steps, slots))
-            self._append_block = functools.partial(kernel, *fixed)
-        self._append_block(block, streams, steps, slots)
-        return slots
+    @functools.cached_property
+    def append_block(self) -> Callable[..., bool]:
+        """``writing.append``, from its ``block`` on."""
+        like = _NO_BLOCK, NO_COLUMNS, NO_CUTS, NO_COLUMNS, 0, NO_COLUMNS
+        return bound(writing.append, (self._host, self.timeline.ring), *like)
 
-    def placement(
-        self,
-        columns: Columns,
-        streams: np.ndarray,
-        sources: np.ndarray,
-        count: int,
-        cuts: np.ndarray | None,
-    ) -> Placement:
-        """Where ``count`` rows for each stream go, from its ``sources`` row of the columns on.
+    def append(
+        self, columns: Columns, streams: np.ndarray, steps: int, cuts: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Add ``steps`` encoded rows to each stream, and return their slots.
 
-        Of more rows than fit, the newest are kept, and begin at the slot where the head was;
-        unless views still need rows from before the write, which must stay in step.
+        ``cuts`` marks rows that must begin an episode. If there is no memory, nothing changes.
         """
-        timeline, origins, afresh = self.timeline, None, None
-        kept, heads = min(count, timeline.cells), timeline.clock[:, HEAD].take(streams)
-        if count > timeline.length:
-            afresh = (timeline.clock[streams, FLOOR] == heads) | (kept == timeline.cells)
-            heads[afresh] += -(kept - timeline.length) % timeline.length
-        if kept == timeline.cells:
-            rows = sources[:, None] + np.arange(count - kept + 1)
-            own = [columns[key].cpu() for key in self._host_offsets]
-            origins = heads - steps_before(self._state, timeline, own, streams, rows, cuts)
-        sources = sources + (count - kept) if count > kept else sources
-        counts = np.array((kept,)).repeat(len(streams))
-        return Placement(streams, sources, counts, heads, cuts, origins, afresh)
-
-    def append(self, columns: Columns, placement: Placement) -> None:
-        """Add encoded rows. If there is no memory for them, nothing changes."""
-        streams, sources, counts, positions, cuts, origins, restarts = placement
         on_host = [columns[key] for key in self._host_offsets]
         on_host = on_host if self.device is None else [column.cpu() for column in on_host]
-        spills = self.twins.reserve(columns, sources, counts) if self.twins else None
-        if restarts is not None:
-            self.timeline.restart(streams[restarts], positions[restarts])
-        if self.twins is not None and spills is not None:
-            self.twins.spill(columns, spills, streams, sources, counts)
-        rows = self._spans, addresses(on_host), streams, sources, counts
-        copying.append_columns(*self._state, *rows, self.timeline.length)
-        if origins is not None:
-            self.timeline.clock[streams, ORIGIN] = origins
-        if cuts is not None or self.columns:
-            runs = Runs(positions * self.timeline.streams + streams, counts)
-            for column in self.columns:
-                column.append(runs, columns, sources[0])
-            if cuts is not None:
-                ids = self.timeline.ids_of(runs)
-                self.timeline.cut_before(ids[cuts[ranges(sources, counts)]])
+        values = _NO_BLOCK, addresses(on_host), NO_CUTS if cuts is None else cuts
+        slots = np.empty(len(streams) * steps, np.int64)
+        is_long = len(slots) * self.width > _MOST_BYTES_WITH_GIL
         if self.twins is not None:
-            self.twins.join(columns, streams, sources, counts)
-
-    def append_now(
-        self, columns: Columns, source: int, count: int, cuts: np.ndarray | None = None
-    ) -> None:
-        """Add encoded rows to the one stream of a table that no buffer uses."""
-        stream = np.zeros(1, np.int64)
-        self.append(columns, self.placement(columns, stream, stream + source, count, cuts))
-
-    def check_updatable(self, keys: Iterable[Key]) -> None:
-        for key in keys:
-            if key not in self.offsets or (self.twins and key in self.twins.keys):
-                raise ValueError(
-                    f"{spell(key)} is stored once for two rows (share_next), so updating it would "
-                    "change the neighbour too. Name only the other fields in share_next=[...]."
-                )
+            self.twins.spill(columns, streams, steps)
+        if self.objects is not None:
+            kept = columns[OBJECTS][-len(streams) * self.timeline.cells :]
+            self.objects.put(self.timeline.next_cells(streams, steps), kept)
+        kernel = writing.append_without_gil if is_long else writing.append
+        kernel(self._host, self.timeline.ring, *values, streams, steps, slots)
+        if self.twins is not None:
+            self.twins.join(columns, streams, steps)
+        return slots
 
     def update(self, ids: np.ndarray, columns: Columns) -> None:
         """Overwrite some encoded fields of held, distinct rows."""
         keys = [key for key in columns if key in self._host_offsets]
         cells = self.timeline.cells_of(ids)
+        if self.objects is not None:
+            self.objects.put(cells, columns[OBJECTS])
+            return
         header = np.concatenate([[len(ids), len(keys)], self._spans_of(keys).ravel(), cells])
         data = [as_bytes(columns[key]).cpu().numpy().ravel() for key in keys]
         patch = np.concatenate([header.view(np.uint8), *data, np.zeros(8, "u1")])
@@ -238,9 +174,9 @@ class Table:
         # Whoever finds this process dead finishes the update from the journal.
         journal = self._journal(patch) if self.directory.arena.shared else None
         self._edits[[self._numbers[key] for key in columns]] += 1
-        copying.apply_patch(self._host, patch)
+        writing.apply_patch(self._host.data, patch)
         if not columns.keys().isdisjoint(self.rule.keys):
-            copying.mark_edges(*self._state, np.concatenate([ids, ids + self.timeline.streams]))
+            self._mark_edges(np.concatenate([ids, ids + self.timeline.streams]))
         if journal is not None:
             journal[0] = 0
 
@@ -252,15 +188,31 @@ class Table:
         journal[0] = patch[0]
         return journal
 
+    def _mark_edges(self, ids: np.ndarray) -> None:
+        writing.mark_edges(self._host, self.timeline.ring, ids)
+
     def mark_all_edges(self) -> None:
         """Work out afresh, from their fields, which rows open an episode."""
         for ids in self.kept_ids():
-            copying.mark_edges(*self._state, ids)
+            self._mark_edges(ids)
+
+    def episode_lengths(self) -> np.ndarray:
+        """Of the episodes among ``timeline.held_ids()``."""
+        if not isinstance(self.timeline, LooseTimeline):
+            return self.episodes.runs().lengths
+        ids, rule = self.timeline.held_ids(), EpisodeRule.resolve(self.stored, None, None)
+        columns = {key: self.read_field(key, ids) for key in rule.keys}
+        ends = rule.flagged(columns, len(ids))
+        ends[:-1] |= self.timeline.edges[self.timeline.cells_of(ids[1:])] == CUT
+        if rule.trajectory is not None:
+            ends[:-1] |= np.diff(as_bytes(columns[rule.trajectory]).numpy(), axis=0).any(axis=1)
+        ends[-1:] = True
+        return np.diff(np.flatnonzero(ends), prepend=-1)
 
     def unmarked_starts(self, ids: np.ndarray) -> np.ndarray:
         """Which of these rows begin an episode, though the row before has no end flag."""
         timeline, before = self.timeline, ids - self.timeline.streams
-        starts = ~timeline.keeps(before)
+        starts = ~timeline.holds(before, FLOOR)
         cut = np.flatnonzero(~starts & (timeline.edges[timeline.cells_of(ids)] & CUT > 0))
         flags = {key: self.read_field(key, before[cut]) for key in self.rule.ends}
         starts[cut] = ~self.rule.flagged(flags, len(cut))
@@ -272,18 +224,16 @@ class Table:
         if self.twins is None or spill_at < 0:
             return field.from_bytes(self.read_records(ids, slice(offset, offset + field.nbytes)))
         column = torch.empty((len(ids), *field.shape), dtype=field.dtype, device="cpu")
-        move = gathering.Move(
-            0, offset, spill_at, gathering.NEVER, field.nbytes, 0, 0, field.nbytes
-        )
+        moves = [Move(0, offset, spill_at, NEVER, field.nbytes, 0, 0, field.nbytes)]
         unused = torch.empty(len(ids), dtype=torch.int64, device="cpu")
-        self.gather(np.array([move], np.int64), ids, gathering.NO_TRAIL, [column, unused, unused])
+        self.gather(moves, ids, None, [column, unused, unused])
         return column
 
     def read_values(self, key: Key, ids: np.ndarray) -> Any:
         """As they were written: a tensor, ``Ragged`` rows, or an array of strings or objects."""
         column = self.column_of.get(key)
-        if not self.schema.fields:
-            return self.columns[0].values(ids)
+        if self.objects is not None:
+            return self.objects.values(ids)
         stored = self.read_field(key, ids)
         return stored if column is None else column.values(stored.numpy())
 
@@ -303,34 +253,36 @@ class Table:
         return self.records[cells, span]
 
     def place_of(self, key: Key) -> tuple[int, int]:
-        """A field's ``record_at`` and ``spill_at``; see ``gathering.Move``."""
+        """A field's ``record_at`` and ``spill_at``; see ``Move``."""
         if key in self.offsets or self.twins is None:
             return self.offsets[key], -1
         return self.offsets[key[1:]], self.twins.offsets[key[1:]]
 
-    def kernel_for(self, moves: np.ndarray) -> Any:
-        """``gathering.gather`` with its arguments up to the moves. None if it cannot be used."""
-        records, twins, rest = self.records, self.twins, (*self._ring, moves)
-
-        def with_twins(*job: Any) -> bool:
-            assert twins is not None  # whose pool is replaced as it grows
-            return gathering.gather(records, twins.pool, twins.links, *rest, *job)
-
-        plain = functools.partial(gathering.gather, records, *gathering.NO_SPILL, *rest)
-        kernel: Any = plain if twins is None else with_twins
+    def kernel_for(self, moves: Sequence[Move]) -> gathering.Gather | None:
+        """None if the records are not in this machine's memory."""
+        kernel = gathering.prepare(self.records, self.timeline, self.twins, moves)
         return kernel if self._pager is None else self._pager.ahead_of(kernel, moves)
 
     def gather(
         self,
-        moves: np.ndarray,
+        moves: Sequence[Move],
         ids: np.ndarray,
-        trail: np.ndarray,
-        leaves: list[Any],
+        trail: np.ndarray | None,
+        leaves: list[torch.Tensor],
         nbytes: int = 0,
         at: int = 0,
     ) -> None:
-        """Fill the leaves from row ``at`` on; see ``gathering.gather``."""
-        gathering.gather_in_threads(self.kernel_for(moves), ids, trail, leaves, nbytes, at)
+        """Fill the leaves from row ``at`` on. Torch sets how many threads share a large batch."""
+        kernel, targets = self.kernel_for(moves), addresses(leaves)
+        assert kernel is not None
+        shares = min(torch.get_num_threads(), nbytes // BYTES_PER_THREAD)
+        in_shares(
+            lambda start, stop: kernel(ids, trail, targets, start, stop, at),
+            (),
+            len(ids),
+            shares,
+            leaves,
+        )
 
     def kept_ids(self) -> Iterable[np.ndarray]:
         return self.timeline.kept_ids(_SCAN_ROWS)
@@ -363,7 +315,7 @@ class Table:
         journal = self.directory.arrays.get("journal")
         if journal is not None:
             if journal[0]:
-                copying.apply_patch(self.records, journal)
+                writing.apply_patch(self.records, journal)
                 journal[0] = 0
             self.mark_all_edges()
         if self.twins:

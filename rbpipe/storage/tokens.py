@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from rbpipe.kernels.heap import Values
 from rbpipe.ragged import Ragged, lengths_from
 from rbpipe.schema import Field
 from rbpipe.storage.apart import InHeap
-from rbpipe.storage.heap import Values
 from rbpipe.values import as_bytes
 
 

@@ -7,56 +7,45 @@ import numpy as np
 import torch
 
 from rbpipe.checkpoint import folder
+from rbpipe.kernels.ring import HEAD
 from rbpipe.paths import Place
 from rbpipe.schema import Leaves
 from rbpipe.state.addressing import ids_in_slots
 from rbpipe.storage.objects import OBJECTS, independent
-from rbpipe.timeline import HEAD, Runs
 
 
 def row_ids(native: Any, slots: Any) -> np.ndarray:
     """Of the rows that ``native[slots]`` gives, in its shape."""
     store = native.internals.feed.store
-    ids, shape = store.hold(lambda: ids_in_slots(store.table.timeline, slots))
+    with store.lock:
+        ids, shape = ids_in_slots(store.table.timeline, slots)
     return ids if shape is None else ids.reshape(shape)
 
 
 def read_column(native: Any, key: tuple[str, ...], slots: Any) -> torch.Tensor | None:
     """``native[slots][key]``, without the other fields. None unless it is a field of numbers."""
     store = native.internals.feed.store
-
-    def read() -> torch.Tensor | None:
+    with store.lock:
         if (field := store.table.schema.fields.get(key)) is None or field.text:
             return None
         ids = row_ids(native, slots)
         values = store.table.read_values(key, ids.ravel())
-        store.check_disk_copy()
         return values.reshape(ids.shape + field.shape).to(store.table.device or "cpu")
-
-    return store.hold(read)
 
 
 def replace_fields(native: Any, ids: np.ndarray, fields: Any) -> None:
     """``update_rows`` would take end flags for a slice's marks, and refuse them."""
     store, leaves = native.internals.feed.store, Leaves(fields)
     keys = store.table.schema.fields_under(list(leaves.leaves), "The assignment")
-    store.check_updatable(keys)
     store.update_rows(ids.ravel(), store.table.schema.conform(leaves, ids.shape, keys))
 
 
 def replace_objects(native: Any, slots: Any, rows: list[Any]) -> None:
     """``update_rows`` for a ``ListStorage``."""
-    store, copies = native.internals.feed.store, {OBJECTS: list(map(independent, rows))}
-
-    def replace() -> None:
-        ids = row_ids(native, slots).ravel()
-        if len(ids) != len(rows):
-            raise ValueError(f"The index names {len(ids)} rows, and {len(rows)} are given.")
-        store.before_rows_change()
-        store.keep_for_save(ids)
-        store.table.columns[0].append(Runs(ids, np.ones_like(ids)), copies, 0)
-
-    store.hold(replace)
+    ids = row_ids(native, slots).ravel()
+    if len(ids) != len(rows):
+        raise ValueError(f"The index names {len(ids)} rows, and {len(rows)} are given.")
+    native.internals.feed.store.update_rows(ids, {OBJECTS: list(map(independent, rows))})
 
 
 def next_step(native: Any) -> int:

@@ -6,7 +6,6 @@ import fcntl
 import multiprocessing
 import os
 import random
-import resource
 import signal
 import subprocess
 import sys
@@ -19,7 +18,7 @@ import torch
 
 import rbpipe
 from rbpipe import LazyMemmapStorage, LazyTensorStorage, ListStorage, ReplayBuffer, system
-from rbpipe.checkpoint import chunks, shelf, targets, unsaved
+from rbpipe.checkpoint import chunks, folder, targets
 from tests.interrupts.cases import KINDS, as_lists, behaviour, changed_rows, in_use, one_row
 from tests.stores import Bucket
 from tests.support import eventually, filled, leftovers, numbered
@@ -31,8 +30,13 @@ FORK = multiprocessing.get_context("fork")
 @pytest.fixture
 def small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "_chunk_steps", lambda *_: 2)
-    for module in (shelf, unsaved):
-        monkeypatch.setattr(module, "SLOTS_PER_PIECE", 3)
+    monkeypatch.setattr(folder, "_WRITERS", 0)  # so that a save reads no chunk ahead
+
+
+def slow_bucket():
+    bucket = Bucket()
+    bucket.before_write = lambda _: time.sleep(0.003)
+    return bucket
 
 
 @contextlib.contextmanager
@@ -83,34 +87,62 @@ def change_at_random(buffer, kind, dice, turn):
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"async", "limited"}))
 def test_the_checkpoint_is_the_state_at_the_call_whatever_changes_meanwhile(kind):
     for seed in range(8):
-        dice, bucket, writes = random.Random(seed), Bucket(), threading.Semaphore(0)
-        bucket.before_write = lambda _, writes=writes: writes.acquire()
+        dice, bucket = random.Random(seed), slow_bucket()
         with in_use(kind) as buffer:
             expected, saving = as_now(buffer, kind), buffer.dumps(bucket.url, wait=False)
-            try:
-                for turn in range(8):
-                    change_at_random(buffer, kind, dice, turn)
-                    if dice.random() < 0.3:
-                        writes.release(dice.randrange(1, 3))
-            finally:
-                writes.release(1000)
+            for turn in range(8):
+                change_at_random(buffer, kind, dice, turn)
             assert saving.result() is None
         assert restored(kind, bucket.url) == expected, seed
 
 
-@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"async", "limited"}))
-def test_no_change_reaches_a_save_that_has_read_nothing_yet(kind, tmp_path):
-    for seed in range(8):
-        with in_use(kind) as buffer:
-            expected, dice = as_now(buffer, kind), random.Random(seed)
-            with held_up(tmp_path):
-                saving = buffer.dumps(tmp_path, wait=False)
-                for turn in range(1 + seed):
-                    change_at_random(buffer, kind, dice, turn)
-                assert not saving.done()
-            saving.result()
-        assert restored(kind, tmp_path) == expected, seed
+def test_a_save_that_has_read_nothing_yet_stalls_no_sampler(kind, tmp_path):
+    with in_use(kind) as buffer:
+        expected = as_now(buffer, kind)
+        with held_up(tmp_path):
+            saving = buffer.dumps(tmp_path, wait=False)
+            for turn in range(2):
+                batch = buffer.sample()
+                if isinstance(buffer.sampler, rbpipe.PrioritizedSampler):
+                    buffer.update_priority(batch, torch.full((4,), turn + 7.0))
+            assert not saving.done()
+        saving.result()
+    assert restored(kind, tmp_path) == expected
+
+
+def test_a_write_waits_only_if_it_would_replace_a_row_that_is_not_saved_yet(tmp_path):
+    buffer = filled(numbered(8), capacity=9)
+    with held_up(tmp_path):
+        saving = buffer.dumps(tmp_path, wait=False)
+        assert buffer.add({"x": 8}) == 8
+        with pytest.raises(TimeoutError, match="a save to read the rows"):
+            buffer.add({"x": 9}, timeout=0.01)
+    assert buffer.add({"x": 9}) == 0
+    saving.result()
+    buffer.loads(tmp_path)
+    assert buffer[:]["x"].tolist() == list(range(8))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("rule", [None, rbpipe.KeepBest("score")])
+@pytest.mark.parametrize("member", [0, 1])
+def test_a_writer_waits_for_its_own_chunk_and_not_for_those_before_it(rule, member):
+    rows = numbered(40).set("score", -torch.arange(40))
+    buffers = [filled(rows, 40, retention=copy.copy(rule)) for _ in range(2)]
+    buffer, bucket, writes = buffers[member], Bucket(), threading.Semaphore(0)
+    bucket.before_write = lambda _: writes.acquire()
+    saving = rbpipe.Mixture(buffers, [1, 1], 2).dumps(bucket.url, wait=False)
+    try:
+        change = (buffer.add, rows[0]) if rule else (buffer.update_rows, buffer[39:], "x")
+        (writer := threading.Thread(target=change[0], args=change[1:])).start()
+        eventually(lambda: buffer._store.waiters.count or not writer.is_alive())
+        writes.release()
+        writer.join()
+        assert not saving.done()
+    finally:
+        writes.release(1000)
+    saving.result()
 
 
 def test_the_priorities_of_rows_that_go_stale_meanwhile_are_saved(tmp_path):
@@ -121,8 +153,8 @@ def test_the_priorities_of_rows_that_go_stale_meanwhile_are_saved(tmp_path):
     buffer, loaded = make(), make()
     with held_up(tmp_path):
         saving = buffer.dumps(tmp_path, wait=False)
-        buffer.version = 6
-        buffer.extend(buffer[[5, 5, 5]].exclude("index", "row_id"))
+        buffer.version = 7
+        assert not len(buffer)
     saving.result()
     loaded.loads(tmp_path)
     assert as_lists(loaded.sample(50)) == as_lists(make().sample(50))
@@ -144,25 +176,26 @@ def change_in_child(buffer, kind, seed):
         pytest.param("shared", "spawn", marks=pytest.mark.soak),
     ],
 )
-def test_changes_from_another_process_do_not_reach_the_checkpoint(
-    kind, method, tmp_path, monkeypatch
-):
-    buffer = in_use(kind)
-    if method != "fork":  # the child has the usual size of a piece
-        for module in (shelf, unsaved):
-            monkeypatch.setattr(module, "SLOTS_PER_PIECE", 1 << 18)
+def test_changes_from_another_process_do_not_reach_the_checkpoint(kind, method):
+    buffer, context = in_use(kind), multiprocessing.get_context(method)
     for seed in range(2 if method == "fork" else 1):
-        expected, written = as_now(buffer, kind), buffer.stats()["written"]
-        with held_up(tmp_path):
-            saving = buffer.dumps(tmp_path, wait=False)
-            child = multiprocessing.get_context(method).Process(
-                target=change_in_child if kind == "shared" else use_up, args=(buffer, kind, seed)
-            )
-            child.start()
-            child.join()
-            assert child.exitcode == 0 and buffer.stats()["written"] > written
+        expected, written, bucket = as_now(buffer, kind), buffer.stats()["written"], slow_bucket()
+        change, turn = change_in_child if kind == "shared" else use_up, context.Barrier(2)
+        child = context.Process(target=in_turn, args=(turn, change, buffer, kind, seed))
+        child.start()
+        turn.wait()
+        saving = buffer.dumps(bucket.url, wait=False)
+        turn.wait()
+        child.join()
+        assert child.exitcode == 0 and buffer.stats()["written"] > written
         saving.result()
-        assert restored(kind, tmp_path) == expected
+        assert restored(kind, bucket.url) == expected
+
+
+def in_turn(turn, change, *arguments):
+    turn.wait()
+    turn.wait()
+    change(*arguments)
 
 
 def use_up(buffer, kind, seed):
@@ -175,31 +208,32 @@ def test_a_forked_copy_of_a_private_buffer_leaves_its_parents_save_alone(tmp_pat
     buffer = filled(numbered(9))
 
     def in_child():
-        with pytest.warns(UserWarning, match="only a copy"):
-            buffer.extend(numbered(9, 50))
-        buffer.dumps(tmp_path / "child")
+        buffer.dumps(tmp_path / "copy")
+        own = copy.deepcopy(buffer)
+        own.extend(numbered(9, 50))
+        own.dumps(tmp_path / "child")
 
     with held_up(tmp_path / "parent"):
         saving, child = buffer.dumps(tmp_path / "parent", wait=False), FORK.Process(target=in_child)
         child.start()
         child.join()
     saving.result()
-    for name, first in (("parent", 0), ("child", 50)):
+    for name, first in (("parent", 0), ("copy", 0), ("child", 50)):
         buffer.loads(tmp_path / name)
         assert buffer[:]["x"].tolist() == list(range(first, first + 9))
 
 
-def test_a_mixture_is_saved_as_it_was_at_the_call(tmp_path):
+@pytest.mark.usefixtures("small_chunks")
+def test_a_mixture_is_saved_as_it_was_at_the_call():
     def mixture():
         return rbpipe.Mixture([filled(numbered(9)), filled(numbered(9, 20))], [1, 1], 4, seed=0)
 
-    mixed, loaded = mixture(), mixture()
-    with held_up(tmp_path):
-        saving = mixed.dumps(tmp_path, wait=False)
-        for buffer in mixed.buffers:
-            buffer.extend(numbered(9, 100))
+    mixed, loaded, bucket = mixture(), mixture(), slow_bucket()
+    saving = mixed.dumps(bucket.url, wait=False)
+    for buffer in mixed.buffers[::-1]:
+        buffer.extend(numbered(9, 100))
     saving.result()
-    loaded.loads(tmp_path)
+    loaded.loads(bucket.url)
     assert as_lists(loaded.sample()) == as_lists(mixture().sample())
 
 
@@ -320,35 +354,24 @@ def is_free(descriptor):
         return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB) is None
 
 
-def test_no_room_for_overwritten_rows_fails_the_save_and_not_the_write(tmp_path):
-    buffer = filled({"x": torch.zeros(100, 1000)}, capacity=100)
-    buffer.dumps(tmp_path)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    with pytest.warns(UserWarning, match="in the background failed"):
-        with held_up(tmp_path):
-            saving = buffer.dumps(tmp_path, wait=False)
-            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
-            try:
-                buffer.extend({"x": torch.ones(100, 1000)})
-            finally:
-                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-                signal.signal(signal.SIGXFSZ, handler)
-        with pytest.raises(RuntimeError, match="no room in a scratch file"):
-            saving.result()
-    assert buffer[:]["x"].all()
-    buffer.loads(tmp_path)
-    assert not buffer[:]["x"].any()
+def test_a_save_needs_no_room_on_the_scratch_disk(tmp_path):
+    storage = LazyMemmapStorage(9, scratch_dir=tmp_path / "scratch")
+    buffer = filled(numbered(9), storage=storage)
+    (tmp_path / "scratch").rmdir()
+    (tmp_path / "scratch").touch()  # nothing more can be made there
+    buffer.dumps(tmp_path / "saved")
+    loaded = filled(numbered(1), capacity=9)
+    loaded.loads(tmp_path / "saved")
+    assert len(loaded) == 9
 
 
+@pytest.mark.filterwarnings("ignore:A save in the background failed")
 def test_a_row_that_cannot_be_saved_fails_the_save_and_not_the_write_that_replaces_it(tmp_path):
     buffer = filled([range(3)], storage=ListStorage(1))
-    with pytest.warns(UserWarning, match="in the background failed"):
-        with held_up(tmp_path):
-            saving = buffer.dumps(tmp_path, wait=False)
-            buffer.add(1)
-        with pytest.raises(TypeError, match="without pickle"):
-            saving.result()
+    saving = buffer.dumps(tmp_path, wait=False)
+    buffer.add(1)
+    with pytest.raises(TypeError, match="without pickle"):
+        saving.result()
 
 
 def test_a_program_that_ends_first_finishes_its_save(tmp_path):
@@ -444,7 +467,8 @@ def test_a_saver_killed_beside_a_writer_and_a_sampler_leaves_the_state_of_one_ca
         kill(saver)
         written = buffer.stats()["written"]
         eventually(lambda written=written: buffer.stats()["written"] > written + rows // 10)
-        buffer.internals.feed.saver.hold(lambda others=others: list(map(kill, others)))
+        with buffer._store.lock:
+            list(map(kill, others))
         loaded.loads(tmp_path / "saved")
         written, pairs = loaded.stats()["written"], calls.pairs()
         # The last call may have been killed before it was logged.

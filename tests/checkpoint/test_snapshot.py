@@ -79,7 +79,7 @@ def test_rows_move_between_columns_and_a_list():
     )
     as_list.load_state_dict(first.state_dict())
     again.load_state_dict(as_list.state_dict())
-    assert (as_list[0]["word"], as_list[0]["next", "reward"]) == ("c", 3)
+    assert (as_list[2]["word"], as_list[2]["next", "reward"]) == ("c", 3)
     assert plain(again[:]) == plain(first[:])
 
 

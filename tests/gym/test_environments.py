@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.wrappers import TransformReward
 
 from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer
-from rbpipe.recipes.evaluation import evaluate
+from rbpipe.gym.evaluation import evaluate
 from tests.gym.games import games, legal_action
 
 PONG = "ale_py:ALE/Pong-v5"

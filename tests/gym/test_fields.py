@@ -11,7 +11,7 @@ from packaging.version import Version
 from tensordict import TensorDict
 
 from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer
-from rbpipe.recipes.evaluation import evaluate
+from rbpipe.gym.evaluation import evaluate
 from tests.gym.games import TAXI, Game, games, legal_action, wrapped_games
 from tests.support import plain
 

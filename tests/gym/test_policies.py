@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer, ReplayDataModule
-from rbpipe.recipes.evaluation import evaluate
+from rbpipe.gym.evaluation import evaluate
 
 
 class Normalizing(LightningModule):

@@ -151,12 +151,12 @@ def behaviour(buffer, kind):
 
 
 def _leaves_its_file_locked(buffer):
-    lock = buffer._store._arena._lock
+    lock = buffer._store.lock
     # This kind of query also reports the asking process's own lock, which a prefetching thread
     # takes rightly, but only while it has the mutex.
     query = struct.pack("hhqqi", fcntl.F_WRLCK, 0, 0, 0, 0)
     with lock.mutex:
-        answer = fcntl.fcntl(lock.file, fcntl.F_OFD_GETLK, query)
+        answer = fcntl.fcntl(lock.file.file, fcntl.F_OFD_GETLK, query)
     return struct.unpack("hhqqi", answer)[0] != fcntl.F_UNLCK
 
 

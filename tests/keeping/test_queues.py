@@ -308,7 +308,9 @@ async def test_a_coroutine_does_not_block_on_the_lock_either(shared):
     buffer, holding, done = queue(shared=shared), FORK.Event(), FORK.Event()
 
     def hold():
-        buffer.internals.feed.saver.hold(lambda: (holding.set(), done.wait()))
+        with buffer._store.lock:
+            holding.set()
+            done.wait()
 
     (holder := (FORK.Process if shared else threading.Thread)(target=hold)).start()
     holding.wait()

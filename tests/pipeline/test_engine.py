@@ -309,7 +309,7 @@ def test_a_buffer_in_a_cycle_with_its_stage_is_collected_even_under_its_own_lock
     agent = Agent()
     next(agent.batches)
     agent.buffer.sample()
-    lock, buffer = agent.buffer._store._arena.lock.mutex, weakref.ref(agent.buffer)
+    lock, buffer = agent.buffer._store.lock.mutex, weakref.ref(agent.buffer)
     del agent
 
     def collected():

@@ -9,8 +9,8 @@ from gymnasium.utils.env_checker import check_env
 from lightning.pytorch import Callback
 
 from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer, cli
+from rbpipe.gym.evaluation import evaluate
 from rbpipe.recipes.bit_flipping import BitFlipping, reward, terminated
-from rbpipe.recipes.evaluation import evaluate
 
 CONFIG = Path(__file__).parents[2] / "configs" / "dqn_hindsight.yaml"
 ENV = "rbpipe.recipes.bit_flipping:BitFlipping-v0"

@@ -6,8 +6,8 @@ import torch
 from lightning.pytorch import Trainer
 
 from rbpipe import ReplayDataModule, Window, cli
+from rbpipe.gym.evaluation import evaluate
 from rbpipe.recipes.chunking import ActionChunking
-from rbpipe.recipes.evaluation import evaluate
 from rbpipe.recipes.networks import MLP
 from tests.support import filled
 

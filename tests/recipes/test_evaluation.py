@@ -13,7 +13,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from matplotlib.image import imread
 
 from rbpipe import GymCollector, LazyTensorStorage, ReplayBuffer, ReplayDataModule
-from rbpipe.recipes.evaluation import Evaluation, evaluate
+from rbpipe.gym.evaluation import evaluate
+from rbpipe.recipes.evaluation import Evaluation
 from tests.integrations.training import trainer_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")

@@ -6,7 +6,7 @@ import torch
 from scipy.stats import chisquare
 
 from rbpipe import LazyTensorStorage, ReplayBuffer
-from rbpipe.sampling.picking import permute
+from rbpipe.kernels.random import permute
 from tests.support import epochs_of, flat, numbered
 
 

@@ -3,9 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rbpipe.kernels.heap import Values
+from rbpipe.kernels.ring import CLOCK_COLUMNS, HEAD
 from rbpipe.storage.arena import Arena, Directory
-from rbpipe.storage.heap import Heap, Values
-from rbpipe.timeline import CLOCK_COLUMNS, HEAD, Geometry, Timeline
+from rbpipe.storage.heap import Heap
+from rbpipe.timeline import Geometry, Timeline
 
 
 def new_heap():

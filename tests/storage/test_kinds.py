@@ -1,4 +1,3 @@
-import multiprocessing
 import resource
 import signal
 
@@ -54,29 +53,6 @@ def test_a_disk_that_refuses_the_blocks_is_an_error_at_the_first_write(tmp_path)
     assert buffer.add({"x": 1}) == 0
 
 
-def test_a_forked_copy_of_a_memmap_neither_writes_it_nor_trusts_it_once_changed():
-    buffer = filled(numbered(4), storage=LazyMemmapStorage(4))
-    context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe()
-
-    def child():
-        with pytest.raises(RuntimeError, match="belongs to another process"):
-            buffer.add({"x": 9})
-        theirs.send(buffer[:]["x"].tolist())
-        theirs.recv()
-        with pytest.raises(RuntimeError, match="stale"):
-            buffer.sample(1)
-
-    process = context.Process(target=child)
-    process.start()
-    theirs.close()
-    assert ours.recv() == [0, 1, 2, 3]
-    buffer.add({"x": 4})
-    ours.send(None)
-    process.join()
-    assert process.exitcode == 0
-
-
 class Thing:
     def __init__(self, size):
         self.items = list(range(size))
@@ -87,12 +63,14 @@ def test_a_list_storage_holds_copies_of_ragged_rows_and_objects(workers):
     rows = [{"x": torch.arange(size), "thing": Thing(size)} for size in range(6)]
     buffer = filled(rows, storage=ListStorage(4), sampler=SamplerWithoutReplacement(), batch_size=3)
     rows[5]["thing"].items.clear()
-    buffer[3]["x"].zero_()
+    buffer[1]["x"].zero_()
     batches = list(ReplayLoader(buffer, num_workers=workers))
     found = {
         int(slot): row for batch in batches for slot, row in zip(batch["index"], batch, strict=True)
     }
-    assert [found[slot]["x"].tolist() for slot in range(4)] == [list(range(n)) for n in range(2, 6)]
+    assert [found[slot]["x"].tolist() for slot in range(4)] == [
+        list(range(n)) for n in (4, 5, 2, 3)
+    ]
     assert all(row["thing"].items == row["x"].tolist() for row in found.values())
 
 
@@ -100,16 +78,3 @@ def test_a_list_storage_takes_priorities():
     buffer = filled(["a", [1], None], storage=ListStorage(3), sampler=PrioritizedSampler(eps=0))
     buffer.update_priority(buffer[:], [0, 1, 0])
     assert buffer.sample(3) == [[1]] * 3
-
-
-def test_a_write_to_a_forked_copy_warns_that_the_parent_will_not_see_it():
-    buffer = filled(numbered(1), capacity=2)
-
-    def child():
-        with pytest.warns(UserWarning, match="shared=True"):
-            buffer.add({"x": 1})
-
-    process = multiprocessing.get_context("fork").Process(target=child)
-    process.start()
-    process.join()
-    assert (process.exitcode, len(buffer)) == (0, 1)

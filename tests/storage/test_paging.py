@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import rbpipe
-from rbpipe.storage import table
-from rbpipe.storage.paging import _BATCHES_AFTER_A_MISS, Pager
+from rbpipe.kernels.paging import _BATCHES_AFTER_A_MISS
+from rbpipe.storage import gathering
+from rbpipe.storage.gathering import Pager
 from tests.support import filled, plain
 
 PAGE, CALL = mmap.PAGESIZE, ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
@@ -37,7 +38,7 @@ class Disk:
 @pytest.fixture
 def disk(monkeypatch):
     disk = Disk()
-    monkeypatch.setattr(table, "Pager", disk.pager)
+    monkeypatch.setattr(gathering, "Pager", disk.pager)
     return disk
 
 

@@ -18,7 +18,7 @@ from rbpipe import (
     ReplayLoader,
     SamplerWithoutReplacement,
 )
-from rbpipe.storage.counters import DIRTY
+from rbpipe.kernels.counters import DIRTY
 from tests.support import batches_of, eventually, filled, flat, numbered, transitions
 
 FORK = multiprocessing.get_context("fork")
@@ -178,7 +178,7 @@ def test_a_killed_writer_blocks_no_one_and_leaves_no_half_row(kills, compress):
         writer.kill()
         writer.join()
         kills -= 1
-        died_mid_change += buffer._store._counters[DIRTY]
+        died_mid_change += buffer._store.counters[DIRTY]
         buffer.extend(rich_rows(0, 7), stream=0)
         slices = buffer.sample()
         assert slices["a"][1::2].equal(slices["a"][::2] + 1)

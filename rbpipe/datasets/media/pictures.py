@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rbpipe.datasets.media.frames import Frame, pixels_at
+from rbpipe.kernels.heap import Values
 from rbpipe.storage.apart import Encoded, Site
 from rbpipe.storage.columns import as_objects
 from rbpipe.storage.frozen import ValueFile
-from rbpipe.storage.heap import Heap, Values
+from rbpipe.storage.heap import Heap
 
 if TYPE_CHECKING:
     from PIL import Image

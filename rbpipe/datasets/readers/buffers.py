@@ -29,7 +29,7 @@ def read(path: Path, options: Options, notes: Notes) -> Generator[Run, None, Non
 def table_runs(table: Table) -> Generator[Run, None, None]:
     """The episodes of a table that nobody writes to."""
     timeline, fields = table.timeline, table.schema.fields
-    episodes, row_bytes = timeline.episodes(), sum(field.nbytes for field in fields.values())
+    episodes, row_bytes = table.episodes.runs(), sum(field.nbytes for field in fields.values())
     for number, (first, length) in enumerate(zip(*episodes, strict=True)):
         ids = first + timeline.streams * np.arange(length)
         for span in spans(0, len(ids), row_bytes):

@@ -1,7 +1,8 @@
 """The client: a replay buffer's interface to rows that live in Ray actors."""
 
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -76,6 +77,8 @@ def _check_own_code(setup: Setup) -> None:
 class _CopiesOnShards:
     """Owns the settings that the shards have copies of, for as long as those exist."""
 
+    identity = 0
+
     def __init__(self, setup: Setup, link: Link) -> None:
         self._setup, self._link = setup, link
         own(self, *setup.settables)
@@ -84,8 +87,8 @@ class _CopiesOnShards:
     def use(self) -> Use:
         return Use.NONE if self._link.closed else Use.SHARDS
 
-    def change_setting(self, target: Settable, assign: Callable[[], None]) -> None:
-        assign()
+    def changing(self, target: Settable) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _CopiesOnShards, (self._setup, self._link)

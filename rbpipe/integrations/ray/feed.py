@@ -14,20 +14,16 @@ from rbpipe.integrations.ray.saver import ShardedSaver
 from rbpipe.integrations.ray.tickets import Ask, Bundle, Delivered, Ordered
 from rbpipe.integrations.ray.tuning import Tuning
 from rbpipe.iteration.feed import Feed, Ticket
-from rbpipe.native import derive, kernel, random_fraction
+from rbpipe.kernels.random import derive, permute
 from rbpipe.sampling.orders import SamplerSchedule
-from rbpipe.sampling.picking import permute
 from rbpipe.sampling.plans import Order, Overwritten, Request
 from rbpipe.schema import Schema
 from rbpipe.state.setup import Setup
 
 
-@kernel
-def _choose_shards(key: int, masses: np.ndarray, shards: np.ndarray) -> None:
+def _choose_shards(key: int, masses: np.ndarray, count: int) -> np.ndarray:
     """Each anchor's shard, in proportion to mass, so that all shards sample as one buffer."""
-    ends, last = np.cumsum(masses), np.flatnonzero(masses)[-1]
-    for i in range(len(shards)):
-        shards[i] = min(np.searchsorted(ends, random_fraction(key, i) * ends[-1], "right"), last)
+    return np.random.default_rng(key).choice(len(masses), count, p=masses / masses.sum())
 
 
 def _fullest(link: Link) -> int:
@@ -94,8 +90,7 @@ class ShardedFeed(Feed):
         if request.order is not None:
             return self._epoch_ask(request)
         key, masses = derive(request.key, request.position), self._masses(request.window)
-        shards = np.empty(request.anchors, np.int16)
-        _choose_shards(derive(key, -1), masses, shards)
+        shards = _choose_shards(derive(key, -1), masses, request.anchors).astype(np.int16)
         asks = [(key, count) for count in np.bincount(shards, minlength=len(masses)).tolist()]
         return Ask(shards, asks, self._prioritized.beta if self._prioritized else None)
 
@@ -155,7 +150,7 @@ class ShardedFeed(Feed):
     def before_pass(self) -> None:
         self.link.survey()  # what other clients emptied or loaded so far is before this pass
 
-    def check_copy(self, split: bool, new_pass: bool = False) -> None:
+    def check_worker(self, split: bool, new_pass: bool = False) -> None:
         self.link.check_usable()
         if split and self.schedule.exhausts:
             raise RuntimeError(

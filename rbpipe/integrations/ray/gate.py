@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from rbpipe.integrations.ray.link import Link
 from rbpipe.iteration.feed import Patience, Ticket
+from rbpipe.lock import signals_deferred
 from rbpipe.sampling.plans import NothingToSample
-from rbpipe.signals import signals_deferred
 from rbpipe.state.limiter import BufferFinished, Ledger, RateLimiter, WaitTimeout, deadline_after
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2e-3, 5e-2

@@ -7,32 +7,28 @@ from typing import Any
 from rbpipe.checkpoint import CheckpointError
 from rbpipe.checkpoint.codec import pack, unpack
 from rbpipe.checkpoint.snapshot import Restored, SavedRows
-from rbpipe.checkpoint.unsaved import Loan
+from rbpipe.checkpoint.unsaved import Unsaved
 from rbpipe.integrations.ray.gate import ShardedGate
 from rbpipe.integrations.ray.link import Link
 from rbpipe.integrations.ray.tuning import Tuning
 from rbpipe.iteration.ranks import rank_and_world
-from rbpipe.lock import Lock, Result
+from rbpipe.lock import Lock
 from rbpipe.state.setup import Setup
 
 
 class ShardedSaver:
+    saves_in_background = False
+
     def __init__(self, setup: Setup, link: Link, gate: ShardedGate, tuning: Tuning) -> None:
         self._setup, self._link, self._gate, self._tuning = setup, link, gate, tuning
-        self._lock = Lock()
+        self.lock = Lock()  # it stops only this client. Each shard is saved at its own moment
         self.after_restore: Callable[[int], None] | None = None  # gets the count of rows written
 
-    def check_not_interrupting(self) -> None:
-        """Nothing to check, as each shard runs its calls one at a time."""
+    def between_saves(self) -> Lock:
+        return self.lock
 
     def is_held_here(self) -> bool:
-        return self._lock.is_held_here()
-
-    def can_lend(self) -> bool:
-        return False
-
-    def set_aside(self) -> None:
-        """Nothing is lent."""
+        return self.lock.is_held_here()
 
     def signature(self) -> dict[str, Any]:
         return {**self._setup.signature(), "shards": self._link.shards}
@@ -53,12 +49,8 @@ class ShardedSaver:
     def end_episodes(self) -> None:
         self._link.ask_all("end_episodes", None)
 
-    def hold(self, action: Callable[..., Result], *args: Any) -> Result:
-        """Only this client's writes stop. Each shard is saved at a moment of its own."""
-        return self._lock.hold(action, *args)
-
     def parts(
-        self, prefix: str, rows: SavedRows, priorities: bool, loan: Loan | None = None
+        self, prefix: str, rows: SavedRows, priorities: bool, unsaved: Unsaved | None = None
     ) -> Iterator[tuple[str, Any]]:
         with_rows = rows == "all" or (rows == "live" and self.live)
         sampler = self._setup.prioritized

@@ -24,10 +24,11 @@ from rbpipe.checkpoint.manifest import MANIFEST, VERSION, CheckpointError
 from rbpipe.integrations.ray import wire
 from rbpipe.integrations.ray.layout import Layout
 from rbpipe.iteration.local import StoreFeed
-from rbpipe.sampling.planner import Planner
+from rbpipe.kernels.counters import DRAWN, FINISHED, LIVE
 from rbpipe.sampling.plans import NothingToSample, Order, Overwritten, Plan, Request
 from rbpipe.schema import Schema
 from rbpipe.state.limiter import Ledger, RateLimiter
+from rbpipe.state.planner import Planner
 
 GONE = (
     "The buffer's shards are gone: the process that created it has closed it or ended, or the "
@@ -114,7 +115,7 @@ class Shard:
         self._saved_at = time.monotonic()
         if self._life:
             self._recover()
-        self._recovered = self._store.tally().written
+        self._recovered = self._store.totals()[0]
 
     def call(self, method: str, *args: Any) -> tuple[Any, tuple[Any, ...]]:
         """The one remote method. A plain tuple is quicker to send than a ``Status``."""
@@ -124,10 +125,10 @@ class Shard:
         self._version += 1
         store = self._store
         store.tune(self._window)
-        rows, tally, tree = store.held(), store.tally(), store.planner and store.planner.tree
+        rows, counters, tree = store.held(), store.counters, store.planner and store.planner.tree
         return result, (
-            *(self._life, self._version, self._recovered, rows, tally.written, tally.sampled),
-            *(bool(tally.finished), bool(tally.live), self._era),
+            *(self._life, self._version, self._recovered, rows, *store.totals()),
+            *(bool(counters[FINISHED]), bool(counters[LIVE]), self._era),
             *(getattr(self._buffer.sampler, "alpha", None), self._window),
             *((tree.mass, tree.least_mass) if tree and rows else (rows, math.inf)),
         )
@@ -144,7 +145,8 @@ class Shard:
         """The schema as JSON. A shard that has none takes the proposal."""
         if self._store.table is None and proposal is not None:
             schema = Schema.from_json(json.loads(proposal))
-            self._store.lay_out(schema, self._layout.streams_on(self._number))
+            with self._store.draft(schema, self._layout.streams_on(self._number)) as planner:
+                self._store.publisher(planner)()
         return json.dumps(self._store.table.schema.to_json()) if self._store.table else None
 
     def write(self, writer: str, number: int, schema: str, pieces: list[Piece]) -> list[np.ndarray]:
@@ -199,7 +201,7 @@ class Shard:
         self._buffer.finish()
 
     def expect_writes(self, live: bool) -> None:
-        self._store.expect_writes(live)
+        self._store.counters[DRAWN], self._store.counters[LIVE] = 1, live
 
     def order(self, window: int) -> Order | NothingToSample:
         self._just_loaded = False

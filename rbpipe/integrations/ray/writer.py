@@ -12,9 +12,9 @@ from rbpipe.integrations.ray.feed import ShardedFeed
 from rbpipe.integrations.ray.shard import Piece
 from rbpipe.integrations.ray.wire import to_array
 from rbpipe.schema import Leaves, Schema
-from rbpipe.state.addressing import addressed_priorities, check_occupied, choose_streams, row_ids
+from rbpipe.state.addressing import addressed_priorities, check_occupied, row_ids
 from rbpipe.state.setup import Setup
-from rbpipe.state.writes import Write, checked_write
+from rbpipe.state.writes import Write, checked_write, choose_streams
 
 # For each shard, its pieces, and for each of them which of the write's rows or streams it holds.
 _Routes = dict[int, list[tuple[Piece, np.ndarray]]]
@@ -25,7 +25,7 @@ class ShardedWriter:
         self._setup, self._flat = setup, setup.storage.ndim == 1
         self.in_order = setup.needs_episodes or bool(setup.storage.share_next)
         self._feed, self._link, self._layout = feed, feed.link, feed.layout
-        self._hold = feed.saver.hold
+        self._lock = feed.saver.lock
         self._writes, self._turn, self._last_shard = 0, 0, -1
 
     def take_up_after(self, rows: int) -> None:
@@ -43,13 +43,14 @@ class ShardedWriter:
             feed.schema(write.schema)
             return self.write(data, time_dims, stream, mask)  # another writer may have won
         feed.gate.let_write(len(write.streams) * write.steps)
-        return torch.from_numpy(self._hold(self._route, write).reshape(write.shape))
+        with self._lock:
+            return torch.from_numpy(self._route(write).reshape(write.shape))
 
     def _route(self, write: Write) -> np.ndarray:
         arrays = {key: to_array(column) for key, column in write.columns.items()}
         if self._flat:
             return self._send(self._deal(arrays, write.steps), (write.steps,))
-        routes = self._by_stream(arrays, write.streams, write.sources, write.steps)
+        routes = self._by_stream(arrays, write.streams, write.steps)
         return self._send(routes, (len(write.streams), write.steps))
 
     def _deal(self, arrays: dict[Key, np.ndarray], count: int) -> _Routes:
@@ -69,14 +70,12 @@ class ShardedWriter:
             self._last_shard = shard
         return routes
 
-    def _by_stream(
-        self, arrays: dict[Key, np.ndarray], streams: np.ndarray, sources: np.ndarray, count: int
-    ) -> _Routes:
+    def _by_stream(self, arrays: dict[Key, np.ndarray], streams: np.ndarray, count: int) -> _Routes:
         local, shards = np.divmod(streams, self._layout.shards)
         routes = _Routes()
         for shard in np.unique(shards).tolist():
             own = np.flatnonzero(shards == shard)
-            rows = sources[own, None] + np.arange(count)
+            rows = own[:, None] * count + np.arange(count)
             columns = {key: array[rows] for key, array in arrays.items()}
             routes[shard] = [(Piece(columns, local[own].tolist(), True), own)]
         return routes
@@ -107,7 +106,8 @@ class ShardedWriter:
         ids = rows if by_id else self._ids_in(rows)
         shares = self._split(self._layout.shards_of(ids)).items()
         calls = {s: (ids[own], priorities[own]) for s, own in shares}
-        self._hold(self._link.ask, "update_priority", calls)
+        with self._lock:
+            self._link.ask("update_priority", calls)
 
     def _ids_in(self, slots: np.ndarray) -> np.ndarray:
         shards, local = self._layout.local_slots(slots)
@@ -129,7 +129,8 @@ class ShardedWriter:
             shard: (ids[own], {key: array[own] for key, array in arrays.items()})
             for shard, own in self._split(self._layout.shards_of(ids)).items()
         }
-        return sum(self._hold(self._link.ask, "update_rows", calls).values())
+        with self._lock:
+            return sum(self._link.ask("update_rows", calls).values())
 
     def end_episodes(self, stream: Any) -> None:
         if stream is None:
@@ -143,9 +144,7 @@ class ShardedWriter:
         self._link.ask("end_episodes", calls)
 
     def empty(self) -> None:
-        def empty_all() -> None:
+        with self._lock:
             dropped, replaced = max(status.era for status in self._link.survey())
             self._link.ask_all("empty", (max(dropped, self._link.era[0]) + 1, replaced))
             self.take_up_after(0)
-
-        self._hold(empty_all)

@@ -1,6 +1,6 @@
-"""Building blocks of the compiled kernels: raw copies, prefetch and counter-based randomness."""
+"""Compiling kernels with numba, and the four things that its Python cannot say."""
 
-import re
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,10 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, register_jitable
 
 _BYTES, _WORD = ir.IntType(8).as_pointer(), ir.IntType(64)
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
-
-
-def _digest_of_kernels() -> str:
-    """Of every file with compiled code, and of ``batch.py``, whose constants that code reads."""
-    package, digest = Path(__file__).parent, xxhash.xxh3_64()
-    for file in sorted(package.rglob("*.py")):
-        source = file.read_bytes()
-        if re.search(rb"\n@(kernel|long_kernel|inlined)\b", source) or file.name == "batch.py":
-            digest.update(source)
-    return digest.hexdigest()
-
-
-_DIGEST = _digest_of_kernels()
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_DIGEST = xxhash.xxh3_64_hexdigest(
+    b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+)
 
 
 def _compiler(**options: bool) -> Callable[[Callable[..., Any]], Any]:
@@ -44,7 +33,8 @@ def _compiler(**options: bool) -> Callable[[Callable[..., Any]], Any]:
 
 
 # A kernel fills arrays that it is given, and returns none: making one for Python runs Python code,
-# where a Ctrl-C would turn into a SystemError.
+# where a Ctrl-C would turn into a SystemError. Code behind `if argument is not None` is compiled
+# only for callers that pass that argument.
 # A short kernel keeps the GIL: winning it back can cost more than the whole call.
 kernel = _compiler()
 long_kernel = _compiler(nogil=True)
@@ -52,9 +42,13 @@ long_kernel = _compiler(nogil=True)
 inlined = register_jitable(forceinline=True, _nrt=False, **_OPTIONS)
 
 
-def compiled(function: Any, arguments: tuple[Any, ...]) -> Any:
-    """A kernel for arguments of just these types. A call to it saves the time of checking them."""
-    return function.compile(tuple(map(numba.typeof, arguments)))
+def bound(function: Any, fixed: tuple[Any, ...], *like: Any) -> Callable[..., Any]:
+    """A kernel with its first arguments, which saves the time of finding their types at each call.
+
+    The others are not checked, and must have just the types of ``like``.
+    """
+    entry = function.compile(tuple(map(numba.typeof, (*fixed, *like))))
+    return functools.partial(entry, *fixed)
 
 
 @intrinsic
@@ -67,45 +61,13 @@ def memcpy(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 
 @intrinsic
-def memzero(_: Any, target: Any, size: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.memset(builder, builder.inttoptr(args[0], _BYTES), args[1], 0)
-
-    return types.void(types.int64, types.int64), emit
-
-
-@intrinsic
 def memcmp(_: Any, left: Any, right: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(ir.IntType(32), [_BYTES, _BYTES, ir.IntType(64)])
+        kind = ir.FunctionType(ir.IntType(32), [_BYTES, _BYTES, _WORD])
         function = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
         return builder.call(function, [*(builder.inttoptr(a, _BYTES) for a in args[:2]), args[2]])
 
     return types.int32(types.int64, types.int64, types.int64), emit
-
-
-@intrinsic
-def byte_at(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.inttoptr(args[0], _BYTES))
-
-    return types.uint8(types.int64), emit
-
-
-@intrinsic
-def word_at(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.inttoptr(args[0], _WORD.as_pointer()), align=1)
-
-    return types.int64(types.int64), emit
-
-
-@intrinsic
-def put_word(_: Any, address: Any, word: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], builder.inttoptr(args[0], _WORD.as_pointer()), align=1)
-
-    return types.void(types.int64, types.int64), emit
 
 
 @intrinsic
@@ -135,28 +97,3 @@ def prefetch(_: Any, address: Any) -> Any:
 @inlined
 def address_of(array: np.ndarray) -> int:
     return np.int64(array.ctypes.data)  # type: ignore[return-value]
-
-
-@inlined
-def scramble(word: Any) -> Any:
-    """The SplitMix64 finaliser: a bijection of 64-bit words that spreads every bit."""
-    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return word ^ (word >> np.uint64(31))
-
-
-@inlined
-def random_word(key: int, counter: int) -> Any:
-    """Word number ``counter`` of the random sequence named ``key``."""
-    return scramble(np.uint64(key) + _GOLDEN * np.uint64(counter + 1))
-
-
-@inlined
-def random_fraction(key: int, counter: int) -> Any:
-    return np.int64(random_word(key, counter) >> np.uint64(11)) * 2.0**-53
-
-
-@kernel
-def derive(key: int, branch: int) -> Any:
-    """A non-negative 63-bit key for one branch of another. Unlike a sum, (1, 2) is not (2, 1)."""
-    return np.int64(random_word(scramble(np.uint64(key)), branch) >> np.uint64(1))

@@ -1,13 +1,10 @@
-"""The kernels of the orders that need no state: uniform, by age, and a permutation for epochs."""
+"""Picking rows with no state: uniformly, by age, or by their places in an epoch."""
 
 import numpy as np
 
-from rbpipe.native import derive, inlined, kernel, random_fraction, scramble
-from rbpipe.sampling.plans import Request
-from rbpipe.timeline import HEAD, TAIL, Timeline, count_held
-
-_ROUNDS = 6
-_LEAST_BITS = 8  # on fewer, a Feistel network reaches some orders far more often than others
+from rbpipe.kernels.compiling import inlined, kernel
+from rbpipe.kernels.random import derive, permute, random_fraction
+from rbpipe.kernels.ring import HEAD, TAIL, count_held
 
 
 @inlined
@@ -43,35 +40,7 @@ def draw_uniform(clock: np.ndarray, key: int, position: int, ids: np.ndarray) ->
 
 
 @kernel
-def permute(key: int, size: int, values: np.ndarray) -> None:
-    """Replace each value by its image under the permutation of ``range(size)`` named ``key``.
-
-    A Feistel network permutes the next power of two; an image beyond ``size`` goes through again.
-    """
-    bits = _LEAST_BITS
-    while 1 << bits < size:
-        bits += 1
-    low_bits = np.uint64(bits // 2)
-    low_mask, high_mask = np.uint64((1 << bits // 2) - 1), np.uint64((1 << bits - bits // 2) - 1)
-    work, origin, left = values.astype(np.uint64), np.arange(len(values)), len(values)
-    while left:
-        for step in range(0, _ROUNDS, 2):
-            first, second = np.uint64(derive(key, step)), np.uint64(derive(key, step + 1))
-            for i in range(left):
-                low = work[i] & low_mask
-                high = (work[i] >> low_bits) ^ (scramble(low + first) & high_mask)
-                work[i] = (high << low_bits) | (low ^ (scramble(high + second) & low_mask))
-        outside = 0
-        for i in range(left):
-            image = np.int64(work[i])
-            values[origin[i]] = image
-            work[outside], origin[outside] = work[i], origin[i]
-            outside += 1 if image >= size else 0
-        left = outside
-
-
-@kernel
-def _in_epoch(
+def in_epoch(
     clock: np.ndarray,
     firsts: np.ndarray,
     ends: np.ndarray,
@@ -95,27 +64,16 @@ def _in_epoch(
     return held
 
 
-def in_epoch(timeline: Timeline, request: Request) -> np.ndarray:
-    """The anchors of a request's part of its epoch, less those that are overwritten by now."""
-    key, _, anchors, window, order, start, stride = request
-    assert order is not None
-    step = timeline.streams * (1 if order.overlap else window)
-    ids = np.arange(start, start + anchors * stride, stride)
-    return ids[: _in_epoch(timeline.clock, order.firsts, order.ends, step, key, order.shuffle, ids)]
-
-
 @kernel
-def by_age(clock: np.ndarray, ranks: np.ndarray, ids: np.ndarray) -> bool:
-    """Fill ``ids`` with the rows of these ranks. False if one is out of range."""
+def by_age(clock: np.ndarray, ranks: np.ndarray, ids: np.ndarray) -> None:
+    """Fill ``ids`` with the rows of these ranks."""
     total, held = count_held(clock), clock[:, HEAD] - clock[:, TAIL]
     # Counted from the newest, the rows come in bands of ages that the same streams reach.
     streams = np.argsort(held, kind="mergesort")
     depths = held[streams]
     ends = np.cumsum(depths) + depths * np.arange(len(clock) - 1, -1, -1)
     for i, rank in enumerate(ranks):
-        if not -total <= rank < total:
-            return False
-        age = -1 - rank if rank < 0 else total - 1 - rank
+        age = total - 1 - rank
         if len(clock) == 1:
             ids[i] = clock[0, HEAD] - 1 - age
             continue
@@ -123,4 +81,13 @@ def by_age(clock: np.ndarray, ranks: np.ndarray, ids: np.ndarray) -> bool:
         age, turn = divmod(age - (ends[band - 1] if band else 0), len(clock) - band)
         stream, age = streams[len(clock) - 1 - turn], age + (depths[band - 1] if band else 0)
         ids[i] = (clock[stream, HEAD] - 1 - age) * len(clock) + stream
-    return True
+
+
+@kernel
+def mark_batches(tokens: np.ndarray, size: int, budget: int, opens: np.ndarray) -> None:
+    """Mark the rows that open a batch of at most ``size`` rows and ``budget`` tokens."""
+    rows = total = 0
+    for i, own in enumerate(tokens):
+        if not i or rows == size or total + own > budget:
+            opens[i], rows, total = True, 0, 0
+        rows, total = rows + 1, total + own
