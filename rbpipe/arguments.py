@@ -11,6 +11,7 @@ KeyLike: TypeAlias = str | tuple[str, ...] | list[str]
 
 # The most steps that a view reads for one row, and the most batches in a pipeline.
 MOST_AT_ONCE = 1 << 16
+MOST_IN_A_BATCH = 1 << 28
 _LIST_CHARACTERS = 240
 
 
@@ -28,6 +29,10 @@ def count(name: str, value: object, least: int = 1, most: float = math.inf) -> i
 
 def optional_count(name: str, value: object, least: int = 1, most: float = math.inf) -> int | None:
     return None if value is None else count(name, value, least, most)
+
+
+def optional_batch_size(value: object) -> int | None:
+    return optional_count("batch_size", value, most=MOST_IN_A_BATCH)
 
 
 def flag(name: str, value: object) -> bool:

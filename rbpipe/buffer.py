@@ -13,7 +13,7 @@ from rbpipe.arguments import (
     as_key,
     count,
     optional_amount,
-    optional_count,
+    optional_batch_size,
     spell,
     spell_bytes,
 )
@@ -106,7 +106,7 @@ class ReplayBuffer(ReplaySource):
         setup = Setup(
             storage, sampler, views, limiter, dtypes, text, priority_key, retention, token_budget
         )
-        size, seed = optional_count("batch_size", batch_size), choose_seed(seed, generator)
+        size, seed = optional_batch_size(batch_size), choose_seed(seed, generator)
         self._priority_lag = count("priority_lag", priority_lag, 0, MOST_AT_ONCE)
         if priority_lag and not setup.prioritized:
             raise ValueError("priority_lag needs a sampler with priorities. Leave it out.")
@@ -270,7 +270,7 @@ class ReplayBuffer(ReplaySource):
         ids = own_row_ids(batch, schema.batch_dims(()))
         fields = schema.fields_under(keys, "update_rows")
         with self._store.lock:
-            planner.draw.check_writable_back(batch, fields)
+            planner.draw.check_writable_back(batch, fields, ids.ndim)
         columns = schema.conform(
             Leaves.pick(batch, fields, schema.ragged, ids.ndim), ids.shape, fields
         )
@@ -360,7 +360,7 @@ class ReplayBuffer(ReplaySource):
         if self._store.read_only:
             rows = with_cuts(rows, planner.table.unmarked_starts(ids))
         rows = _shaped(rows, shape)
-        if self._setup.views and isinstance(rows, Batch):
+        if isinstance(rows, Batch):
             rows.is_as_stored = True
         return rows
 

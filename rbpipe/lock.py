@@ -4,13 +4,13 @@ Python runs handlers on the main thread, between any two lines. Blocking a signa
 that, since another thread then receives it. So each handler is swapped for one that takes a note.
 """
 
-import functools
 import os
 import signal
 import threading
 from _signal import getsignal  # those in `signal` take ten times as long, to convert to enums
 from _signal import signal as set_handler
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import call
 from threading import get_ident
 from types import FrameType
@@ -23,7 +23,7 @@ _NAMES = "INT TERM HUP QUIT BREAK USR1 USR2 ALRM VTALRM PROF XCPU CHLD"
 _SIGNALS = [int(n) for name in _NAMES.split() if (n := getattr(signal, f"SIG{name}", None))]
 
 
-class _StandIn(functools.partial[None]):
+class _StandIn(partial[None]):
     """Its one argument is the handler that it stands for."""
 
 
@@ -97,7 +97,11 @@ class _Deferral:
 
 
 signals_deferred = _Deferral()
-_note = signals_deferred.note
+_note, _defer, _resume = (
+    signals_deferred.note,
+    signals_deferred.__enter__,
+    signals_deferred.__exit__,
+)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=signals_deferred.after_fork)
 
@@ -116,17 +120,19 @@ class Lock:
         return type(self), ()
 
     def acquire(self, blocking: bool = True) -> bool:
-        signals_deferred.__enter__()
-        is_held = False
+        _defer()
         try:
-            return (is_held := self.mutex.acquire(blocking))
-        finally:
-            if not is_held:
-                signals_deferred.__exit__()
+            if self.mutex.acquire(blocking):
+                return True
+        except BaseException:  # a second Ctrl-C
+            _resume()
+            raise
+        _resume()
+        return False
 
     def release(self) -> None:
         self.mutex.release()
-        signals_deferred.__exit__()
+        _resume()
 
     __enter__ = acquire
 
@@ -144,16 +150,16 @@ class Lock:
         finally:
             self.release()
 
-    def call_all(self, kernels: Iterable[Callable[[], Any]]) -> bool:
+    def call_all(self, kernels: Iterable[Callable[[], bool]]) -> bool:
         """``all(kernel() for kernel in kernels)`` under the lock, for compiled functions only.
 
-        No Python runs in between, and so no handler. That saves deferring them, which would double
-        the time of a small write.
+        No Python runs in between, and so no handler. That saves deferring them.
         """
-        run = functools.partial(all, map(call, kernels))
+        acquire, release = self.mutex.acquire, self.mutex.release
         try:
-            return tuple(map(call, (self.mutex.acquire, run, self.mutex.release)))[1]
+            _, is_done, _ = map(call, (acquire, partial(all, map(call, kernels)), release))
         except Exception:
             if self.is_held_here():
-                self.mutex.release()
+                release()
             raise
+        return is_done

@@ -144,7 +144,7 @@ class Mixture(ReplaySource):
         self._mixed.schedule.weights = shares
         for feed in self._mixed.feeds:  # so that copies in other processes know that they are stale
             with feed.store.lock:
-                feed.store.announce(to_rows=False)
+                feed.store.arena.copies.announce(to_rows=False)
 
     def update_priority(self, batch: Any, priority: Any) -> None:
         """Send each row's priority to its own buffer, if that one has priorities."""

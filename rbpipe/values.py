@@ -19,6 +19,7 @@ NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.sp
 _TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 _address = torch.Tensor.data_ptr
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_MOST_AXES = 32
 _NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
@@ -117,7 +118,7 @@ def as_array(key: Key, value: Any) -> tuple[Any, torch.dtype | None]:
         value = value.tolist()
     from_python = not isinstance(value, np.ndarray | np.generic)
     if from_python or value.dtype.kind in "OUTS":
-        items: Any = np.asarray(value, dtype=object) if not _holds_arrays(value) else None
+        items: Any = np.asarray(value, dtype=object) if not _holds_arrays(key, value) else None
         for kind in (str, bytes) if items is not None and items.size else ():
             if all(isinstance(item, kind) for item in items.flat):
                 return items, None
@@ -128,7 +129,7 @@ def as_array(key: Key, value: Any) -> tuple[Any, torch.dtype | None]:
     if array.dtype.name not in _NUMPY_NAMES.split():
         raise _unsupported(key, f"a {type(value).__name__} of NumPy type {array.dtype}")
     tensor = _from_numpy(array)
-    if not from_python or _holds_arrays(value):
+    if not from_python or _holds_arrays(key, value):
         return tensor, tensor.dtype
     if array.dtype.kind == "f" and not np.all((items == array) | (array != array)):
         raise ValueError(
@@ -139,12 +140,14 @@ def as_array(key: Key, value: Any) -> tuple[Any, torch.dtype | None]:
     return tensor, _NARROWER.get(tensor.dtype, tensor.dtype)
 
 
-def _holds_arrays(value: Any) -> bool:
-    while isinstance(value, list | tuple) and value:
+def _holds_arrays(key: Key, value: Any) -> bool:
+    for _ in range(_MOST_AXES + 1):
+        if not (isinstance(value, list | tuple) and value):
+            return False
         value = value[0]
         if isinstance(value, np.ndarray | np.number | torch.Tensor):
             return True
-    return False
+    raise ValueError(f"{spell(key)} has lists nested over {_MOST_AXES} deep. Does one hold itself?")
 
 
 def _from_numpy(array: np.ndarray) -> torch.Tensor:

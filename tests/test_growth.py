@@ -88,3 +88,49 @@ def test_storages_that_will_not_all_fit_once_full_bring_a_warning(monkeypatch):
     with pytest.warns(UserWarning, match="315 MB.*262 MB.*killed"):
         buffers.append(filled(row, capacity=100))
     assert all(map(len, buffers))
+
+
+@pytest.mark.parametrize(("fields", "ragged"), [(100, False), (20, True)])
+def test_a_checkpoint_takes_work_in_proportion_to_the_fields(fields, ragged):
+    def work(count):
+        names = [f"f{number}" for number in range(count)]
+        storage = LazyTensorStorage(200, ragged=names * ragged)
+        buffer = filled({name: torch.zeros(200, 8) for name in names}, storage=storage)
+        return lines_run(lambda: buffer.load_state_dict(buffer.state_dict()))
+
+    work(2)
+    assert work(10 * fields) < 12 * work(fields)
+
+
+def holding_itself():
+    value = []
+    value += [value, value]
+    return value
+
+
+def epochs():
+    return filled(transitions(20), sampler=rbpipe.SamplerWithoutReplacement())
+
+
+@pytest.mark.parametrize(
+    ("call", "limit"),
+    [
+        (lambda: filled({"x": [1]}).add({"x": holding_itself()}), "over 32 deep"),
+        (lambda: filled(transitions(9)).sample(10**10), "at most 268,435,456"),
+        (lambda: epochs().sample((1, 10**10)), "at most 268,435,456"),
+        (lambda: epochs().sample((1, 10**8)), "at most 4,096 epochs"),
+        (lambda: rbpipe.Mixture([epochs()], [1], 10**10), "at most 268,435,456"),
+        (lambda: rbpipe.Mixture([epochs()], [1], 10**8).sample(), "at most 4,096 epochs"),
+        (lambda: rbpipe.Stage(abs, concurrency=60_000), "at most 1,024"),
+        (
+            lambda: filled(
+                transitions(9),
+                views=[rbpipe.FrameStack("x", 4096), rbpipe.Window({"x": range(4096)})],
+            ),
+            "65,536 rows",
+        ),
+    ],
+)
+def test_absurd_input_is_refused_by_a_stated_limit(call, limit):
+    with pytest.raises(ValueError, match=limit):
+        call()

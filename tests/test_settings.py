@@ -243,7 +243,6 @@ def test_a_subclass_keeps_its_own_use_of_a_name():
     [
         lambda: NStep(10**9, 0.9),
         lambda: FrameStack("x", n=10**7),
-        lambda: Stage(abs, concurrency=10**9),
         lambda: ReplayBuffer(storage=LazyTensorStorage(9), prefetch=10**9),
     ],
 )

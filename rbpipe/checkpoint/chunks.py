@@ -26,6 +26,7 @@ from rbpipe.timeline import Geometry, multiples, span
 # Parts of 2 MB are copied fastest. A small buffer gets smaller ones, so that a second save writes
 # little, and a huge one larger ones, so that the files stay few.
 _SMALLEST, _USUAL, _LARGEST = 1 << 18, 1 << 21, 1 << 23
+_PER_FIELD = 1 << 14  # each field costs some time in each part, which its bytes must outweigh
 _OBJECTS_PER_CHUNK = _LEAST_STEPS_APART = 256
 # What a value that is kept apart is taken to need. Its true size would move the chunks' bounds.
 _SHRINKAGE, _BLOB_BYTES, _RAGGED_ITEMS = 8, 1024, 1024
@@ -107,8 +108,10 @@ def _chunk_steps(table: Table, streams: int, length: int) -> int:
     step_bytes = streams * (table.width + beside + 1)
     total = step_bytes * length
     wanted = max(_SMALLEST, min(total // 256, _USUAL), min(total // 4096, _LARGEST))
+    wanted = max(wanted, _PER_FIELD * len(table.schema.fields))
     # Each chunk repeats the dictionaries that its values need, so it takes enough to pay for them.
-    least = min(_LEAST_STEPS_APART, _LARGEST // step_bytes) if apart else 1
+    most = max(_LARGEST, _USUAL * len(apart))
+    least = min(_LEAST_STEPS_APART, most // step_bytes) if apart else 1
     return max(wanted // step_bytes, least, 1)
 
 

@@ -156,11 +156,12 @@ class _AsSaved(LazyMemmapStorage):
 
 
 def storage_for(path: str | Path) -> LazyMemmapStorage:
-    """An empty storage that the checkpoint at ``path`` fits."""
+    """An empty storage that the rows of the checkpoint at ``path`` just fit."""
     header = folder.read(path, lambda saved: saved["0/buffer"])
     if header["table"] is None:
         raise CheckpointError(f"{path} holds no rows.")
-    streams, length, _ = header["table"]["geometry"]
+    clock = header["clock"]
+    streams, length = len(clock), (clock[:, HEAD] - clock[:, TAIL]).max(initial=1)
     ragged = Schema.from_json(header["table"]["schema"]).ragged
     twins = [tuple(key) for key in header["table"]["twins"]]
     compress = [own.keys[0] for own in Kept.listed_in(header["table"]) if own.kind == COMPRESSED]

@@ -214,8 +214,10 @@ class Snapshots:
 
         def commit() -> None:
             counters = store.counters
-            store.announce(to_rows=rebuild)
-            store.watch_appends()
+            store.arena.copies.announce(to_rows=False)
+            if rebuild:
+                store.watchers.announce()
+            store.watchers.watch_appends()
             with store.mutation:
                 if publish is not None:
                     publish()

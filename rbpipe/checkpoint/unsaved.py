@@ -22,7 +22,7 @@ class _OfStore:
         self._in_order = iter(range(len(self.names)))
         chunks.mark(store.laid_out().table.unsaved)
         store.counters[SAVER], store.counters[WANTED] = this_process(), 0
-        store.watch_appends()
+        store.watchers.watch_appends()
 
     def read_next(self) -> tuple[str, Later]:
         store, counters = self.store, self.store.counters

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from tensordict import is_tensor_collection
 
-from rbpipe.arguments import MOST_AT_ONCE, count
+from rbpipe.arguments import MOST_AT_ONCE, MOST_IN_A_BATCH, count
 from rbpipe.batch import RowList, loadable
 from rbpipe.iteration.feed import Ticket
 from rbpipe.ragged import padded_alike
+from rbpipe.sampling.orders import check_epochs_in_a_batch
 from rbpipe.sampling.plans import NothingToSample
 
 _MOST_LEFT_OUT = 1000
@@ -25,7 +26,8 @@ def sample_groups(
 ) -> tuple[Any, dict[str, torch.Tensor]]:
     if len(shape) != 2:
         raise ValueError(f"batch_size is a number or (groups, size), not {shape!r}.")
-    groups, size = count("groups", shape[0], most=MOST_AT_ONCE), count("batch_size", shape[1])
+    groups = count("groups", shape[0], most=MOST_AT_ONCE)
+    size = count("batch_size", shape[1], most=MOST_IN_A_BATCH // groups)
     started = time.monotonic()
 
     def full_batch() -> tuple[Any, Any]:
@@ -38,6 +40,7 @@ def sample_groups(
                 batches.append(batch)
                 infos.append(ticket.info() if with_info else {})
                 lacking -= ticket.rows
+                check_epochs_in_a_batch(len(batches))
             elif (left_out := left_out + 1) > _MOST_LEFT_OUT:
                 raise NothingToSample(
                     f"The epochs give no full batch of {size} steps for a group. Write more, or "

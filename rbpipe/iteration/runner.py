@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from rbpipe.arguments import MOST_AT_ONCE, optional_count
+from rbpipe.arguments import MOST_AT_ONCE, optional_batch_size, optional_count
 from rbpipe.checkpoint import folder, upgrade
 from rbpipe.checkpoint.folder import SavedParts
 from rbpipe.checkpoint.snapshot import SavedRows
@@ -51,7 +51,7 @@ class Runner:
         seed: int,
     ) -> None:
         self.feed, self._seed = feed, seed
-        self.batch_size = optional_count("batch_size", batch_size)
+        self.batch_size = optional_batch_size(batch_size)
         self.prefetch = optional_count("prefetch", prefetch, 0, MOST_AT_ONCE)
         self.stages = as_stages(transform)
         self._check_stages(self.stages)

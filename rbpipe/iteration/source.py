@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 import torch
 from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info
 
-from rbpipe.arguments import amount, count, flag
+from rbpipe.arguments import MOST_IN_A_BATCH, amount, count, flag
 from rbpipe.checkpoint import folder
 from rbpipe.iteration.feed import Ticket
 from rbpipe.iteration.groups import sample_groups
@@ -125,8 +125,8 @@ class ReplaySource(FixedArguments, IterableDataset[Any]):
             batch, info = sample_groups(take, fills, batch_size, timeout, return_info)
             batch = batch if out is None else copy_into(out, batch)
             return (batch, info) if return_info else batch
-        elif type(batch_size) is not int or batch_size < 1:
-            batch_size = count("batch_size", batch_size)
+        elif type(batch_size) is not int or not 0 < batch_size <= MOST_IN_A_BATCH:
+            batch_size = count("batch_size", batch_size, most=MOST_IN_A_BATCH)
         batch, ticket = _next_sample(runner, batch_size, timeout, out)
         return (batch, ticket.info()) if return_info else batch
 

@@ -27,7 +27,8 @@ class Planned:
             len(plan.ids),
             None if revived else store.counters[ROW_VERSION],
         )
-        store.keep_rows_for(self)
+        if store.table is not None:
+            store.watchers.add(self, store.table)
 
     @property
     def copies(self) -> int:

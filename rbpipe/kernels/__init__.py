@@ -1,1 +1,1 @@
-"""All compiled code. It works on arrays, and imports nothing from the rest of rbpipe."""
+"""All compiled code. It works on arrays and addresses, and knows no tensor or buffer."""

@@ -1,6 +1,7 @@
 """Compiling kernels with numba, and the four things that its Python cannot say."""
 
 import functools
+import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,25 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, register_jitable
 
+from rbpipe.lock import signals_deferred
+
 _BYTES, _WORD = ir.IntType(8).as_pointer(), ir.IntType(64)
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _DIGEST = xxhash.xxh3_64_hexdigest(
     b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
 )
+
+
+def _undisturbed(compile_or_load: Callable[[Any], Any], signature: Any) -> Any:
+    """An exception can leave numba broken, and the collector would add a fifth to the time."""
+    with signals_deferred:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            return compile_or_load(signature)
+        finally:
+            if collects:
+                gc.enable()
 
 
 def _compiler(**options: bool) -> Callable[[Callable[..., Any]], Any]:
@@ -25,9 +40,11 @@ def _compiler(**options: bool) -> Callable[[Callable[..., Any]], Any]:
         # what is inlined from another.
         function.__qualname__ += f"_{_DIGEST}"
         try:
-            return numba.njit(cache=True, **_OPTIONS, **options)(function)
+            dispatcher = numba.njit(cache=True, **_OPTIONS, **options)(function)
         except RuntimeError:  # numba found no writable folder for its cache
-            return numba.njit(**_OPTIONS, **options)(function)
+            dispatcher = numba.njit(**_OPTIONS, **options)(function)
+        dispatcher.compile = functools.partial(_undisturbed, dispatcher.compile)
+        return dispatcher
 
     return compile_lazily
 
@@ -39,7 +56,7 @@ def _compiler(**options: bool) -> Callable[[Callable[..., Any]], Any]:
 kernel = _compiler()
 long_kernel = _compiler(nogil=True)
 # For helpers in inner loops, where a call would count references to each array that it is given.
-inlined = register_jitable(forceinline=True, _nrt=False, **_OPTIONS)
+inlined = register_jitable(forceinline=True, _nrt=False, no_rewrites=True, **_OPTIONS)
 
 
 def bound(function: Any, fixed: tuple[Any, ...], *like: Any) -> Callable[..., Any]:

@@ -21,7 +21,7 @@ SLAB_SHIFT = 40
 _OFFSET_MASK = (1 << SLAB_SHIFT) - 1
 SMALLEST_GAP = 128
 # The list of gaps opens with these words. Then comes each gap's start and stop.
-NEXT, END, FREE, USED, LARGEST_PUT, HAS_GROWN, SWEEPS = range(HEADER := 7)
+NEXT, END, FREE, USED, LARGEST_PUT, HAS_GROWN, SWEEPS, LAST_SLAB = range(HEADER := 8)
 
 
 class Values(NamedTuple):

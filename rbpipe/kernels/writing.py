@@ -13,7 +13,7 @@ from rbpipe.kernels.counters import DRAWN, LIVE, ROW_VERSION, WRITTEN
 from rbpipe.kernels.ring import CLOSED, CUT, FIRST, FLOOR, HEAD, Ring, evict
 
 # Filling more records side by side scatters the stores too widely for the processor to merge.
-_ROWS_AT_ONCE = 4
+_ROWS_AT_ONCE = 8
 _NEIGHBOURS = np.arange(_ROWS_AT_ONCE)
 # An episode ends if every agent of some group has a flag set. Their bytes are listed in that order.
 LAST_OF_AGENT, LAST_OF_GROUP = 1, 2
@@ -59,7 +59,7 @@ def _opens(records: Records, before: int, cell: int) -> bool:
     opens = size > 0 and memcmp(ids + before * width, ids + cell * width, size) != 0
     has_ended, all_have = False, True
     for line in range(len(flags)):
-        has_ended |= data[before, flags[line, 0]] & flags[line, 1] != 0
+        has_ended |= data[np.uint64(before), np.uint64(flags[line, 0])] & flags[line, 1] != 0
         if flags[line, 2]:
             has_ended, all_have = False, all_have & has_ended
         if flags[line, 2] == LAST_OF_GROUP:
@@ -109,7 +109,7 @@ def append(
         evict(ring, stream, count)
         position, stop = clock[stream, HEAD], row + count
         offset, slot = position % cells, position % length
-        before = stream * cells + (offset or cells) - 1
+        before, first = stream * cells + (offset or cells) - 1, stream * cells + offset
         while row < stop:
             few, cell = min(_ROWS_AT_ONCE, stop - row, cells - offset), stream * cells + offset
             for field in range(len(fields)):
@@ -118,14 +118,14 @@ def append(
                 target = address_of(records.data) + cell * width + at
                 copy_each(target, width, values + row * size, _NEIGHBOURS, size, few, size)
             for _ in range(few):
-                opens = position <= clock[stream, FLOOR] or _opens(records, before, cell)
-                is_cut = clock[stream, CLOSED] and position == clock[stream, HEAD]
-                is_cut = is_cut or (not opens and len(cuts) and cuts[row])
-                edges[cell], slots[row] = CUT if is_cut else FIRST * opens, stream * length + slot
-                before, cell, row, position = cell, cell + 1, row + 1, position + 1
+                edge = FIRST if _opens(records, before, cell) else CUT * (len(cuts) and cuts[row])
+                edges[np.uint64(cell)], slots[np.uint64(row)] = edge, stream * length + slot
+                before, cell, row = cell, cell + 1, row + 1
                 slot = slot + 1 if slot + 1 < length else 0
             offset = offset + few if offset + few < cells else 0
-        clock[stream, HEAD] = position
+        if clock[stream, CLOSED] or position <= clock[stream, FLOOR]:
+            edges[first] = CUT if clock[stream, CLOSED] else FIRST
+        clock[stream, HEAD] = position + count
         clock[stream, CLOSED] = 0
     return True
 

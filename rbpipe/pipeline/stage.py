@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 
-from rbpipe.arguments import MOST_AT_ONCE, count, flag
+from rbpipe.arguments import count, flag
 from rbpipe.kernels.random import derive
 from rbpipe.settings import Settable, Setting
 
@@ -19,6 +19,7 @@ _IDLE_ON_WRITES = {
     *("ModuleTransform", "RemoveEmptySpecs", "RenameTransform", "Stack", "Tokenizer", "Transform"),
 }
 _SWITCHES = ("inverse", "as_inverse")
+_MOST_CONCURRENCY = 1024  # a plain stage has a thread for each
 
 
 def _acts_on_writes(fn: Any) -> bool:
@@ -67,7 +68,7 @@ class Stage(Settable):
 
     _SETTINGS: ClassVar = {
         "fn": Setting(_function),
-        "concurrency": Setting(functools.partial(count, most=MOST_AT_ONCE)),
+        "concurrency": Setting(functools.partial(count, most=_MOST_CONCURRENCY)),
         "rng": Setting(flag),
     }
 

@@ -146,13 +146,13 @@ class Draw:
             self._alike = weakref.ref(other)
         return bool(self.form) and self._alike() is other
 
-    def check_writable_back(self, batch: Any, keys: list[Key]) -> None:
-        """Refuse to store what a view or a slice put into the batch."""
+    def check_writable_back(self, batch: Any, keys: list[Key], axes: int) -> None:
+        """Refuse to store what a view or a slice put into a batch with so many axes of rows."""
         if getattr(batch, "is_as_stored", False):
             return
         if self._marks is not None:
             self._marks.check_writable_back(keys)
-        self._tapped.check_written_back(batch, keys)
+        self._tapped.check_written_back(batch, keys, axes)
 
     def _lead(self, plan: Plan) -> Shape:
         if self._group:

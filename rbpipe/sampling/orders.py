@@ -19,8 +19,16 @@ from rbpipe.storage.table import Table
 from rbpipe.timeline import Timeline
 from rbpipe.values import on_host
 
-_MOST_REDRAWS = 200
+_MOST_REDRAWS, _MOST_EPOCHS_IN_A_BATCH = 200, 4096
 _NO_GENERATOR: Any = None  # the built-in samplers take their random numbers from `rows`
+
+
+def check_epochs_in_a_batch(epochs: int) -> None:
+    if epochs > _MOST_EPOCHS_IN_A_BATCH:
+        raise ValueError(
+            f"A batch may run through at most {_MOST_EPOCHS_IN_A_BATCH:,} epochs. Ask for fewer "
+            "rows, or sample with replacement."
+        )
 
 
 class SamplerSchedule:
@@ -109,6 +117,7 @@ class SamplerSchedule:
                 cursor = cursor._replace(anchors=request.start + left)
             requests.append(request)
             left -= request.anchors
+            check_epochs_in_a_batch(len(requests))
         return requests, cursor
 
     def _share(self, total: int, size: int, step: int, rank: int, world: int) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """What a view is made of: for each field of a batch, a *tap* that says which rows it reads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -217,12 +217,15 @@ class Tap:
         return cls(like=known, function=function, inputs=taps, inner_axes=like.step_axes)
 
     @classmethod
-    def stack(cls, taps: Sequence["Tap"]) -> "Tap":
+    def stack(cls, taps: Iterable["Tap"]) -> "Tap":
         """The taps along a new first axis."""
+        given, taps, reads = taps, list[Tap](), 0
+        for tap in given:
+            taps.append(tap)
+            if (reads := reads + len(tap.frames)) > MOST_AT_ONCE:
+                raise ValueError(f"A field may read {MOST_AT_ONCE:,} rows for each. Stack fewer.")
         if len({(tap.dtype, tap.shape) for tap in taps}) != 1:
             raise ValueError("Tap.stack needs one or more taps, all of one type and shape.")
-        if sum(len(tap.frames) for tap in taps) > MOST_AT_ONCE:
-            raise ValueError(f"A field may read {MOST_AT_ONCE:,} rows for each. Stack fewer.")
         _refuse_ragged(taps[0], "cannot be stacked")
         stacked = replace(taps[0], axes=(len(taps), *taps[0].axes))
         if any(_kind(tap) != _kind(taps[0]) for tap in taps):  # they cannot be made in one go

@@ -196,11 +196,18 @@ class Tapped:
             self._left_out.discard(key)
         self._changes.append((name, changed, added))
 
-    def check_written_back(self, batch: Any, keys: list[Key]) -> None:
+    def check_written_back(self, batch: Any, keys: list[Key], axes: int) -> None:
         """Raise if ``update_rows`` would store what a view put under these keys."""
+        for key in keys:
+            steps, stored = self._all[key].step_axes, self._schema.fields[key].shape
+            if steps and getattr(_value(batch, key), "ndim", 0) == axes + steps + len(stored):
+                raise ValueError(
+                    f"A view has put several steps in {spell(key)}, and a row holds one. Change "
+                    "the stored rows instead, which buffer[batch['index']] gives."
+                )
         for name, changed, added in self._changes:
             shown = [key for key in added if key in self.taps]
-            is_its_batch = not shown or any(_has(batch, key) for key in shown)
+            is_its_batch = not shown or any(_value(batch, key) is not None for key in shown)
             if is_its_batch and (wrong := [key for key in keys if key in changed]):
                 raise ValueError(
                     f"{name} has put other values in {spell(wrong[0])}, such as those of later "
@@ -212,7 +219,7 @@ def _differ(tap: Tap, other: Tap) -> bool:
     return tap is not other and not (tap.frames and tap.frames == other.frames)
 
 
-def _has(batch: Any, key: Key) -> bool:
+def _value(batch: Any, key: Key) -> Any:
     for name in key:
         batch = batch.get(name, None) if hasattr(batch, "get") else None
-    return batch is not None
+    return batch

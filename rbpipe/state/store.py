@@ -6,7 +6,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing import context
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -20,13 +20,11 @@ from rbpipe.kernels.counters import (
     DRAWN,
     ERA,
     FINISHED,
-    LIVE,
     LOADS,
     POLICY_VERSION,
     ROW_VERSION,
     SAMPLED,
     SAVER,
-    WANTED,
     WRITTEN,
 )
 from rbpipe.kernels.retention import UPDATED
@@ -44,35 +42,28 @@ from rbpipe.state.lagging import LateUpdate
 from rbpipe.state.limiter import BufferFinished, Ledger, Waiters, deadline_after
 from rbpipe.state.planner import Planner
 from rbpipe.state.setup import Setup
+from rbpipe.state.watchers import Watchers
 from rbpipe.state.writes import Write, choose_streams, in_order_of_time
 from rbpipe.storage import kinds
 from rbpipe.storage.arena import Arena, Directory, Mutation
 from rbpipe.storage.table import NO_COLUMNS, NO_CUTS, Table
-from rbpipe.system import is_alive, this_process
+from rbpipe.system import this_process
 
 Result = TypeVar("Result")
-_NEVER = 1 << 62
-_PICKLED = ("setup", "window", "closed", "identity", "briefing", "views_changed", "latest_ids")
-_PICKLED += ("lags", "arena", "shared", "read_only", "_seed", "_batch_size")  # type: ignore[assignment]
+_PICKLED = (
+    *("setup", "window", "closed", "identity", "briefing", "views_changed", "latest_ids", "lags"),
+    *("arena", "shared", "read_only", "_seed", "_batch_size"),
+)
 
 
 class LaidOutMeanwhile(Exception):
     """Another writer or a load has replaced the table that a write was checked against."""
 
 
-class PlannedBatch(Protocol):
-    """One that is not yet handed out, and must show its rows as they were."""
-
-    @property
-    def reads(self) -> np.ndarray: ...
-
-    def take_copy(self) -> None: ...
-
-
 class Store:
     """Read it under ``lock``. It has a ``planner``, with a table, from the first write on.
 
-    Each change waits, then does what can fail, then tells whoever needs the old rows, and then
+    Each change waits, then does what can fail, then tells the ``watchers``, and then
     mutates. So it is made whole or not at all.
     """
 
@@ -88,27 +79,27 @@ class Store:
         self.briefing, self.views_changed = Briefing(setup.sampler), False
         self.latest_ids: np.ndarray | None = None  # of the batch that was planned last
         self.lags: dict[str, float] = {}  # of the one that was handed out last
-        self.arena = kinds.new_arena(storage)
-        given = kinds.given_rows(storage, self.arena)
-        self.shared, self.read_only = self.arena.shared, given is not None
-        self._start()
+        given = kinds.given_rows(storage, arena := kinds.new_arena(storage))
+        self.shared, self.read_only = arena.shared, given is not None
+        self._start(arena)
         if given is not None:
             self._adopt(given)
         self._share_exponents(fresh=True)
         storage.in_use = True
 
-    def _start(self) -> None:
-        self.lock, self.counters = self.arena.lock, self.arena.counters
-        self.mutation = Mutation(self.arena)
-        self.ledger = Ledger(self.setup.limiter, self.counters) if self.setup.limiter else None
-        self.waiters = Waiters(polls=self.shared or self.arena.copies.is_copy)
+    def _start(self, arena: Arena) -> None:
+        self.waiters = Waiters(polls=self.shared or arena.copies.is_copy)
         self.late_updates: tuple[LateUpdate, ...] = ()  # oldest first
-        self._planned: weakref.WeakSet[PlannedBatch] = weakref.WeakSet()
-        self._horizon = np.zeros(1, np.int64)
+        self._move_into(arena)
         self._switch_to(None)
-        self.arena.watch(self._reopen, self._repair)
         forks.watch(self)
         own(self, *self.setup.settables)
+
+    def _move_into(self, arena: Arena) -> None:
+        self.arena, self.lock, self.counters = arena, arena.lock, arena.counters
+        self.mutation, self.watchers = Mutation(arena), Watchers(arena, self.waiters)
+        self.ledger = Ledger(self.setup.limiter, self.counters) if self.setup.limiter else None
+        arena.watch(self._reopen, self._repair)
 
     def _share_exponents(self, fresh: bool) -> None:
         if sampler := self.setup.prioritized:
@@ -128,8 +119,7 @@ class Store:
         self._switch_to(self._open(directory))
 
     def _switch_to(self, planner: Planner | None) -> None:
-        self.watch_appends()
-        self._horizon, self._safe_until = np.zeros(1, np.int64), 0
+        self.watchers.new_table()
         self._unwatched: tuple[Schema, Any, Any, Any] | None = None
         self.table = planner.table if planner else None
         self.keeper = planner.keeper if planner else None
@@ -248,7 +238,7 @@ class Store:
         def locked() -> Result | None:
             with self.lock:
                 if (result := attempt()) is None:
-                    self.watch_appends()
+                    self.watchers.watch_appends()
                 return result
 
         return self.waiters.wait(locked, deadline, what)
@@ -266,62 +256,12 @@ class Store:
         awaited = " or for ".join(cause for cause, applies in causes.items() if applies)
         return f"{awaited or 'the lock of the buffer'}; nothing was written"
 
-    # Those who need the rows as they were: planned batches, a save, copies and waiting threads
-
-    def watch_appends(self) -> None:
-        """Make the next append take the lock in full, and attend to them."""
-        self._horizon[0] = 0
-
-    def keep_rows_for(self, batch: PlannedBatch) -> None:
-        self._planned.add(batch)
-        if self.table is not None:
-            safe_until = self.counters[WRITTEN] + self.table.timeline.lifetime(batch.reads)
-            if safe_until < self._safe_until:
-                self._safe_until, self._horizon[0] = safe_until, min(safe_until, self._horizon[0])
-
-    def _copy_out(self, leaving: np.ndarray | None) -> None:
-        """For the planned batches that read one of these rows; with None, for all."""
-        for batch in list(self._planned) if leaving is None or len(leaving) else ():
-            if leaving is None or np.isin(batch.reads, leaving).any():
-                batch.take_copy()
-
-    def _copy_out_before_append(self, table: Table, rows: int) -> None:
-        safe_until = _NEVER
-        for batch in list(self._planned):
-            if (lifetime := table.timeline.lifetime(batch.reads)) < rows:
-                batch.take_copy()
-                self._planned.discard(batch)
-            else:
-                safe_until = min(safe_until, self.counters[WRITTEN] + lifetime)
-        self._safe_until = safe_until
-
-    def is_being_saved(self) -> bool:
-        """Whether a save has yet to read some rows. See ``checkpoint/unsaved.py``."""
-        saver = self.counters[SAVER]
-        if saver and saver != this_process() and not (self.shared and is_alive(saver)):
-            self.counters[SAVER] = saver = 0
-        return bool(saver)
-
-    def _must_wait_for_save(self, table: Table, cells: np.ndarray) -> bool:
-        unsaved = cells[table.unsaved[cells]]
-        if must_wait := bool(len(unsaved)) and self.is_being_saved():
-            self.counters[WANTED] = unsaved.item(0) + 1
-        return must_wait
-
-    def announce(self, to_rows: bool) -> None:
-        self.arena.copies.announce(to_rows)
-        if to_rows:
-            self.counters[ROW_VERSION] += 1
-            self.counters[LIVE] |= self.counters[DRAWN]
-            if self.waiters.bells:
-                self.waiters.wake()
-
     # Writing
 
     def append_unwatched(
         self, schema: Schema, block: np.ndarray, streams: np.ndarray, steps: int
     ) -> np.ndarray | None:
-        """``append`` for packed rows; or None, unless nobody else needs to hear of them."""
+        """``append`` for packed rows; or None, unless they come before the watchers' horizon."""
         if (kernels := self._unwatched) is None or self.lock.is_held_here():
             return None
         own_schema, count, append, admit = kernels
@@ -366,8 +306,9 @@ class Store:
             return None
         self.counters[WRITTEN] += rows
         self._tidy_up()
-        if write.block is not None:
-            self._stop_watching_appends()
+        is_quick = write.block is not None and not self.ledger
+        if is_quick and self.watchers.stop_watching_appends() and self._unwatched is None:
+            self._bind_kernels(self.laid_out())
         return slots.reshape(write.shape)
 
     def _check_layout(self, write: Write, table: Table) -> None:
@@ -394,17 +335,15 @@ class Store:
             write = write if len(verdict.staying) == rows else write.of_rows(verdict.staying)
             write = write._replace(streams=timeline.slots_of(verdict.ids), steps=1)
         streams, steps = write.streams, write.steps
-        if self.counters[SAVER] and self._must_wait_for_save(
+        if self.counters[SAVER] and self.watchers.must_wait_for_save(
             table, timeline.next_cells(streams, steps)
         ):
             return None
         columns = table.encode(write.columns, streams) if write.columns and len(streams) else {}
 
-        if self.counters[WRITTEN] + rows > self._safe_until:
-            self._copy_out_before_append(table, rows)
         if verdict is not None:
-            self._copy_out(verdict.leaving)
-        self.announce(to_rows=True)
+            self.watchers.copy_out(verdict.leaving)
+        self.watchers.before_append(table, rows)
 
         with self.mutation:
             if keeper is not None and verdict is not None:
@@ -424,20 +363,10 @@ class Store:
                 slots = keeper.admission.note(verdict, slots)
         return slots if turns is None else np.sort(slots.reshape(-1, steps))
 
-    def _stop_watching_appends(self) -> None:
-        """Up to a *horizon* of rows written, ``append_unwatched`` then does all that is needed."""
-        if self.shared or self.ledger or self.waiters.bells or self.counters[SAVER]:
-            return
-        if self._unwatched is None:
-            planner, counters = self.laid_out(), np.frombuffer(self.counters, np.int64)
-            count, table = bound(count_write, (counters, self._horizon), 0), planner.table
-            self._unwatched = (
-                table.schema,
-                count,
-                table.append_block,
-                planner.tree and planner.tree.admit,
-            )
-        self._horizon[0] = self._safe_until
+    def _bind_kernels(self, planner: Planner) -> None:
+        counts = np.frombuffer(self.counters, np.int64), self.watchers.horizon
+        table, admit = planner.table, planner.tree and planner.tree.admit
+        self._unwatched = table.schema, bound(count_write, counts, 0), table.append_block, admit
 
     def _tidy_up(self, sweep_all: bool = False) -> None:
         if (table := self.table) is None:
@@ -445,7 +374,7 @@ class Store:
         if self.keeper is not None and not self.setup.terms.are_loose:
             self._drop_expired()  # a ring stores a stale row first
         # A save may need the values of rows that have left.
-        if table.columns and not (self.counters[SAVER] and self.is_being_saved()):
+        if table.columns and not self.watchers.is_saving():
             # The write is stored, so it must not seem to fail. A later one sweeps again.
             with contextlib.suppress(OSError, MemoryError):
                 table.sweep(sweep_all)
@@ -469,15 +398,17 @@ class Store:
         ids, columns = ids[is_held], some_rows(columns, rows[is_held])
         # A new end flag also changes the edge of the row after.
         changing = np.append(ids, ids + timeline.streams) if moves_ends else ids
-        if self.counters[SAVER] and self._must_wait_for_save(table, timeline.cells_of(changing)):
+        if self.counters[SAVER] and self.watchers.must_wait_for_save(
+            table, timeline.cells_of(changing)
+        ):
             return None
         if keeper is not None:
             keeper.admission.check_update(ids, columns)
         encoded = table.encode(columns)
 
         if not self.setup.terms.counts_uses:  # such batches are planned again
-            self._copy_out(None if self.setup.views else ids)
-        self.announce(to_rows=True)
+            self.watchers.copy_out(None if self.setup.views else ids)
+        self.watchers.announce()
 
         with self.mutation:
             if keeper is not None:
@@ -524,7 +455,7 @@ class Store:
 
     def _drop_expired(self) -> None:
         if self.keeper and len(ids := self.keeper.book.expired(self.counters[POLICY_VERSION])):
-            self.announce(to_rows=True)
+            self.watchers.announce()
             with self.mutation:
                 self.keeper.book.drop(ids, self.setup.terms.last_version)
 
@@ -533,7 +464,7 @@ class Store:
         with between_saves([self]):
             self.check_owner()
             if self.planner is not None:
-                self.announce(to_rows=True)
+                self.watchers.announce()
                 with self.mutation:
                     self.counters[ERA] += 1  # planned batches are dropped too
                     self.planner.clear()
@@ -543,7 +474,7 @@ class Store:
         with self.lock:
             self.check_open()
             self.check_owner()
-            self.watch_appends()
+            self.watchers.watch_appends()
             self.counters[FINISHED] = 1
             self.waiters.wake()
 
@@ -612,8 +543,8 @@ class Store:
         dismissed = [keeper.dismissed_by(rule, planner.rows, held) for rule in terms.listeners]
 
         for ids in dismissed:
-            self._copy_out(ids)
-        self.announce(to_rows=True)
+            self.watchers.copy_out(ids)
+        self.watchers.announce()
 
         with self.mutation:
             if terms.counts_uses:
@@ -643,7 +574,7 @@ class Store:
         with self.lock:
             self.arena.copies.announce(to_rows=False)
             if isinstance(target, View) and self.planner is not None:
-                self._copy_out(None)
+                self.watchers.copy_out(None)
                 self.note_changed_views()
             yield
             self.waiters.wake()
@@ -664,31 +595,26 @@ class Store:
     def _close(self) -> bool:
         if sampler := self.setup.prioritized:
             sampler.exponents = list(sampler.exponents)
-        # Dropping the arena gives back this process's share of its memory and files.
-        self.arena, counters = Arena(), self.counters
-        memoryview(self.arena.counters)[:] = memoryview(counters)
-        self.lock, self.counters, self.mutation = (
-            self.arena.lock,
-            self.arena.counters,
-            Mutation(self.arena),
-        )
-        self.ledger = self.ledger and Ledger(self.ledger.limiter, self.counters)
         self.closed, self.setup.storage.in_use = True, False
         self._switch_to(None)
         self.waiters.wake()
+        # Dropping the arena gives back this process's share of its memory and files.
+        arena = Arena()
+        memoryview(arena.counters)[:] = memoryview(self.counters)
+        self._move_into(arena)
         return True
 
     def before_fork(self) -> Callable[[bool], None]:
         """Returns what to call after the fork, with whether that is in the child."""
         arena = self.arena
         arena.before_fork()
-        self.watch_appends()
+        self.watchers.watch_appends()
 
         def after_fork(in_child: bool) -> None:
             arena.after_fork(in_child)
             if in_child:
                 self.waiters.bells, self.waiters.polls = set(), True
-                self.late_updates, self._planned = (), weakref.WeakSet()
+                self.late_updates, self.watchers.planned = (), weakref.WeakSet()
 
         return after_fork
 
@@ -699,14 +625,14 @@ class Store:
         with self.lock:
             if context.get_spawning_popen():
                 self.arena.copies.expect(by_fork=False)
-                self.watch_appends()
+                self.watchers.watch_appends()
             state["late"] = [update.arguments() for update in self.late_updates]
             return state | {"directory": self.table and self.table.directory.__getstate__()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved, late = state.pop("directory", None), state.pop("late", ())
         vars(self).update(state)
-        self._start()
+        self._start(self.arena)
         self._share_exponents(fresh=False)
         self.late_updates = tuple(LateUpdate.of(*update) for update in late)
         if saved is not None:
@@ -725,11 +651,7 @@ def between_saves(stores: list[Store]) -> Iterator[None]:
         with contextlib.ExitStack() as locks:
             for store in sorted(stores, key=lambda store: store.identity):
                 locks.enter_context(store.lock)
-            if (busy := next(filter(Store.is_being_saved, stores), None)) is None:
+            if not (busy := [store for store in stores if store.watchers.is_saving()]):
                 yield
                 return
-        busy.wait(functools.partial(_is_free, busy))
-
-
-def _is_free(store: Store) -> bool | None:
-    return None if store.is_being_saved() else True
+        busy[0].wait(lambda store=busy[0]: None if store.watchers.is_saving() else True)  # type: ignore[misc]

@@ -26,11 +26,11 @@ Packer: TypeAlias = Callable[[Any, int, Any], tuple[np.ndarray, np.ndarray, int,
 _FIRST_STREAM, _BYTE = np.zeros(1, np.int64), np.dtype(np.uint8)
 _MOST_PACKED_BYTES = 1 << 17  # beyond that, the extra copy costs more than the full check
 # For each column type, the Python scalar that it takes. `pack` raises on one that is out of range.
-_SCALARS = {
-    torch.float32: (float, struct.Struct("=f").pack),
-    torch.float64: (float, struct.Struct("=d").pack),
-    torch.int64: (int, struct.Struct("=q").pack),
-    torch.bool: (bool, struct.Struct("=?").pack),
+_SCALARS: dict[torch.dtype, dict[type, Callable[[Any], Any]]] = {
+    torch.float32: {float: struct.Struct("=f").pack},
+    torch.float64: {float: struct.Struct("=d").pack},
+    torch.int64: {int: struct.Struct("=q").pack},
+    torch.bool: {bool: struct.Struct("=?").pack},
 }
 
 
@@ -221,11 +221,13 @@ def compile_packer(setup: Setup, table: Table) -> Packer | None:
             field.key[-1],
             NUMPY_DTYPES[field.dtype],
             field.shape,
-            *(_SCALARS.get(field.dtype, (None, None)) if not field.shape else (None, None)),
+            {}
+            if field.shape
+            else _SCALARS.get(field.dtype, {}) | {NUMPY_DTYPES[field.dtype].type: memoryview},
         )
         for field in fields
     ]
-    ndarray, tensor, generic = np.ndarray, torch.Tensor, np.generic
+    ndarray, tensor = np.ndarray, torch.Tensor
     most_rows = _MOST_PACKED_BYTES // max(table.width, 1)
     every_stream, length = np.arange(table.timeline.streams), table.timeline.length
 
@@ -249,23 +251,23 @@ def compile_packer(setup: Setup, table: Table) -> Packer | None:
                 if type(node) is not dict or len(node) != size:
                     return None
                 nodes.append(node)
-            for parent, name, dtype, shape, scalar, pack_scalar in leaves:
+            for parent, name, dtype, shape, scalars in leaves:
                 value = nodes[parent][name]
                 kind = type(value)
                 if kind is not ndarray:
-                    if kind is scalar and not axes:
-                        parts.append(pack_scalar(value))
+                    if kind in scalars and not axes:
+                        parts.append(scalars[kind](value))
                         continue
-                    if kind is tensor and value.data_ptr():
-                        value = value.numpy()
-                    elif not isinstance(value, generic):
+                    if kind is not tensor or not value.data_ptr():
                         return None
+                    value = value.numpy()
                 if axes and not lead:
                     lead = value.shape[:axes]
                     if len(lead) < axes or not 0 < math.prod(lead) <= most_rows:
                         return None
-                is_alike = value.dtype is dtype or value.dtype == dtype
-                if value.shape != lead + shape or not is_alike:
+                if value.shape != lead + shape or (
+                    value.dtype is not dtype and value.dtype != dtype
+                ):
                     return None
                 parts.append(value.tobytes())
         except (KeyError, TypeError, RuntimeError, OverflowError, struct.error):

@@ -11,6 +11,7 @@ from rbpipe.kernels.heap import (
     HAS_GROWN,
     HEADER,
     LARGEST_PUT,
+    LAST_SLAB,
     NEXT,
     SLAB_SHIFT,
     SMALLEST_GAP,
@@ -44,12 +45,11 @@ class Heap:
         """Each slab's address in this process, and its size."""
         arrays = self._directory.arrays
         if self._mapped[0] is not arrays:
-            found = {
-                int(number): (array.ctypes.data, len(array))
-                for name, array in arrays.items()
-                if (number := name.removeprefix(f"{self._name}/")).isdigit()
-            }
-            slabs = [found.get(number, (0, 0)) for number in range(max(found, default=0) + 1)]
+            # A dataset has one slab, and no list of gaps that says so.
+            names = [f"{self._name}/{n}" for n in range(max(self._gaps[LAST_SLAB], 1) + 1)]
+            slabs = [
+                (arrays[n].ctypes.data, len(arrays[n])) if n in arrays else (0, 0) for n in names
+            ]
             self._mapped = arrays, np.array(slabs, np.int64)
         return self._mapped[1]
 
@@ -139,6 +139,7 @@ class Heap:
         if growth:
             size = max(int(growth), _SMALLEST_SLAB)
             slab = 1 + int(np.append(sizes[1:], 0).argmin())
+            header[LAST_SLAB] = max(header[LAST_SLAB], slab)
             arrays[f"{self._name}/{slab}"] = directory.allocate((size,), np.uint8, bulk=True)
             gaps = np.append(gaps, [[slab << SLAB_SHIFT, (slab << SLAB_SHIFT) + size]], axis=0)
         content = np.append(header, gaps)

@@ -146,16 +146,20 @@ class Table:
         """
         on_host = [columns[key] for key in self._host_offsets]
         on_host = on_host if self.device is None else [column.cpu() for column in on_host]
-        values = _NO_BLOCK, addresses(on_host), NO_CUTS if cuts is None else cuts
+        cuts = NO_CUTS if cuts is None else np.array(cuts, bool)
+        values = _NO_BLOCK, addresses(on_host), cuts
         slots = np.empty(len(streams) * steps, np.int64)
-        is_long = len(slots) * self.width > _MOST_BYTES_WITH_GIL
         if self.twins is not None:
             self.twins.spill(columns, streams, steps)
         if self.objects is not None:
             kept = columns[OBJECTS][-len(streams) * self.timeline.cells :]
             self.objects.put(self.timeline.next_cells(streams, steps), kept)
-        kernel = writing.append_without_gil if is_long else writing.append
-        kernel(self._host, self.timeline.ring, *values, streams, steps, slots)
+        if len(slots) * self.width > _MOST_BYTES_WITH_GIL:
+            writing.append_without_gil(
+                self._host, self.timeline.ring, *values, streams, steps, slots
+            )
+        else:
+            self.append_block(*values, streams.astype(np.int64), steps, slots)
         if self.twins is not None:
             self.twins.join(columns, streams, steps)
         return slots

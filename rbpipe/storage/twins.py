@@ -45,7 +45,7 @@ def twin_keys(schema: Schema, share_next: bool | Sequence[Key]) -> list[Key]:
         keys = twinned(schema) if share_next else []
         lacking = ["any field"] if share_next and not keys else []
     else:
-        keys = list(dict.fromkeys(schema.field(key, "share_next").key for key in share_next))
+        keys = schema.fields_under(list(share_next), "share_next")
         lacking = [spell(key) for key in keys if key not in twinned(schema)]
     if lacking:
         raise ValueError(

@@ -1,6 +1,7 @@
 """Checkpoints as datasets. Folders that TorchRL itself wrote are tested in tests/interop."""
 
 import json
+import resource
 import shutil
 
 import pytest
@@ -110,3 +111,15 @@ def test_a_cut_off_torchrl_file_is_named(torchrl_folder, cut_off, cache_entries)
     with pytest.raises(ValueError, match=r"dump.*value\.memmap has 32 bytes instead of 64"):
         load_dataset(torchrl_folder)
     assert cache_entries() == []
+
+
+def test_a_small_checkpoint_of_a_large_buffer_needs_no_room_for_its_capacity(tmp_path):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(100_000))
+    buffer.extend({"observation": torch.zeros(10, 1000)})
+    buffer.dumps(tmp_path / "saved")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50 << 20, limits[1]))
+    try:
+        assert len(load_dataset(tmp_path / "saved")) == 10
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -284,3 +284,11 @@ def test_many_arrays_that_are_left_out_or_do_not_match_take_a_few_lines(make_tab
     groups = numbered("obs/{}", np.zeros(7)) | numbered("next_obs/{}", np.zeros((7, 2)))
     with pytest.raises(ValueError, match=r"'observation/0' is \[7\] and then \[7, 2\].* 194 more"):
         load_dataset(make_table(actions=np.zeros(7), **groups))
+
+
+def test_a_file_that_claims_trillions_of_rows_is_refused(tmp_path):
+    with h5py.File(path := tmp_path / "huge.h5", "w") as file:
+        for name in ("observations", "actions", "terminals"):
+            file.create_dataset(name, (10**13,), "f4", chunks=(1000,))
+    with pytest.raises(ValueError, match="at most 4,294,967,296"):
+        load_dataset(path)

@@ -384,3 +384,27 @@ async def test_a_cancelled_anext_loses_no_batch_though_the_thread_had_it_ready(p
     await eventually_async(lambda: not leftovers())
     buffer.finish()
     assert values([batch async for batch in buffer]) == [[0, 1], [2, 3], [4, 5]]
+
+
+def raise_rewards(buffer):
+    rows = buffer[:]
+    buffer.update_rows(rows.set("x", rows["x"] + 10), "x")
+
+
+@pytest.mark.parametrize("how", ["here", "in another process", "before a save"])
+def test_an_update_reaches_rows_that_are_prefetched(how):
+    buffer = queue(shared=True, batch_size=1, transform=torch.clone)
+    buffer.extend(numbered(4))
+    assert buffer.sample()["x"] == 0
+    eventually(
+        lambda: all(each.future.outcomes for each in buffer.internals.sampling.progress.pending)
+    )
+    if how == "in another process":
+        (other := FORK.Process(target=raise_rewards, args=(buffer,))).start()
+        other.join()
+    else:
+        raise_rewards(buffer)
+    if how == "before a save":
+        buffer.load_state_dict(buffer.state_dict())
+    assert flat(buffer.sample() for _ in range(3)) == [11, 12, 13]
+    buffer.close()

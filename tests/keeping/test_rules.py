@@ -353,3 +353,70 @@ def test_a_rule_keeps_what_it_knew_of_its_rows_when_a_resume_changes_another():
         resumed.load_state_dict(state)
     resumed.extend({"x": torch.arange(10_000, 11_000), "policy_version": torch.zeros(1000)})
     assert (resumed[:]["x"] >= 10_000).sum() < 40
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+@pytest.mark.parametrize("start", [2**53 - 20, 1_800_000_000_000_000_000, 2**63 - 50, -(2**62) - 9])
+@pytest.mark.parametrize("at_once", [1, 40])
+def test_keep_best_tells_large_integers_apart_also_after_a_load(dtype, start, at_once):
+    start, offsets = abs(start) if dtype is np.uint64 else start, np.arange(40) * 7 % 40
+    times = np.array([start + int(offset) for offset in offsets], dtype)
+    saved, buffer = (
+        ReplayBuffer(storage=LazyTensorStorage(3), retention=KeepBest("t")) for _ in "ab"
+    )
+    saved.extend({"t": times[:20]})
+    buffer.load_state_dict(saved.state_dict())
+    for at in range(20, 40, at_once):
+        buffer.extend({"t": times[at : at + at_once]})
+    assert sorted(buffer[:]["t"].tolist()) == [start + 37, start + 38, start + 39]
+
+
+def stale_steps(versions):
+    buffer = ReplayBuffer(storage=LazyTensorStorage(9), retention=MaxStaleness(3))
+    outcome = {"reward": [1.0] * 6, "terminated": [False, False, True, False, False, False]}
+    buffer.version = 3
+    buffer.extend({"policy_version": versions, "next": outcome})
+    return buffer
+
+
+@pytest.mark.parametrize(
+    ("versions", "returns"),
+    [
+        ([9, 9, 9, 9, 9, 9], [3, 2, 1, 3, 2, 1]),
+        ([9, 0, 9, 9, 9, 9], [1, 1, 3, 2, 1]),  # it goes stale
+        ([9, 9, 9, 9, -1, 9], [3, 2, 1, 1, 1]),  # it is turned away
+    ],
+)
+def test_max_staleness_keeps_episodes_and_joins_no_rows_across_one_that_left(versions, returns):
+    saved, again = stale_steps(versions), stale_steps([9] * 6)
+    saved.version = 4
+    again.load_state_dict(saved.state_dict())
+    summing = ReplayBuffer(storage=LazyTensorStorage(9), views=rbpipe.NStep(3, 1.0))
+    summing.load_state_dict(again.state_dict())
+    assert summing.read(summing[:]["row_id"].sort()[0])["next", "reward"].tolist() == returns
+    assert len(saved.episodes()) == len(again.episodes()) == returns.count(1)
+
+
+@pytest.mark.parametrize("gap", ["end_episodes", "stale", "turned away"])
+def test_the_row_after_a_gap_begins_an_episode(gap):
+    buffer = stale_steps([9, 9, 9, 9, 9, {"stale": 0, "turned away": -1}.get(gap, 9)])
+    buffer.version = 4
+    if gap == "end_episodes":
+        buffer.end_episodes()
+    buffer.add({"policy_version": 9, "next": {"reward": 1.0, "terminated": False}})
+    assert len(buffer.episodes()[-1]) == 1
+
+
+def test_a_sampler_finds_rows_by_age_under_a_rule_without_listing_them(monkeypatch):
+    class ByAge(rbpipe.Sampler):
+        def draw(self, rows, count, rng):
+            return rows.ids(np.arange(-count, 0))
+
+    rng = np.random.default_rng(0)
+    buffer = ReplayBuffer(storage=LazyTensorStorage(7), sampler=ByAge(), retention=KeepBest("k"))
+    for step in range(60):
+        buffer.extend({"x": [2 * step, 2 * step + 1], "k": step / 9 + rng.random(2)})
+        with monkeypatch.context() as patch:
+            patch.setattr(buffer._store.table.timeline, "held_ids", None)
+            batch = buffer.sample(len(buffer))
+        assert batch["x"].tolist() == sorted(buffer[:]["x"].tolist())

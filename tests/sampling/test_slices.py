@@ -189,3 +189,10 @@ def test_rows_that_do_not_show_their_episodes_are_refused(key, message):
         buffer.extend(numbered(4))
     buffer.extend(episodes(4).set("id", torch.zeros(4)))
     assert len(buffer) == 4
+
+
+def test_a_stored_flag_can_be_updated_though_slices_mark_their_ends_in_it():
+    buffer = filled(transitions(6, episode=9), sampler=SliceSampler(slice_len=2))
+    stored = buffer[torch.tensor([2])].set(("next", "truncated"), torch.tensor([[True]]))
+    assert buffer.update_rows(stored, ("next", "truncated")) == 1
+    assert list(map(len, buffer.episodes())) == [3, 3]

@@ -7,6 +7,7 @@ import torch
 
 from rbpipe import (
     LazyMemmapStorage,
+    LazyTensorStorage,
     ListStorage,
     PrioritizedSampler,
     ReplayBuffer,
@@ -78,3 +79,15 @@ def test_a_list_storage_takes_priorities():
     buffer = filled(["a", [1], None], storage=ListStorage(3), sampler=PrioritizedSampler(eps=0))
     buffer.update_priority(buffer[:], [0, 1, 0])
     assert buffer.sample(3) == [[1]] * 3
+
+
+def test_share_next_takes_a_node():
+    def stored(share_next):
+        steps = {"arm": torch.arange(700.0).view(7, 100), "hand": torch.arange(7.0)}
+        now, then = ({name: own[at : at + 6] for name, own in steps.items()} for at in (0, 1))
+        rows = {"observation": now, "next": {"observation": then}}
+        return filled(rows, storage=LazyTensorStorage(99, share_next=share_next))
+
+    shared, plain = stored(["observation"]), stored(False)
+    assert (shared[:] == plain[:]).all()
+    assert shared.stats()["bytes"] < 0.6 * plain.stats()["bytes"]

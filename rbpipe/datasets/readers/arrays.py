@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rbpipe.arguments import Key
+from rbpipe.arguments import Key, count
 from rbpipe.datasets.faults import reading
 from rbpipe.datasets.readers.common import as_column, progress, spans
 from rbpipe.datasets.readers.endings import MARKS
+
+_MOST_ROWS = 1 << 32
 
 
 class Table:
@@ -26,7 +28,7 @@ class Table:
         """``path`` names the table in messages. ``bar`` names its progress bar, if it has one."""
         self.path, self._arrays, self.names, self._bar = path, arrays, names, bar
         used = [arrays[name] for name in names.values()]
-        self.rows: int = used[0].shape[0]
+        self.rows = count(f"The number of rows in {path}", used[0].shape[0], 0, _MOST_ROWS)
         self.row_bytes = sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in used)
         self.observations = [key for key in names if key[0] == "observation"]
         self.has_next_observations = any(key[:2] == ("next", "observation") for key in names)

@@ -82,7 +82,7 @@ class Window(View):
             for key in fields.under(node):
                 if key in taps:
                     raise ValueError(f"Window has two lists of offsets for {key}. Keep one.")
-                taps[key] = Tap.stack([fields[key].shifted(step, self.pad) for step in steps])
+                taps[key] = Tap.stack(fields[key].shifted(step, self.pad) for step in steps)
             mask = (*node[:-1], f"{node[-1]}_is_pad")
             fields.claim(mask, "Rename yours, and give each field one Window.")
             taps[mask] = Tap.stack([Tap.padding(step) for step in steps])

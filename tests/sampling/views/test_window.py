@@ -179,3 +179,11 @@ def test_the_steps_come_after_the_agents_of_a_node():
     assert own.shape == (1, 2)
     assert own["action"].tolist() == [[[[8], [8]], [[9], [9]]]]
     assert own["action_is_pad"].tolist() == [[[False, True]] * 2]
+
+
+def test_a_window_that_is_written_back_is_pointed_to_the_stored_rows():
+    buffer = filled(transitions(6), views=rbpipe.Window({"x": range(3)}))
+    batch = buffer.sample(2)
+    with pytest.raises(ValueError, match=r"several steps in 'x'.*buffer\[batch"):
+        buffer.update_rows(batch, "x")
+    assert buffer.update_rows(batch.set("x", batch["x"][:, 0]), "x")
