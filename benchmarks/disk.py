@@ -16,7 +16,7 @@ import rbpipe
 from benchmarks.measure import medians, seconds
 from benchmarks.results import Result, listed
 from benchmarks.workloads import BATCH
-from rbpipe.iteration.local import store_of
+from rbpipe.internals import store_of
 
 BYTES, BATCHES, PAGE = 2_000_000_000, 8, mmap.PAGESIZE
 

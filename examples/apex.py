@@ -14,7 +14,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from rbpipe import BufferFinished, GymCollector, LazyTensorStorage, ReplayBuffer
-from rbpipe.iteration.source import ReplaySource
+from rbpipe.internals import ReplaySource
 
 ENV, GAMMA = "CartPole-v1", 0.99
 STEPS_PER_WRITE, BATCHES_PER_BROADCAST = 64, 20

@@ -9,9 +9,9 @@ from rbpipe.checkpoint import CheckpointError
 from rbpipe.loader import ReplayLoader
 from rbpipe.mixture import Mixture
 from rbpipe.pipeline.stage import Stage
+from rbpipe.retention.rules import KeepBest, MaxStaleness, MaxUses, Reservoir, Retention
 from rbpipe.sampling.plans import NothingToSample
 from rbpipe.sampling.queues import GroupSampler, QueueSampler
-from rbpipe.sampling.retention import KeepBest, MaxStaleness, MaxUses, Reservoir, Retention
 from rbpipe.sampling.rows import Rows
 from rbpipe.sampling.samplers import (
     PrioritizedSampler,
@@ -22,9 +22,9 @@ from rbpipe.sampling.samplers import (
     SliceSampler,
     SliceSamplerWithoutReplacement,
 )
-from rbpipe.sampling.taps import Tap
-from rbpipe.sampling.view import Fields, View
-from rbpipe.sampling.views import (
+from rbpipe.storage.storages import LazyMemmapStorage, LazyTensorStorage, ListStorage
+from rbpipe.store.limiter import BufferFinished, RateLimiter
+from rbpipe.views import (
     FrameStack,
     Goal,
     Hindsight,
@@ -35,8 +35,8 @@ from rbpipe.sampling.views import (
     Timestep,
     Window,
 )
-from rbpipe.state.limiter import BufferFinished, RateLimiter
-from rbpipe.storage.kinds import LazyMemmapStorage, LazyTensorStorage, ListStorage
+from rbpipe.views.taps import Tap
+from rbpipe.views.view import Fields, View
 
 if TYPE_CHECKING:
     from rbpipe.datasets import (

@@ -24,23 +24,23 @@ from rbpipe.iteration.runner import Runner
 from rbpipe.iteration.source import BUFFER_ARGUMENTS, ReplaySource, choose_seed
 from rbpipe.kernels.counters import POLICY_VERSION
 from rbpipe.pipeline.stage import Transform
-from rbpipe.sampling.budget import check_rows
+from rbpipe.retention.rules import Retention
+from rbpipe.rows.convert import integers
+from rbpipe.rows.schema import Leaves, Schema, Shape, lookup
 from rbpipe.sampling.plans import Plan
-from rbpipe.sampling.retention import Retention
 from rbpipe.sampling.rows import held_ids
 from rbpipe.sampling.samplers import PrioritizedSampler, Sampler
-from rbpipe.sampling.view import View
-from rbpipe.schema import Leaves, Schema, Shape, lookup
-from rbpipe.state import awaiting
-from rbpipe.state.addressing import addressed_priorities, ids_in_slots, own_row_ids
-from rbpipe.state.lagging import LateUpdate
-from rbpipe.state.limiter import RateLimiter
-from rbpipe.state.planner import Planner
-from rbpipe.state.setup import Setup
-from rbpipe.state.store import LaidOutMeanwhile, Store, between_saves
-from rbpipe.state.writes import Write, checked_write
-from rbpipe.storage.kinds import Storage
-from rbpipe.values import integers
+from rbpipe.sampling.token_budget import check_rows
+from rbpipe.storage.storages import Storage
+from rbpipe.store import async_writes
+from rbpipe.store.config import Config
+from rbpipe.store.indexing import addressed_priorities, ids_in_slots, own_row_ids
+from rbpipe.store.limiter import RateLimiter
+from rbpipe.store.planner import Planner
+from rbpipe.store.priority_lag import LateUpdate
+from rbpipe.store.store import LaidOutMeanwhile, Store, between_saves
+from rbpipe.store.writes import Write, checked_write
+from rbpipe.views.view import View
 
 Streams: TypeAlias = int | Sequence[int] | None
 
@@ -67,7 +67,7 @@ class ReplayBuffer(ReplaySource):
         pin_memory: Put batches in pinned memory.
         device: Move batches to this device.
         seed: Fixes the batches. By default it is drawn from torch's global generator.
-        generator: Draw the seed from this generator instead.
+        generator: Reader the seed from this generator instead.
         dtypes: The types of columns, by key, where the first write should not decide.
         text: Whether strings come back as ``"str"``, or as int64 ``"ids"`` for ``decode``.
         priority_key: The field that ``update_tensordict_priority`` reads. If written rows have it,
@@ -103,18 +103,18 @@ class ReplayBuffer(ReplaySource):
         retention: Sequence[Retention] | Retention | None = None,
         token_budget: int | None = None,
     ) -> None:
-        setup = Setup(
+        config = Config(
             storage, sampler, views, limiter, dtypes, text, priority_key, retention, token_budget
         )
         size, seed = optional_batch_size(batch_size), choose_seed(seed, generator)
         self._priority_lag = count("priority_lag", priority_lag, 0, MOST_AT_ONCE)
-        if priority_lag and not setup.prioritized:
+        if priority_lag and not config.prioritized:
             raise ValueError("priority_lag needs a sampler with priorities. Leave it out.")
-        self._setup = setup
-        store = self._store = Store(setup, size, seed)
+        self._config = config
+        store = self._store = Store(config, size, seed)
         try:
             runner = Runner(
-                ClaimFeed(store) if setup.terms.watches_batches else StoreFeed(store),
+                ClaimFeed(store) if config.policy.watches_batches else StoreFeed(store),
                 batch_size=size,
                 prefetch=prefetch,
                 transform=transform,
@@ -130,17 +130,17 @@ class ReplayBuffer(ReplaySource):
     @property
     def storage(self) -> Storage:
         """The storage that the buffer was created with."""
-        return self._setup.storage
+        return self._config.storage
 
     @property
     def sampler(self) -> Sampler:
         """The sampler, on which settings such as ``beta`` can be assigned."""
-        return self._setup.sampler
+        return self._config.sampler
 
     @property
     def needs_episodes(self) -> bool:
         """Whether the order of rows matters, so that each environment needs its own stream."""
-        return self._setup.needs_episodes or bool(self.storage.share_next)
+        return self._config.needs_episodes or bool(self.storage.share_next)
 
     @property
     def version(self) -> int:
@@ -196,7 +196,7 @@ class ReplayBuffer(ReplaySource):
         planner = store.current() if store.shared else store.planner
         schema = planner.table.schema if planner else None
         streams = planner.table.timeline.streams if planner else self.storage.streams
-        return checked_write(self._setup, schema, streams, data, time_dims, stream, mask)
+        return checked_write(self._config, schema, streams, data, time_dims, stream, mask)
 
     def _write(self, data: Any, time_dims: int, stream: Any, mask: Any, timeout: Any) -> np.ndarray:
         store, planner, write = self._store, self._store.planner, None
@@ -241,7 +241,7 @@ class ReplayBuffer(ReplaySource):
                 return None
 
         deadline = store.write_deadline(optional_amount("timeout", timeout))
-        return await awaiting.in_turn(store, attempt, deadline)
+        return await async_writes.in_turn(store, attempt, deadline)
 
     def _written(self) -> Planner:
         planner = self._store.current()
@@ -270,11 +270,11 @@ class ReplayBuffer(ReplaySource):
         ids = own_row_ids(batch, schema.batch_dims(()))
         fields = schema.fields_under(keys, "update_rows")
         with self._store.lock:
-            planner.draw.check_writable_back(batch, fields, ids.ndim)
+            planner.reader.check_writable_back(batch, fields, ids.ndim)
         columns = schema.conform(
             Leaves.pick(batch, fields, schema.ragged, ids.ndim), ids.shape, fields
         )
-        check_rows(columns, self._setup.token_budget)
+        check_rows(columns, self._config.token_budget)
         return self._store.update_rows(ids.ravel(), columns)
 
     def add_fields(self, row: Any) -> None:
@@ -296,14 +296,14 @@ class ReplayBuffer(ReplaySource):
         ``priority`` has one value a row, or one for all. For ``[slices, time]`` it may have one a
         slice, which goes to its first step; or, with ``max_fraction``, to all its steps.
         """
-        self._setup.check_prioritized()
+        self._config.check_prioritized()
         store = self._store
         schema = (store.table or self._written().table).schema
         store.check_not_interrupting()
         if self._priority_lag or store.late_updates:
             self._update_later(LateUpdate.of(index, priority), schema)
             return
-        update = addressed_priorities(index, priority, schema, self._setup.sampler)
+        update = addressed_priorities(index, priority, schema, self._config.sampler)
         with store.lock:
             store.set_priorities(*update)
 
@@ -326,7 +326,7 @@ class ReplayBuffer(ReplaySource):
 
     def update_tensordict_priority(self, batch: Any) -> None:
         """``update_priority`` with the batch's own ``priority_key`` field."""
-        self.update_priority(batch, priority_field(batch, self._setup.priority_key))
+        self.update_priority(batch, priority_field(batch, self._config.priority_key))
 
     def empty(self) -> None:
         """Drop every row. The schema stays, and row ids are not reused."""
@@ -355,7 +355,7 @@ class ReplayBuffer(ReplaySource):
         with self._store.lock:
             planner = self._readable()
             ids, shape = ids_in_slots(planner.table.timeline, slots)
-            gathered = planner.plain_draw.gather(Plan(ids), reuse=False)
+            gathered = planner.plain_reader.gather(Plan(ids), reuse=False)
         rows = gathered.fetch()
         if self._store.read_only:
             rows = with_cuts(rows, planner.table.unmarked_starts(ids))

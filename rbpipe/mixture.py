@@ -13,27 +13,27 @@ from rbpipe.iteration.runner import Runner
 from rbpipe.iteration.source import ReplaySource, choose_seed
 from rbpipe.mixing.feed import MixedFeed
 from rbpipe.pipeline.stage import Step, Transform
+from rbpipe.rows.convert import integers
+from rbpipe.rows.schema import spellings
 from rbpipe.sampling.samplers import PrioritizedSampler
-from rbpipe.sampling.views import Jagged, NStep, Window
-from rbpipe.schema import spellings
 from rbpipe.settings import FixedList
-from rbpipe.state.addressing import is_per_slice, priorities_for, row_ids
-from rbpipe.state.setup import Setup
-from rbpipe.values import integers
+from rbpipe.store.config import Config
+from rbpipe.store.indexing import is_per_slice, priorities_for, row_ids
+from rbpipe.views import Jagged, NStep, Window
 
 
-def _meaning(setup: Setup) -> Any:
+def _meaning(config: Config) -> Any:
     slices, sums = (
-        setup.slices,
-        [view.discount_key for view in setup.views if isinstance(view, NStep)],
+        config.slices,
+        [view.discount_key for view in config.views if isinstance(view, NStep)],
     )
     names = "slice_len", "strict_length", "output_layout", "cross_episodes"
     return *sums, slices and tuple(getattr(slices, name) for name in names)
 
 
-def _check_member(setup: Setup) -> None:
-    is_jagged = any(isinstance(view, Jagged) for view in setup.views)
-    if setup.terms.watches_batches or setup.terms.groups or setup.token_budget or is_jagged:
+def _check_member(config: Config) -> None:
+    is_jagged = any(isinstance(view, Jagged) for view in config.views)
+    if config.policy.watches_batches or config.policy.groups or config.token_budget or is_jagged:
         raise ValueError(
             "A Mixture sets each buffer's share of a batch and joins them, so they can have no "
             "queue, groups, token budget, Jagged or rule that acts at hand-out. KeepBest and "
@@ -41,9 +41,9 @@ def _check_member(setup: Setup) -> None:
         )
 
 
-def _check_windows(setups: list[Setup]) -> None:
+def _check_windows(configs: list[Config]) -> None:
     seen: dict[Key, Any] = {}
-    for view in (view for setup in setups for view in setup.views if isinstance(view, Window)):
+    for view in (view for config in configs for view in config.views if isinstance(view, Window)):
         for key, steps in view.offsets:
             if seen.setdefault(spellings(as_key(key))[1], (steps, view.pad)) != (steps, view.pad):
                 raise ValueError(
@@ -98,15 +98,15 @@ class Mixture(ReplaySource):
                 raise ValueError(
                     "Give async and concurrent stages to the Mixture, not its buffers."
                 )
-            _check_member(store_of(buffer).setup)
+            _check_member(store_of(buffer).config)
             buffer.internals.warn_of_bypass()
         self._mixed = MixedFeed([buffer.internals for buffer in buffers], shares)
-        if len({_meaning(feed.store.setup) for feed in self._mixed.feeds}) > 1:
+        if len({_meaning(feed.store.config) for feed in self._mixed.feeds}) > 1:
             raise ValueError(
                 "The buffers differ in NStep, slice length, padding or crossing, so rows of one "
                 "batch would mean different things. Give them the same views and slices."
             )
-        _check_windows([feed.store.setup for feed in self._mixed.feeds])
+        _check_windows([feed.store.config for feed in self._mixed.feeds])
         self._priority_key = as_key(priority_key)
         runner = Runner(
             self._mixed,
@@ -153,7 +153,7 @@ class Mixture(ReplaySource):
         if not any(isinstance(buffer.sampler, PrioritizedSampler) for buffer in self.buffers):
             raise TypeError("None of the Mixture's buffers has a prioritized sampler.")
         ids, members = row_ids(batch), integers(batch[BUFFER_ID], "Buffer ids")
-        sliced = self._mixed.feeds[0].store.setup.slices is not None
+        sliced = self._mixed.feeds[0].store.config.slices is not None
         if is_per_slice(ids, priority):
             ids, members = ids if sliced else ids[:, 0], members[:, 0]
         else:

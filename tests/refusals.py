@@ -189,7 +189,7 @@ def resume_on_two_ranks():
 
 
 def without_file_locks():
-    with patch("rbpipe.storage.shared.HAS_FILE_LOCKS", False):
+    with patch("rbpipe.storage.shared_memory.HAS_FILE_LOCKS", False):
         steps(ram(shared=True))
 
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from rbpipe import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
 from rbpipe.storage.device import DeviceTable
-from rbpipe.storage.kinds import open_table
+from rbpipe.storage.storages import open_table
 
 # Start methods whose process inherits nothing from the test's.
 FRESH_STARTS = ["forkserver", pytest.param("spawn", marks=pytest.mark.soak)]

@@ -9,19 +9,19 @@ import torch
 
 from rbpipe.arguments import Key
 from rbpipe.batch import BOOKKEEPING, Batch
-from rbpipe.episodes import EpisodeRule
 from rbpipe.kernels.ring import CUT, FLOOR, HEAD
-from rbpipe.loose import LooseTimeline
-from rbpipe.ragged import pad_key
-from rbpipe.sampling.draw import Draw
+from rbpipe.rows.episodes import EpisodeRule
+from rbpipe.rows.ragged import pad_key
+from rbpipe.rows.schema import Columns, Field, Schema
 from rbpipe.sampling.plans import Plan
-from rbpipe.schema import Columns, Field, Schema
-from rbpipe.storage.apart import Apart, Kept, distinct
 from rbpipe.storage.arena import Arena, Directory
+from rbpipe.storage.columns.column import Apart, Kept, distinct
+from rbpipe.storage.columns.objects import OBJECTS
 from rbpipe.storage.layout import as_stored, describe, record_layout, under_next
-from rbpipe.storage.objects import OBJECTS
 from rbpipe.storage.table import Table
-from rbpipe.timeline import Geometry, multiples, span
+from rbpipe.storage.timeline import Geometry, multiples, span
+from rbpipe.storage.unordered import UnorderedTimeline
+from rbpipe.views.reader import Reader
 
 # Parts of 2 MB are copied fastest. A small buffer gets smaller ones, so that a second save writes
 # little, and a huge one larger ones, so that the files stay few.
@@ -66,7 +66,7 @@ class RingChunks:
         cells[:] = np.tile([True, False], 2 * len(starts)).repeat(runs.T.ravel())
 
 
-class LooseChunks:
+class UnorderedChunks:
     """Rows that leave in any order are saved oldest first, each chunk with their ids."""
 
     def __init__(self, table: Table) -> None:
@@ -92,11 +92,15 @@ class LooseChunks:
         cells[:] = self._edges
 
 
-Chunks: TypeAlias = RingChunks | LooseChunks
+Chunks: TypeAlias = RingChunks | UnorderedChunks
 
 
 def as_held(table: Table) -> Chunks:
-    return LooseChunks(table) if isinstance(table.timeline, LooseTimeline) else RingChunks(table)
+    return (
+        UnorderedChunks(table)
+        if isinstance(table.timeline, UnorderedTimeline)
+        else RingChunks(table)
+    )
 
 
 def _chunk_steps(table: Table, streams: int, length: int) -> int:
@@ -207,11 +211,11 @@ def columns_to_objects(columns: Columns, schema: Schema, count: int) -> Columns:
     meta = describe(Geometry(1, count, count), schema, [], EpisodeRule())
     table = Table(Directory(Arena(), meta))
     table.append(table.encode(columns), np.zeros(1, np.int64), count)
-    draw = Draw(table)
+    reader = Reader(table)
     # One at a time if they are ragged, so that none is padded.
     pieces, rows = np.split(np.arange(count), count if schema.ragged else 1), []
     for ids in pieces:
-        batch = draw.gather(Plan(ids)).fetch()
+        batch = reader.gather(Plan(ids)).fetch()
         if isinstance(batch, Batch):
             batch = batch.exclude(*BOOKKEEPING, *map(pad_key, schema.ragged))
         rows += [batch[row] for row in range(len(ids))]

@@ -15,9 +15,9 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 
 from rbpipe.batch import Batch, RowList
 from rbpipe.checkpoint import upgrade
-from rbpipe.ragged import Ragged, as_jagged
-from rbpipe.records import KINDS, NAMES
-from rbpipe.values import as_dtype, dense, dtype_name
+from rbpipe.rows.convert import as_dtype, dense, dtype_name
+from rbpipe.rows.ragged import Ragged, as_jagged
+from rbpipe.sampling.plans import KINDS, NAMES
 
 _WORTH_SHARING = 1024
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}

@@ -8,9 +8,9 @@ import xxhash
 from rbpipe.checkpoint import chunks
 from rbpipe.checkpoint.codec import feed_hash
 from rbpipe.kernels.ring import FIRST, HEAD, TAIL
-from rbpipe.loose import LooseTimeline
-from rbpipe.ragged import Ragged
+from rbpipe.rows.ragged import Ragged
 from rbpipe.storage.table import Table
+from rbpipe.storage.unordered import UnorderedTimeline
 
 _HASHED_AT_ONCE, _LOOSE_ROWS_AT_ONCE = 1 << 22, 256
 
@@ -25,7 +25,7 @@ def of(table: Table) -> str:
         digest.update(meta["digest"].encode())
         digest.update(edges.data)
         return digest.hexdigest()
-    if isinstance(timeline, LooseTimeline):
+    if isinstance(timeline, UnorderedTimeline):
         for ids in timeline.kept_ids(_LOOSE_ROWS_AT_ONCE):
             alone = {"edges": np.full(len(ids), FIRST, np.uint8)}
             rows = _decoded(table, ids) if table.apart else chunks.of_rows(table, ids) | alone

@@ -11,8 +11,8 @@ import xxhash
 from rbpipe.bars import Bar
 from rbpipe.checkpoint import manifest, targets, upgrade
 from rbpipe.checkpoint.codec import pack, unpack
-from rbpipe.checkpoint.locking import locked
 from rbpipe.checkpoint.manifest import FORMAT, PARTS, VERSION, CheckpointError, Manifest
+from rbpipe.checkpoint.targets import locked
 from rbpipe.lock import signals_deferred
 from rbpipe.paths import Place, place
 from rbpipe.threads import Promise, in_background

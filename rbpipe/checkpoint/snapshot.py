@@ -8,12 +8,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from rbpipe.arguments import spell
-from rbpipe.checkpoint import chunks, fingerprints, kept, refilling, upgrade, weights
+from rbpipe.checkpoint import chunks, fingerprints, loading, retention, saved_priorities, upgrade
 from rbpipe.checkpoint.codec import pack
 from rbpipe.checkpoint.folder import SavedParts
 from rbpipe.checkpoint.manifest import VERSION, CheckpointError
 from rbpipe.checkpoint.unsaved import Unsaved
-from rbpipe.episodes import EpisodeRule
 from rbpipe.kernels.counters import (
     DRAWN,
     ERA,
@@ -26,11 +25,12 @@ from rbpipe.kernels.counters import (
     WRITTEN,
 )
 from rbpipe.kernels.ring import CLOSED, CUT, FLOOR, HEAD, ORIGIN
-from rbpipe.schema import Schema
+from rbpipe.rows.episodes import EpisodeRule
+from rbpipe.rows.schema import Schema
 from rbpipe.settings import owners_of
-from rbpipe.state.lagging import LateUpdate
-from rbpipe.state.store import Store, between_saves
 from rbpipe.storage.table import Table
+from rbpipe.store.priority_lag import LateUpdate
+from rbpipe.store.store import Store, between_saves
 
 # Which rows a save includes. A "live" buffer is one that was written after its first batch.
 SavedRows: TypeAlias = Literal["all", "live", "none"]
@@ -71,7 +71,7 @@ class Snapshots:
     saves_in_background = True
 
     def __init__(self, store: Store) -> None:
-        self._store, self._setup = store, store.setup
+        self._store, self._config = store, store.config
         self._fingerprint = (-1, "")
 
     @property
@@ -85,7 +85,7 @@ class Snapshots:
         return self._store.lock.is_held_here()
 
     def signature(self) -> dict[str, Any]:
-        return self._setup.signature()
+        return self._config.signature()
 
     @property
     def live(self) -> bool:
@@ -95,7 +95,7 @@ class Snapshots:
         store = self._store
         with store.lock:
             is_live = (
-                expected or store.ledger or self._setup.terms.watches_batches or not store.held()
+                expected or store.ledger or self._config.policy.watches_batches or not store.held()
             )
             store.counters[DRAWN], store.counters[LIVE] = 1, bool(is_live) and not store.read_only
 
@@ -117,7 +117,7 @@ class Snapshots:
     def parts(
         self, prefix: str, rows: SavedRows, priorities: bool, unsaved: Unsaved | None = None
     ) -> Iterator[tuple[str, Any]]:
-        store, setup = self._store, self._setup
+        store, config = self._store, self._config
         store.check_open()
         store.brief_sampler()
         with_rows = rows == "all" or (rows == "live" and self.live)
@@ -130,26 +130,26 @@ class Snapshots:
             "rows": [] if with_rows else None,
             "priorities": [],
             "fingerprint": self.fingerprint() if fixed else None,
-            "signature": setup.signature(),
-            "sampler": store.briefing.save(store.table),
-            "views": setup.annealed(),
+            "signature": config.signature(),
+            "sampler": store.hooks.save(store.table),
+            "views": config.annealed(),
             "version": store.counters[POLICY_VERSION],
         }
-        if setup.prioritized:
-            header["exponents"] = [setup.prioritized.alpha, setup.prioritized.beta]
+        if config.prioritized:
+            header["exponents"] = [config.prioritized.alpha, config.prioritized.beta]
         if priorities and store.late_updates:
             header["late_updates"] = [list(update.arguments()) for update in store.late_updates]
         if (planner := store.planner) is not None:
             table, tree, clock = planner.table, planner.tree, planner.table.timeline.saved_clock()
             header["table"] = {name: table.directory.meta[name] for name in _DESCRIPTION}
             header |= {"clock": clock[:, :ORIGIN].copy(), "origins": clock[:, ORIGIN].copy()}
-            header["ndim"] = setup.storage.ndim
+            header["ndim"] = config.storage.ndim
             if priorities and tree is not None and tree.has_priorities:
-                for name, part in weights.parts(tree, table.timeline):
+                for name, part in saved_priorities.parts(tree, table.timeline):
                     header["priorities"].append(name)
                     yield prefix + name, part
             if with_rows and planner.keeper is not None:
-                header["kept"] = kept.describe(table, planner.keeper, setup.terms)
+                header["kept"] = retention.describe(table, planner.keeper, config.policy)
             if with_rows:
                 header["rows"] = (held := chunks.as_held(table)).names()
                 if unsaved is not None:
@@ -170,7 +170,7 @@ class Snapshots:
         fields = (given.fields | own.fields).values()
         wider = Schema(fields, given.nodes | own.nodes, given.names | own.names)
         parts, table = dict(self.parts("", "all", True)), self._store.laid_out().table
-        if (rule := self._setup.rule_for(wider)) != table.rule:
+        if (rule := self._config.rule_for(wider)) != table.rule:
             _turn_ends_into_cuts(parts, table, rule)
         saved = SavedParts(parts, pack, VERSION)
         with ExitStack() as drafts:
@@ -185,9 +185,9 @@ class Snapshots:
         rebuild, draft, shift = header["rows"] is not None and not store.read_only, None, None
         if not rebuild:
             self._check_same_rows(header)
-        elif layout := refilling.layout_for(store, saved, prefix, header, wider):
+        elif layout := loading.layout_for(store, saved, prefix, header, wider):
             draft = drafts.enter_context(store.draft(*layout))
-            shift = refilling.fill(self._setup.storage, draft.table, saved, prefix, header)
+            shift = loading.fill(self._config.storage, draft.table, saved, prefix, header)
         if rebuild:
             store.check_owner()
         planner, counts = draft or store.planner, {}
@@ -195,21 +195,23 @@ class Snapshots:
             counts = {index: header[name] for name, index in _COUNTERS.items()}
         elif header["fingerprint"] is not None:
             counts = {SAMPLED: header["sampled"]}
-        if rebuild or not self._setup.terms.apply:  # or else its rows were dropped by its own
+        if rebuild or not self._config.policy.applies:  # or else its rows were dropped by its own
             counts[POLICY_VERSION] = header["version"]
-        weights.check(priorities := [saved[prefix + name] for name in header["priorities"]])
+        saved_priorities.check(
+            priorities := [saved[prefix + name] for name in header["priorities"]]
+        )
         if draft is not None:
-            weights.restore(draft, True, priorities, header, shift)
+            saved_priorities.restore(draft, True, priorities, header, shift)
             if draft.keeper is not None:
-                kept.take_on(draft.table, draft.keeper, self._setup.terms, header)
-        late = header.get("late_updates", ()) if shift is None and self._setup.prioritized else ()
+                retention.take_on(draft.table, draft.keeper, self._config.policy, header)
+        late = header.get("late_updates", ()) if shift is None and self._config.prioritized else ()
         late_updates, restore_sampler = tuple(LateUpdate.of(*update) for update in late), None
         if shift is None and header["signature"]["sampler"] == self.signature()["sampler"]:
             table = planner.table if planner else None
-            restore_sampler = store.briefing.restorer(header["sampler"], table)
+            restore_sampler = store.hooks.restorer(header["sampler"], table)
         # Asked now, since in a mixture another buffer's load may set a view that both have.
         same_views = header["signature"]["views"] == self.signature()["views"]
-        changes_views = same_views and header["views"] != self._setup.annealed()
+        changes_views = same_views and header["views"] != self._config.annealed()
         publish = store.publisher(draft) if draft else None
 
         def commit() -> None:
@@ -224,7 +226,7 @@ class Snapshots:
                     counters[ERA] += 1
                     counters[LOADS] += 1
                 elif planner is not None:
-                    weights.restore(planner, False, priorities, header, shift)
+                    saved_priorities.restore(planner, False, priorities, header, shift)
                 for index, count in counts.items():
                     counters[index] = count
             store.late_updates = late_updates
@@ -240,12 +242,12 @@ class Snapshots:
 
     def _restore_settings(self, header: Any, changes_views: bool) -> None:
         """Those that a run anneals."""
-        setup = self._setup
-        if setup.prioritized and "exponents" in header:
-            exponents = setup.prioritized.exponents
+        config = self._config
+        if config.prioritized and "exponents" in header:
+            exponents = config.prioritized.exponents
             exponents[0], exponents[1] = header["exponents"]
         if changes_views:
-            each = zip(setup.views, setup.first_settings, header["views"], strict=True)
+            each = zip(config.views, config.first_settings, header["views"], strict=True)
             for view, first, annealed in each:
                 for name, value in copy.deepcopy(first | annealed).items():
                     object.__setattr__(view, name, value)

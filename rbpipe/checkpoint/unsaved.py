@@ -11,7 +11,7 @@ from typing import Any
 from rbpipe.checkpoint.chunks import Chunks
 from rbpipe.checkpoint.codec import Later, packed_now
 from rbpipe.kernels.counters import SAVER, WANTED
-from rbpipe.state.store import Store
+from rbpipe.store.store import Store
 from rbpipe.system import this_process
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from rbpipe.kernels.ring import CUT, FLOOR, HEAD, TAIL
+from rbpipe.rows.schema import Schema
 from rbpipe.sampling.plans import Cursor, MixedCursor, Order
-from rbpipe.schema import Schema
 from rbpipe.storage.table import Table
 
 

@@ -13,8 +13,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from rbpipe import ReplayBuffer
 from rbpipe.arguments import spell_bytes
-from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.dataset import Dataset
 from rbpipe.datasets.faults import printable
 from rbpipe.datasets.images import FORMS

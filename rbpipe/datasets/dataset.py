@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from rbpipe import ReplayBuffer, Sampler
 from rbpipe.arguments import KeyLike, flag
-from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.cache import cache_folder, cached
 from rbpipe.datasets.images import Images
 from rbpipe.datasets.importing import import_rows
@@ -21,8 +21,7 @@ from rbpipe.datasets.sources import SourceName, find_source, with_local_copies
 from rbpipe.datasets.storage import DatasetStorage
 from rbpipe.datasets.stored import StoredRows
 from rbpipe.datasets.summary import Episodes, list_episodes
-from rbpipe.sampling.samplers import Sampler
-from rbpipe.schema import declared_dtypes
+from rbpipe.internals import declared_dtypes
 
 
 class Dataset:

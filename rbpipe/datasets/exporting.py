@@ -13,14 +13,13 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from rbpipe import ReplayBuffer
 from rbpipe.arguments import Key, listed, spell
-from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.minari_ids import is_minari_id, minari_root, root_folder
 from rbpipe.datasets.readers.common import Notes, progress
 from rbpipe.datasets.readers.options import OBSERVED, REWARD_KEYS
 from rbpipe.datasets.stored import StoredRows
-from rbpipe.schema import Field, nested
-from rbpipe.values import NUMPY_DTYPES, on_host
+from rbpipe.internals import NUMPY_DTYPES, Field, nested, on_host
 
 _LONGEST_TEXT = 1 << 16
 _NO_LAST = "Rows have no next observation at an episode's end, so it repeats its last."

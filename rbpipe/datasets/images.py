@@ -14,7 +14,7 @@ from rbpipe.datasets.faults import in_episode, reading
 from rbpipe.datasets.media.frames import Frame, holds_frames
 from rbpipe.datasets.media.pictures import Picture, as_jpeg, resized
 from rbpipe.datasets.readers.common import Notes, Run, spans, with_twins
-from rbpipe.storage.columns import as_objects
+from rbpipe.internals import as_objects
 
 FORMS = ("source", "jpeg", "raw")
 _SHORTEST_SIDE = 16  # anything smaller is more likely a grid of symbols

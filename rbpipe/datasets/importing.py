@@ -10,13 +10,10 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key, spell
+from rbpipe.datasets.frozen import FrozenWriter, ValueFile
 from rbpipe.datasets.media.frames import Frame
 from rbpipe.datasets.readers.common import Fields, Notes, Run, with_twins
-from rbpipe.ragged import PADDED, Ragged
-from rbpipe.schema import Field, nested
-from rbpipe.storage.frozen import FrozenWriter, ValueFile
-from rbpipe.storage.layout import BYTES, RAGGED
-from rbpipe.values import as_bytes, as_dtype
+from rbpipe.internals import BYTES, PADDED, RAGGED, Field, Ragged, as_bytes, as_dtype, nested
 
 
 def import_rows(

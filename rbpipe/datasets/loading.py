@@ -5,19 +5,14 @@ import inspect
 import warnings
 from typing import Any
 
+from rbpipe import PrioritizedSliceSampler, ReplayBuffer, SamplerWithoutReplacement, SliceSampler
 from rbpipe.arguments import amount, clipped, count
-from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.dataset import Dataset
 from rbpipe.datasets.faults import printable
 from rbpipe.datasets.normalize import Normalize
 from rbpipe.datasets.sources import SourceName
 from rbpipe.datasets.storage import DatasetStorage
-from rbpipe.pipeline.stage import as_stages
-from rbpipe.sampling.samplers import (
-    PrioritizedSliceSampler,
-    SamplerWithoutReplacement,
-    SliceSampler,
-)
+from rbpipe.internals import as_stages
 
 _DATASET_OPTIONS = set(inspect.signature(Dataset).parameters) - {"source"}
 _BUFFER_OPTIONS = set(inspect.signature(ReplayBuffer.__init__).parameters) - {"self", "storage"}

@@ -6,10 +6,10 @@ from typing import Any, Self, TypeAlias
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from rbpipe import ReplayBuffer
 from rbpipe.arguments import Key, KeyLike, as_key, listed, spell
-from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.statistics import field_stats
-from rbpipe.schema import lookup
+from rbpipe.internals import lookup
 
 _MODES = {"mean_std": ("mean", "std"), "min_max": ("min", "max"), "quantiles": ("q01", "q99")}
 _NO_SPREAD = 1e-6

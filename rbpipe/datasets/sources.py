@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from rbpipe.checkpoint.manifest import MANIFEST
 from rbpipe.datasets import hub, mirrors
 from rbpipe.datasets.folders import Folder
 from rbpipe.datasets.images import Images
@@ -17,6 +16,7 @@ from rbpipe.datasets.readers import buffers, files, lerobot, minari, rlds, torch
 from rbpipe.datasets.readers.common import Notes, Run
 from rbpipe.datasets.readers.episodes import episode_runs
 from rbpipe.datasets.readers.options import Options
+from rbpipe.internals import MANIFEST
 from rbpipe.paths import is_url, local_path
 
 SourceName: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

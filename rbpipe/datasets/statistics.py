@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from rbpipe import ReplayBuffer
 from rbpipe.arguments import Key, KeyLike, amount, as_key, listed, optional_count, spell
-from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.images import is_image
 from rbpipe.datasets.stored import StoredRows
-from rbpipe.schema import Field, lookup
+from rbpipe.internals import Field, lookup
 
 _MOST_RANKED = 1 << 23  # values of one field that are sorted for its quantiles
 _LEVELS = 256

@@ -8,15 +8,10 @@ import numpy as np
 import xxhash
 
 from rbpipe.datasets.cache import Entry
+from rbpipe.datasets.frozen import FrozenStorage, mapped_rows
 from rbpipe.datasets.media.pictures import Picture, Pictures
 from rbpipe.datasets.media.video import VideoFrame, VideoFrames
-from rbpipe.kernels.reading import Move
-from rbpipe.kernels.ring import CUT, HEAD
-from rbpipe.storage import kinds
-from rbpipe.storage.arena import Arena, Directory
-from rbpipe.storage.frozen import FrozenStorage, mapped_rows
-from rbpipe.storage.table import Table
-from rbpipe.timeline import Geometry
+from rbpipe.internals import CUT, HEAD, Arena, Directory, Geometry, Move, Table, storages
 
 
 class DatasetStorage(FrozenStorage):
@@ -102,11 +97,11 @@ class PartTable(DatasetTable):
         return table
 
 
-@kinds.given_rows.register
+@storages.given_rows.register
 def _rows_of(storage: DatasetStorage, arena: Arena) -> Directory:
     return storage.rows_in(arena)
 
 
-@kinds.open_table.register
+@storages.open_table.register
 def _table_of(storage: DatasetStorage, directory: Directory) -> Table:
     return (PartTable if "places" in directory.arrays else DatasetTable)(directory)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from rbpipe import ReplayBuffer
 from rbpipe.arguments import Key
-from rbpipe.buffer import ReplayBuffer
 from rbpipe.datasets.readers.common import spans
-from rbpipe.iteration.local import store_of
+from rbpipe.internals import store_of
 
 
 class StoredRows:

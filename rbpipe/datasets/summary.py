@@ -8,7 +8,7 @@ import torch
 
 from rbpipe.datasets.readers.options import REWARD_KEYS
 from rbpipe.datasets.stored import StoredRows
-from rbpipe.ragged import Ragged
+from rbpipe.internals import Ragged
 
 
 class Episodes(NamedTuple):

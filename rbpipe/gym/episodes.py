@@ -11,8 +11,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from rbpipe import CheckpointError
 from rbpipe.arguments import Key
-from rbpipe.checkpoint import CheckpointError
 from rbpipe.gym.actor import Actor
 from rbpipe.gym.environments import Step
 from rbpipe.gym.spaces import Fields, from_saved, map_leaves, to_saved

@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn, Self
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
 
+from rbpipe import Sampler, Stage, View
 from rbpipe.arguments import amount, count
 from rbpipe.datasets import load_dataset, split_dataset
 from rbpipe.gym.collector import GymCollector
@@ -16,12 +17,7 @@ from rbpipe.integrations.trainer.collecting import Pace, RolloutPerEpoch, StepsP
 from rbpipe.integrations.trainer.hooks import attach
 from rbpipe.integrations.trainer.resume import is_state
 from rbpipe.integrations.trainer.supply import Supply
-from rbpipe.iteration.epochs import LoaderOptions
-from rbpipe.iteration.ranks import Share
-from rbpipe.iteration.source import ReplaySource
-from rbpipe.pipeline.stage import Stage
-from rbpipe.sampling.samplers import Sampler
-from rbpipe.sampling.view import View
+from rbpipe.internals import LoaderOptions, ReplaySource, Share
 from rbpipe.settings import FixedArguments
 
 _BUFFERS = ("buffer", "val_buffer", "test_buffer", "predict_buffer")

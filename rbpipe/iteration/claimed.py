@@ -6,10 +6,10 @@ from rbpipe.iteration.feed import Patience, Ticket
 from rbpipe.iteration.gate import StoreGate
 from rbpipe.iteration.local import StoreFeed
 from rbpipe.iteration.tickets import Planned
-from rbpipe.keeping.leases import Claim
 from rbpipe.kernels.counters import ROW_VERSION
+from rbpipe.retention.leases import Claim
 from rbpipe.sampling.plans import Lapsed, NothingToSample, Plan, Request
-from rbpipe.state.store import Store
+from rbpipe.store.store import Store
 
 
 class Claimed(Planned):
@@ -32,15 +32,15 @@ class Claimed(Planned):
 class ClaimGate(StoreGate):
     def __init__(self, store: Store) -> None:
         super().__init__(store)
-        self.limits |= store.setup.terms.is_queue
+        self.limits |= store.config.policy.is_queue
 
     @property
     def ended(self) -> bool:
         """A queue ends only once it has no row left."""
-        return not self._store.setup.terms.is_queue and super().ended
+        return not self._store.config.policy.is_queue and super().ended
 
     def may_sample(self, rows: int) -> bool:
-        return (self._store.setup.terms.is_queue and self.finished) or super().may_sample(rows)
+        return (self._store.config.policy.is_queue and self.finished) or super().may_sample(rows)
 
     def _count(self, ticket: Any) -> None:
         self._store.hand_out(ticket.claim)
@@ -72,7 +72,7 @@ class ClaimFeed(StoreFeed):
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
-        self.gate, self.uses_rows_up = ClaimGate(store), store.setup.terms.counts_uses
+        self.gate, self.uses_rows_up = ClaimGate(store), store.config.policy.counts_uses
 
     def draw(self, request: Request, ahead: bool) -> Ticket:
         return self._draw_claimed(request, True)

@@ -19,8 +19,8 @@ from rbpipe.iteration.source import ReplaySource
 from rbpipe.kernels.random import derive
 from rbpipe.paths import Place
 from rbpipe.pipeline.workers import IdleWorkers
-from rbpipe.sampling.view import View
-from rbpipe.storage.kinds import available_device
+from rbpipe.storage.storages import available_device
+from rbpipe.views.view import View
 
 _RANK_BRANCH = -3
 
@@ -111,7 +111,7 @@ class Epochs:
     def views(self) -> list[View]:
         """Those of a single buffer."""
         feed = self._runner.feed
-        return feed.store.setup.views if isinstance(feed, StoreFeed) else []
+        return feed.store.config.views if isinstance(feed, StoreFeed) else []
 
     @property
     def live(self) -> bool:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from rbpipe.iteration.feed import Patience, Ticket
 from rbpipe.kernels.counters import FINISHED
 from rbpipe.sampling.plans import NothingToSample
-from rbpipe.state.store import Store
+from rbpipe.store.store import Store
 
 
 class StoreGate:
     def __init__(self, store: Store) -> None:
-        self._store, self._limiter = store, store.setup.limiter
+        self._store, self._limiter = store, store.config.limiter
         self.limits = self._limiter is not None
 
     @property
@@ -23,7 +23,7 @@ class StoreGate:
         return self.finished and not (self._limiter and self._limiter.samples_per_insert)
 
     def check_batch_size(self, batch_size: int) -> None:
-        self._store.setup.check_batch_size(batch_size)
+        self._store.config.check_batch_size(batch_size)
         if self._store.ledger is not None:
             with self._store.lock:
                 self._store.ledger.check_sizes(1, batch_size)

@@ -10,7 +10,7 @@ from tensordict import is_tensor_collection
 from rbpipe.arguments import MOST_AT_ONCE, MOST_IN_A_BATCH, count
 from rbpipe.batch import RowList, loadable
 from rbpipe.iteration.feed import Ticket
-from rbpipe.ragged import padded_alike
+from rbpipe.rows.ragged import padded_alike
 from rbpipe.sampling.orders import check_epochs_in_a_batch
 from rbpipe.sampling.plans import NothingToSample
 

@@ -12,12 +12,12 @@ from rbpipe.iteration.gate import StoreGate
 from rbpipe.iteration.tickets import Planned
 from rbpipe.kernels.counters import READERS, ROW_VERSION
 from rbpipe.pipeline.transfer import map_tensors
-from rbpipe.sampling.budget import BudgetSchedule, tokens_of
 from rbpipe.sampling.orders import SamplerSchedule
 from rbpipe.sampling.plans import Order, Request
-from rbpipe.sampling.views import Jagged
-from rbpipe.state.store import Store
-from rbpipe.timeline import Runs
+from rbpipe.sampling.token_budget import BudgetSchedule, tokens_of
+from rbpipe.storage.timeline import Runs
+from rbpipe.store.store import Store
+from rbpipe.views import Jagged
 
 
 class _Orders:
@@ -38,7 +38,7 @@ class _Orders:
             return ids, tokens_of(table, ids)
 
     def _order(self, window: int) -> Order:
-        planner, sampler = self._store.laid_out(), self._store.setup.sampler
+        planner, sampler = self._store.laid_out(), self._store.config.sampler
         state = self._store.counters[ROW_VERSION], window, sampler.shuffle, sampler.overlap
         if self._latest[0] != state:
             self._latest = state, planner.picker.order(window)
@@ -52,14 +52,14 @@ class StoreFeed(Feed):
 
     def __init__(self, store: Store) -> None:
         self.store, self.order_now = store, _Orders(store)
-        self.schedule = SamplerSchedule(store.setup.sampler, self.order_now)
-        if (budget := store.setup.token_budget) and self.schedule.exhausts:
+        self.schedule = SamplerSchedule(store.config.sampler, self.order_now)
+        if (budget := store.config.token_budget) and self.schedule.exhausts:
             self.schedule = BudgetSchedule(
-                store.setup.sampler, self.order_now, self.order_now.with_tokens, budget
+                store.config.sampler, self.order_now, self.order_now.with_tokens, budget
             )
         self.gate, self.saver = StoreGate(store), Snapshots(store)
         self.shared = store.shared
-        self.on_device = store.setup.storage.device
+        self.on_device = store.config.storage.device
         self._lane = os.getpid(), 0
         self.take, self.era = store.take, store.era  # type: ignore[method-assign]
         self._seen_version: tuple[int, int] | None = None
@@ -85,9 +85,14 @@ class StoreFeed(Feed):
         return Planned(self.store, saved["request"], saved["plan"], copy, True)
 
     def check_stacking(self) -> None:
-        setup = self.store.setup
-        is_jagged = any(isinstance(view, Jagged) for view in setup.views)
-        if setup.token_budget or setup.terms.watches_batches or setup.terms.groups or is_jagged:
+        config = self.store.config
+        is_jagged = any(isinstance(view, Jagged) for view in config.views)
+        if (
+            config.token_budget
+            or config.policy.watches_batches
+            or config.policy.groups
+            or is_jagged
+        ):
             raise ValueError(
                 "sample((groups, size)) stacks batches that are taken one by one, so it goes with "
                 "no token budget, Jagged, GroupSampler, queue or rule that acts at hand-out. Take "
@@ -124,7 +129,7 @@ class StoreFeed(Feed):
 
     def _stats(self) -> dict[str, float]:
         store, (written, sampled) = self.store, self.store.totals()
-        stats: dict[str, float] = {"rows": store.held(), "capacity": store.setup.storage.max_size}
+        stats: dict[str, float] = {"rows": store.held(), "capacity": store.config.storage.max_size}
         stats |= {"written": written, "sampled": sampled, "bytes": 0}
         if store.planner is None:
             return stats
@@ -132,7 +137,7 @@ class StoreFeed(Feed):
         stats |= {"capacity": store.planner.rows.capacity, "bytes": table.nbytes}
         if store.keeper is not None:
             stats |= store.keeper.book.stats() | store.lags
-        if store.latest_ids is not None and not store.setup.terms.are_loose:
+        if store.latest_ids is not None and not store.config.policy.is_unordered:
             stats["sample_age"] = float(np.mean(table.timeline.ages(store.latest_ids)))
         if tree is not None and tree.has_priorities and tree.mass > 0:
             stats |= {"priority_max": tree.highest_priority, "priority_spread": tree.spread}

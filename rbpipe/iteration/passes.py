@@ -19,7 +19,7 @@ from rbpipe.pipeline.engine import Pipeline
 from rbpipe.pipeline.stage import Stage, stage_settings
 from rbpipe.pipeline.transfer import Transfer
 from rbpipe.sampling.plans import Lapsed, NothingToSample, Overwritten
-from rbpipe.state.limiter import WaitTimeout
+from rbpipe.store.limiter import WaitTimeout
 
 END = object()
 

@@ -28,7 +28,7 @@ from rbpipe.paths import Place
 from rbpipe.pipeline.stage import Stage, Transform, as_stages, stage_settings
 from rbpipe.pipeline.transfer import can_pin
 from rbpipe.pipeline.workers import IdleWorkers
-from rbpipe.storage.kinds import available_device
+from rbpipe.storage.storages import available_device
 
 _SAMPLE_BRANCH = -2
 _RATE_WINDOW = 1.0

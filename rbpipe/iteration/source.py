@@ -23,7 +23,7 @@ from rbpipe.paths import place
 from rbpipe.pipeline.adapters import BatchPipe
 from rbpipe.pipeline.stage import Transform, stage_settings
 from rbpipe.settings import FixedArguments
-from rbpipe.state.limiter import BufferFinished
+from rbpipe.store.limiter import BufferFinished
 
 if TYPE_CHECKING:
     from torchdata.nodes import BaseNode

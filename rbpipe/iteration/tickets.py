@@ -6,10 +6,10 @@ import numpy as np
 
 from rbpipe.batch import RowList
 from rbpipe.kernels.counters import ROW_VERSION
-from rbpipe.sampling.draw import Draw
 from rbpipe.sampling.plans import Order, Plan, Request
-from rbpipe.state.store import Store
-from rbpipe.storage.objects import independent
+from rbpipe.storage.columns.objects import independent
+from rbpipe.store.store import Store
+from rbpipe.views.reader import Reader
 
 
 class Planned:
@@ -41,23 +41,23 @@ class Planned:
     def take_copy(self) -> None:
         table = self._store.table
         if self._copy is None and table is not None and table.timeline.holds_all(self.reads):
-            draw, plan = self._as_planned()
-            self._copy = draw.gather(plan).fetch()
+            reader, plan = self._as_planned()
+            self._copy = reader.gather(plan).fetch()
 
     def _plan_again(self) -> Plan:
         return self._store.plan(self._request)
 
-    def _as_planned(self) -> tuple[Draw, Plan]:
+    def _as_planned(self) -> tuple[Reader, Plan]:
         planner = self._store.planner or self._store.laid_out()
         # It may be from before a load or a fork that changed a view.
-        if self._plan.paths != planner.draw.trails.paths and planner.draw.trails.is_needed:
+        if self._plan.paths != planner.reader.trails.paths and planner.reader.trails.is_needed:
             self._plan = planner.follow(self._plan, self._request)
         if not self._plan.derived:
-            return planner.draw, self._plan
+            return planner.reader, self._plan
         derived = [values.copy() for values in self._plan.derived]  # it may be fetched again
-        return planner.draw, self._plan._replace(derived=derived)
+        return planner.reader, self._plan._replace(derived=derived)
 
-    def to_gather(self) -> tuple[Draw, Plan] | None:
+    def to_gather(self) -> tuple[Reader, Plan] | None:
         """Under the lock, what to gather now. None if it has a copy."""
         if self._copy is not None:
             return None
@@ -84,7 +84,7 @@ class Planned:
 
     def info(self) -> dict[str, Any]:
         with self._store.lock:
-            return self._store.laid_out().draw.info(self._plan)
+            return self._store.laid_out().reader.info(self._plan)
 
     def save(self) -> dict[str, Any]:
         store = self._store

@@ -15,7 +15,7 @@ from rbpipe.iteration.tickets import Planned
 from rbpipe.mixing.schedule import MixedRequest, MixedSchedule
 from rbpipe.mixing.tickets import Joined, Members, MixedTicket
 from rbpipe.sampling.plans import NothingToSample, Overwritten
-from rbpipe.state.store import between_saves
+from rbpipe.store.store import between_saves
 
 
 class MixedGate:
@@ -175,7 +175,7 @@ class MixedFeed(Feed):
                 error.member = member
                 raise
             members.append(member)
-            pieces.append((store.laid_out().draw, plan))
+            pieces.append((store.laid_out().reader, plan))
             tickets += [(member, Planned(store, part, plan))] if ahead else []
         if not pieces:
             raise Overwritten
@@ -183,7 +183,7 @@ class MixedFeed(Feed):
             if self._members.can_join(pieces):
                 return Joined(self._members, members, pieces)
             tickets = [
-                (n, draw.gather(plan)) for n, (draw, plan) in zip(members, pieces, strict=True)
+                (n, reader.gather(plan)) for n, (reader, plan) in zip(members, pieces, strict=True)
             ]
         return MixedTicket(self._members, request[0], tickets)
 

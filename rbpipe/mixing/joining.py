@@ -11,9 +11,9 @@ from rbpipe.arguments import Key, as_key, spell
 from rbpipe.batch import BUFFER_ID, ROW_ID, WEIGHT, loadable, new_batch
 from rbpipe.cuda import upload
 from rbpipe.pipeline.transfer import map_tensors
-from rbpipe.ragged import padded_alike
-from rbpipe.sampling.draw import Draw, Gathered
+from rbpipe.rows.ragged import padded_alike
 from rbpipe.sampling.plans import Plan
+from rbpipe.views.reader import Gathered, Reader
 
 _FLOATS = {torch.float32, torch.float64}
 
@@ -57,8 +57,8 @@ def _weights(plan: Plan) -> np.ndarray:
     return np.ones(anchors, np.float32) if plan.weights is None else plan.weights
 
 
-def gather_as_one(members: list[int], pieces: list[tuple[Draw, Plan]], pinned: bool) -> Gathered:
-    """Pieces whose draws have one form, straight into one batch. The caller holds every lock."""
+def gather_as_one(members: list[int], pieces: list[tuple[Reader, Plan]], pinned: bool) -> Gathered:
+    """Pieces whose readers have one form, straight into one batch. The caller holds every lock."""
     plans = [plan for _, plan in pieces]
     ids, steps, weights, *_ = zip(*plans, strict=True)
     derived = plans[0].derived and zip(*(plan.derived for plan in plans), strict=True)

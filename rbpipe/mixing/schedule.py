@@ -34,16 +34,16 @@ class MixedSchedule:
 
     def __init__(self, feeds: list[StoreFeed], weights: tuple[float, ...]) -> None:
         self._feeds = feeds
-        self._sliced = [feed.store.setup for feed in feeds if feed.store.setup.slices]
+        self._sliced = [feed.store.config for feed in feeds if feed.store.config.slices]
         self.weights = self.first_weights = weights  # they may be annealed
 
     def shares(self, batch_size: int, weights: tuple[float, ...] | None = None) -> tuple[int, ...]:
         if not self._sliced:
             return _shares(weights or self.weights, 1, batch_size)
-        slices = [setup.slices for setup in self._sliced if setup.slices]
+        slices = [config.slices for config in self._sliced if config.slices]
         unit = math.lcm(*(each.slice_len or each.num_slices or 1 for each in slices))
         shares = _shares(weights or self.weights, unit, batch_size)
-        lengths = {setup.window(n) for setup, n in zip(self._sliced, shares, strict=True) if n}
+        lengths = {config.window(n) for config, n in zip(self._sliced, shares, strict=True) if n}
         if len(lengths) > 1:
             raise ValueError(
                 f"The buffers' shares of a batch, {list(shares)}, would have slices of "

@@ -13,8 +13,8 @@ from rbpipe.iteration.runner import Runner
 from rbpipe.kernels.random import derive
 from rbpipe.mixing.joining import gather_as_one, join, joined_info
 from rbpipe.pipeline.engine import Pipeline
-from rbpipe.sampling.draw import Draw, Gathered
 from rbpipe.sampling.plans import Overwritten, Plan
+from rbpipe.views.reader import Gathered, Reader
 
 
 class Members:
@@ -36,11 +36,11 @@ class Members:
         self._locks.pop().close()
 
     def can_join(self, pieces: list[Any]) -> bool:
-        """Whether these draws' rows can be gathered into one batch."""
+        """Whether these readers' rows can be gathered into one batch."""
         for runner in self.runners:
             if runner.stages:
                 return False
-        return all(pieces) and all(draw.is_like(pieces[0][0]) for draw, _ in pieces)
+        return all(pieces) and all(reader.is_like(pieces[0][0]) for reader, _ in pieces)
 
 
 class Joined:
@@ -48,7 +48,7 @@ class Joined:
 
     copies = 0
 
-    def __init__(self, members: Members, numbers: list[int], pieces: list[tuple[Draw, Plan]]):
+    def __init__(self, members: Members, numbers: list[int], pieces: list[tuple[Reader, Plan]]):
         self._numbers, self._pieces, self.shares = numbers, pieces, [0] * len(members.feeds)
         for member, (_, plan) in zip(numbers, pieces, strict=True):
             self.shares[member] += len(plan.ids)
@@ -58,7 +58,7 @@ class Joined:
         return self._gathered.fetch()
 
     def info(self) -> dict[str, Any]:
-        each = [draw.info(plan) for draw, plan in self._pieces]
+        each = [reader.info(plan) for reader, plan in self._pieces]
         return joined_info(list(zip(self._numbers, each, strict=True)))
 
 

@@ -7,10 +7,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from rbpipe import Mixture, PrioritizedSampler
 from rbpipe.arguments import amount, count, optional_count
-from rbpipe.mixture import Mixture
 from rbpipe.recipes.agent import Agent, column, discounts
-from rbpipe.sampling.samplers import PrioritizedSampler
 
 
 class DQN(Agent):

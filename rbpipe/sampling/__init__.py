@@ -1,1 +1,1 @@
-"""Which rows make a batch: an order picks anchors, and windows widen them."""
+"""Which rows make a batch: samplers, their epochs and their priorities."""

@@ -7,17 +7,17 @@ import numpy as np
 
 from rbpipe.kernels.orders import draw_uniform, in_epoch
 from rbpipe.kernels.random import derive
-from rbpipe.loose import LooseTimeline
-from rbpipe.sampling import samplers, windows
-from rbpipe.sampling.dice import Dice
+from rbpipe.rows.convert import on_host
+from rbpipe.sampling import samplers
+from rbpipe.sampling.diagnostics import ShortEpisodes
 from rbpipe.sampling.plans import Cursor, NothingToSample, Order, Plan, Request, empty_error
+from rbpipe.sampling.priorities import Weighing
+from rbpipe.sampling.randomness import Randomness
 from rbpipe.sampling.rows import Rows, held_ids
 from rbpipe.sampling.samplers import RandomSampler, Sampler, slice_length, slicing
-from rbpipe.sampling.shortage import ShortEpisodes
-from rbpipe.sampling.tree import Weighing
 from rbpipe.storage.table import Table
-from rbpipe.timeline import Timeline
-from rbpipe.values import on_host
+from rbpipe.storage.timeline import Timeline
+from rbpipe.storage.unordered import UnorderedTimeline
 
 _MOST_REDRAWS, _MOST_EPOCHS_IN_A_BATCH = 200, 4096
 _NO_GENERATOR: Any = None  # the built-in samplers take their random numbers from `rows`
@@ -152,16 +152,16 @@ class Picker:
         sampler: Sampler,
         weighing: Weighing,
         rows: Rows,
-        dice: Dice,
+        randomness: Randomness,
         short: ShortEpisodes,
     ) -> None:
         self._episodes, self._timeline = table.episodes, table.timeline
         self._sampler, self._weighing = sampler, weighing
-        self._rows, self._dice, self._short = rows, dice, short
+        self._rows, self._randomness, self._short = rows, randomness, short
         self._is_users = samplers.is_own_code(sampler, "draw")
         is_random = getattr(sampler.draw, "__func__", None) is RandomSampler.draw
         self._is_uniform = is_random and not (
-            weighing.skip_last or isinstance(table.timeline, LooseTimeline)
+            weighing.skip_last or isinstance(table.timeline, UnorderedTimeline)
         )
 
     def order(self, window: int) -> Order:
@@ -196,7 +196,7 @@ class Picker:
             if not draw_uniform(self._timeline.clock, key, position, ids):
                 raise empty_error()
             return Plan(ids)
-        self._dice.begin(key, position)
+        self._randomness.begin(key, position)
         self._rows.slice_len = window
         if self._is_users:
             return self._users_anchors(count, window)
@@ -207,12 +207,12 @@ class Picker:
         """Those that a view's ``skip_last`` rules out are drawn again."""
         if not len(self._timeline):
             raise empty_error()
-        rng, skip = self._dice.for_sampler(), self._weighing.skip_last
+        rng, skip = self._randomness.for_sampler(), self._weighing.skip_last
         ids, weights = self._users_draw(count, rng)
         for _ in range(_MOST_REDRAWS):
             if not skip:
                 return Plan(ids, None, weights)
-            late = windows.steps_ahead(self._timeline, ids, window + skip) < window + skip
+            late = self._timeline.steps_ahead(ids, window + skip) < window + skip
             if not late.any():
                 return Plan(ids, None, weights)
             ids[late], new_weights = self._users_draw(int(late.sum()), rng)

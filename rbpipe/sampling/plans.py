@@ -1,10 +1,21 @@
 """The plain data between a position in a pass and a batch. Checkpoints hold these records."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rbpipe.records import record
+Kind = TypeVar("Kind", bound=type)
+KINDS: dict[str, Any] = {}
+NAMES: dict[type, str] = {}
+
+
+def record(name: str) -> Callable[[Kind], Kind]:
+    def register(kind: Kind) -> Kind:
+        KINDS[name], NAMES[kind] = kind, name
+        return kind
+
+    return register
 
 
 @record("order")

@@ -10,14 +10,14 @@ import torch
 
 from rbpipe.arguments import KeyLike, as_key, spell
 from rbpipe.kernels.ring import FLOOR, ORIGIN, TAIL
-from rbpipe.ragged import Ragged
-from rbpipe.sampling.dice import Dice
-from rbpipe.sampling.tree import Tree
-from rbpipe.storage.columns import as_objects
-from rbpipe.storage.objects import OBJECTS
+from rbpipe.rows.convert import NUMPY_DTYPES, integers, on_host
+from rbpipe.rows.ragged import Ragged
+from rbpipe.sampling.priorities import Tree
+from rbpipe.sampling.randomness import Randomness
+from rbpipe.storage.columns.column import as_objects
+from rbpipe.storage.columns.objects import OBJECTS
 from rbpipe.storage.table import Table
-from rbpipe.timeline import Timeline
-from rbpipe.values import NUMPY_DTYPES, integers, on_host
+from rbpipe.storage.timeline import Timeline
 
 STATE = "state/"  # begins the names of a sampler's own arrays
 
@@ -81,12 +81,16 @@ class Rows:
         self,
         table: Table,
         tree: Tree | None,
-        dice: Dice,
+        randomness: Randomness,
         explain_nothing: Callable[[int], NoReturn],
         skips_rows: bool,
     ) -> None:
         self._table, self._timeline, self._tree = table, table.timeline, tree
-        self._dice, self._explain_nothing, self._skips_rows = dice, explain_nothing, skips_rows
+        self._randomness, self._explain_nothing, self._skips_rows = (
+            randomness,
+            explain_nothing,
+            skips_rows,
+        )
 
     def __len__(self) -> int:
         return len(self._timeline)
@@ -174,7 +178,7 @@ class Rows:
         if self._tree is not None and not self._tree.has_priorities and self._skips_rows:
             return self.weighted_ids(count)[0]
         ids = np.empty(count, np.int64)
-        if not self._timeline.draw_uniform(*self._dice.throw(), ids):
+        if not self._timeline.draw_uniform(*self._randomness.throw(), ids):
             self._explain_nothing(self.slice_len)
         return ids
 
@@ -183,7 +187,7 @@ class Rows:
         if self._tree is None:
             return self.random_ids(count), np.ones(count, np.float32)
         ids, weights = np.empty(count, np.int64), np.empty(count, np.float32)
-        if not self._tree.draw(*self._dice.throw(), float(beta), ids, weights):
+        if not self._tree.draw(*self._randomness.throw(), float(beta), ids, weights):
             self._explain_nothing(self.slice_len)
         return ids, weights
 

@@ -10,10 +10,10 @@ from rbpipe import cuda
 from rbpipe.arguments import Key, spell_bytes
 from rbpipe.kernels.reading import KEEP_IT, Move
 from rbpipe.pipeline.transfer import map_tensors
-from rbpipe.schema import Columns
+from rbpipe.rows.convert import as_bytes, take_rows
+from rbpipe.rows.schema import Columns
 from rbpipe.storage.arena import Directory
 from rbpipe.storage.table import Table
-from rbpipe.values import as_bytes, take_rows
 
 BYTES_AT_ONCE = 32 << 20
 

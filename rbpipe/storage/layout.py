@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from rbpipe.arguments import Key, spell
-from rbpipe.episodes import EpisodeRule
-from rbpipe.schema import Schema
-from rbpipe.storage.apart import Kept
-from rbpipe.timeline import Geometry
+from rbpipe.rows.episodes import EpisodeRule
+from rbpipe.rows.schema import Schema
+from rbpipe.storage.columns.column import Kept
+from rbpipe.storage.timeline import Geometry
 
 COMPRESSED, BYTES, RAGGED = "compressed", "bytes", "ragged"
 
@@ -21,7 +21,7 @@ def describe(
     twins: list[Key],
     rule: EpisodeRule,
     apart: Sequence[Kept] | None = None,
-    is_loose: bool = False,
+    is_unordered: bool = False,
 ) -> Any:
     """The plain data that a table is opened from."""
     apart = kept_apart(schema, [], rule) if apart is None else apart
@@ -31,7 +31,7 @@ def describe(
         "twins": [list(key) for key in twins],
         "rule": rule.to_json(),
         "apart": [kept.to_json() for kept in apart],
-        "loose": is_loose,
+        "loose": is_unordered,
     }
 
 

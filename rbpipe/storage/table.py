@@ -8,28 +8,26 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key
-from rbpipe.episodes import EpisodeRule
 from rbpipe.kernels import writing
 from rbpipe.kernels.compiling import bound
 from rbpipe.kernels.reading import NEVER, Move
 from rbpipe.kernels.ring import CLOCK_COLUMNS, CUT, FLOOR
-from rbpipe.loose import LooseTimeline
-from rbpipe.schema import Columns, Schema
-from rbpipe.storage import gathering
-from rbpipe.storage.apart import Apart, Kept, Site, site_name
+from rbpipe.rows.convert import addresses, as_bytes
+from rbpipe.rows.episodes import EpisodeRule
+from rbpipe.rows.schema import Columns, Schema
+from rbpipe.storage import gather
 from rbpipe.storage.arena import Directory
-from rbpipe.storage.blobs import Blobs
-from rbpipe.storage.bounds import EpisodeIndex
-from rbpipe.storage.columns import Column
-from rbpipe.storage.compressed import Compressed
+from rbpipe.storage.columns.column import Apart, Column, Kept, Site, site_name
+from rbpipe.storage.columns.compressed import Compressed
+from rbpipe.storage.columns.objects import OBJECTS, Objects
+from rbpipe.storage.columns.ragged import Blobs, RaggedRows
+from rbpipe.storage.columns.text import Text
+from rbpipe.storage.episode_index import EpisodeIndex
 from rbpipe.storage.layout import BYTES, COMPRESSED, RAGGED, as_stored, record_layout, under_next
-from rbpipe.storage.objects import OBJECTS, Objects
-from rbpipe.storage.text import Text
-from rbpipe.storage.tokens import RaggedRows
-from rbpipe.storage.twins import Twins
+from rbpipe.storage.share_next import Twins
+from rbpipe.storage.timeline import Geometry, Timeline
+from rbpipe.storage.unordered import UnorderedTimeline
 from rbpipe.threads import in_shares
-from rbpipe.timeline import Geometry, Timeline
-from rbpipe.values import addresses, as_bytes
 
 NO_COLUMNS, NO_CUTS = np.zeros(0, np.int64), np.zeros(0, bool)
 BYTES_PER_THREAD = 2 << 20
@@ -65,7 +63,7 @@ class Table:
         self.unsaved = directory.array("unsaved", (cells,), bool)  # what a save has yet to read
         self.timeline = Timeline(geometry, clock, edges)
         if meta["loose"]:
-            self.timeline = LooseTimeline(geometry, clock, edges, directory.array)
+            self.timeline = UnorderedTimeline(geometry, clock, edges, directory.array)
         self.twins = Twins(directory, self.timeline, schema, twins) if twins else None
         texts = [key for key, field in schema.fields.items() if field.text and not field.binary]
         self.text = Text(directory, texts) if texts else None
@@ -84,7 +82,7 @@ class Table:
         self._host = writing.Records(self.records, spans, flags, trajectory)
         self.is_frozen = "digest" in meta
         is_in_a_file = self.is_frozen or directory.arena.on_disk
-        self._pager = gathering.Pager(self.records, geometry.streams) if is_in_a_file else None
+        self._pager = gather.Pager(self.records, geometry.streams) if is_in_a_file else None
 
     def _open_column(self, number: int, kept: Kept) -> Apart:
         field = self.schema.fields[kept.keys[0]]
@@ -202,7 +200,7 @@ class Table:
 
     def episode_lengths(self) -> np.ndarray:
         """Of the episodes among ``timeline.held_ids()``."""
-        if not isinstance(self.timeline, LooseTimeline):
+        if not isinstance(self.timeline, UnorderedTimeline):
             return self.episodes.runs().lengths
         ids, rule = self.timeline.held_ids(), EpisodeRule.resolve(self.stored, None, None)
         columns = {key: self.read_field(key, ids) for key in rule.keys}
@@ -262,9 +260,9 @@ class Table:
             return self.offsets[key], -1
         return self.offsets[key[1:]], self.twins.offsets[key[1:]]
 
-    def kernel_for(self, moves: Sequence[Move]) -> gathering.Gather | None:
+    def kernel_for(self, moves: Sequence[Move]) -> gather.Gather | None:
         """None if the records are not in this machine's memory."""
-        kernel = gathering.prepare(self.records, self.timeline, self.twins, moves)
+        kernel = gather.prepare(self.records, self.timeline, self.twins, moves)
         return kernel if self._pager is None else self._pager.ahead_of(kernel, moves)
 
     def gather(

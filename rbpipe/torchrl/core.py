@@ -6,12 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rbpipe.checkpoint import folder
-from rbpipe.kernels.ring import HEAD
+from rbpipe.internals import HEAD, OBJECTS, Leaves, folder, ids_in_slots, independent
 from rbpipe.paths import Place
-from rbpipe.schema import Leaves
-from rbpipe.state.addressing import ids_in_slots
-from rbpipe.storage.objects import OBJECTS, independent
 
 
 def row_ids(native: Any, slots: Any) -> np.ndarray:

@@ -16,8 +16,8 @@ from rbpipe import (
     ReplayLoader,
     SliceSampler,
 )
-from rbpipe.storage import frozen
-from rbpipe.storage.frozen import FrozenStorage, FrozenWriter
+from rbpipe.datasets import frozen
+from rbpipe.datasets.frozen import FrozenStorage, FrozenWriter
 
 WIDE = 64  # float32 values: enough for a field to be stored once with its twin
 

@@ -7,8 +7,8 @@ import torch
 
 import rbpipe
 from rbpipe.kernels.paging import _BATCHES_AFTER_A_MISS
-from rbpipe.storage import gathering
-from rbpipe.storage.gathering import Pager
+from rbpipe.storage import gather
+from rbpipe.storage.gather import Pager
 from tests.support import filled, plain
 
 PAGE, CALL = mmap.PAGESIZE, ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
@@ -38,7 +38,7 @@ class Disk:
 @pytest.fixture
 def disk(monkeypatch):
     disk = Disk()
-    monkeypatch.setattr(gathering, "Pager", disk.pager)
+    monkeypatch.setattr(gather, "Pager", disk.pager)
     return disk
 
 

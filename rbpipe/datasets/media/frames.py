@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rbpipe.storage.frozen import ValueFile
+from rbpipe.datasets.frozen import ValueFile
 
 
 class Frame:

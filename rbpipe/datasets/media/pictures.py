@@ -6,12 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rbpipe.datasets.frozen import ValueFile
 from rbpipe.datasets.media.frames import Frame, pixels_at
-from rbpipe.kernels.heap import Values
-from rbpipe.storage.apart import Encoded, Site
-from rbpipe.storage.columns import as_objects
-from rbpipe.storage.frozen import ValueFile
-from rbpipe.storage.heap import Heap
+from rbpipe.internals import Encoded, Heap, Site, Values, as_objects
 
 if TYPE_CHECKING:
     from PIL import Image

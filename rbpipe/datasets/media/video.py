@@ -12,13 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rbpipe.datasets.frozen import ValueFile
 from rbpipe.datasets.media.decoding import STAMP, Codec, Decoders
 from rbpipe.datasets.media.frames import Frame, pixels_at
-from rbpipe.kernels.heap import Values
-from rbpipe.storage.apart import Encoded, Site, distinct
-from rbpipe.storage.columns import as_objects
-from rbpipe.storage.frozen import ValueFile
-from rbpipe.storage.heap import Heap
+from rbpipe.internals import Encoded, Heap, Site, Values, as_objects, distinct
 
 
 class Video:

@@ -6,12 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rbpipe.buffer import ReplayBuffer
-from rbpipe.checkpoint import storage_for
+from rbpipe import ReplayBuffer
 from rbpipe.datasets.readers.common import Notes, Run, progress, spans
 from rbpipe.datasets.readers.options import Options
-from rbpipe.iteration.local import store_of
-from rbpipe.storage.table import Table
+from rbpipe.internals import Table, storage_for, store_of
 
 
 def read(path: Path, options: Options, notes: Notes) -> Generator[Run, None, None]:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 from rbpipe.arguments import Key, as_key, count, flag, listed, optional_count, spell
-from rbpipe.episodes import END_FLAGS, USUAL_TRAJ_KEYS
-from rbpipe.schema import spellings
+from rbpipe.internals import END_FLAGS, USUAL_TRAJ_KEYS, spellings
 
 Value = TypeVar("Value")
 

@@ -15,7 +15,7 @@ from rbpipe.datasets.faults import reading
 from rbpipe.datasets.media.pictures import Picture, as_pictures
 from rbpipe.datasets.readers.common import Notes, as_column
 from rbpipe.datasets.readers.episodes import Lazy
-from rbpipe.storage.columns import as_objects
+from rbpipe.internals import as_objects
 
 _STEPS = "steps/"
 

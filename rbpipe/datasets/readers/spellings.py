@@ -5,13 +5,12 @@ from enum import Enum, auto
 from typing import Any
 
 from rbpipe.arguments import Key, listed
-from rbpipe.batch import BOOKKEEPING
 from rbpipe.datasets.faults import Damaged
 from rbpipe.datasets.readers.common import Notes
 from rbpipe.datasets.readers.endings import MARKS
 from rbpipe.datasets.readers.hints import HINTS, time_step_arrays
 from rbpipe.datasets.readers.options import Options
-from rbpipe.episodes import END_FLAGS
+from rbpipe.internals import BOOKKEEPING, END_FLAGS
 
 _SPELLINGS = {
     "observation": ("observations", "observation", "obs"),

@@ -11,11 +11,10 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key, spell
-from rbpipe.batch import BOOKKEEPING
 from rbpipe.datasets.faults import reading
 from rbpipe.datasets.readers.common import Fields, Notes, Run, as_column, progress, spans
 from rbpipe.datasets.readers.options import Options
-from rbpipe.values import as_dtype
+from rbpipe.internals import BOOKKEEPING, as_dtype
 
 MARKER = Path("storage", "storage_metadata.json")
 _BARE_TENSOR = "_-single-tensor-_"

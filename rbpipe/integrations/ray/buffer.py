@@ -10,9 +10,17 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 import torch
 
+from rbpipe import (
+    FrameStack,
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    NStep,
+    RateLimiter,
+    Sampler,
+    Select,
+    View,
+)
 from rbpipe.arguments import KeyLike, amount, as_key, count, flag, optional_count
-from rbpipe.batch import cuts_of
-from rbpipe.buffer import priority_field
 from rbpipe.integrations.ray.feed import ShardedFeed
 from rbpipe.integrations.ray.layout import Layout
 from rbpipe.integrations.ray.link import Link
@@ -20,18 +28,25 @@ from rbpipe.integrations.ray.placement import shard_options
 from rbpipe.integrations.ray.runtime import connect
 from rbpipe.integrations.ray.shard import ShardSetup
 from rbpipe.integrations.ray.writer import ShardedWriter
-from rbpipe.iteration.runner import Runner
-from rbpipe.iteration.source import BUFFER_ARGUMENTS, ReplaySource, choose_seed
+from rbpipe.internals import (
+    BUFFER_ARGUMENTS,
+    HOOKS,
+    Config,
+    ReplaySource,
+    Runner,
+    Storage,
+    Transform,
+    check_capacity,
+    choose_seed,
+    cuts_of,
+    finishes,
+    integers,
+    is_own_code,
+    priority_field,
+    weighs_every_step,
+)
 from rbpipe.paths import local_path
-from rbpipe.pipeline.stage import Transform
-from rbpipe.sampling.samplers import HOOKS, Sampler, is_own_code, weighs_every_step
-from rbpipe.sampling.view import View, finishes
-from rbpipe.sampling.views import FrameStack, NStep, Select
 from rbpipe.settings import Settable, Use, own
-from rbpipe.state.limiter import RateLimiter, check_capacity
-from rbpipe.state.setup import Setup
-from rbpipe.storage.kinds import LazyMemmapStorage, LazyTensorStorage, Storage
-from rbpipe.values import integers
 
 _RECOVERY_SECONDS = 60.0
 _MOST_SHARDS = 4096
@@ -53,21 +68,21 @@ def _check_storage(storage: Storage) -> None:
         )
 
 
-def _check_own_code(setup: Setup) -> None:
-    if setup.terms.apply or any(is_own_code(setup.sampler, hook) for hook in HOOKS):
+def _check_own_code(config: Config) -> None:
+    if config.policy.applies or any(is_own_code(config.sampler, hook) for hook in HOOKS):
         raise TypeError(
-            f"{type(setup.sampler).__name__} would see one shard's rows at a time, and not the "
+            f"{type(config.sampler).__name__} would see one shard's rows at a time, and not the "
             "buffer. Use another built-in sampler, or a storage with shared=True in place of Ray."
         )
     known = NStep.taps, FrameStack.taps, Select.taps
     if any(
-        type(view).taps not in known or finishes(view) or view.skip_last for view in setup.views
+        type(view).taps not in known or finishes(view) or view.skip_last for view in config.views
     ):
         raise TypeError(
             "An episode may be split over Ray's shards, so they run only NStep, FrameStack and "
             "Select. Use a storage with shared=True in place of Ray."
         )
-    if (setup.slices and setup.slices.cross_episodes) or weighs_every_step(setup.sampler):
+    if (config.slices and config.slices.cross_episodes) or weighs_every_step(config.sampler):
         raise ValueError(
             "Ray's shards have neither cross_episodes nor max_fraction. Use a storage with "
             "shared=True in place of Ray."
@@ -79,9 +94,9 @@ class _CopiesOnShards:
 
     identity = 0
 
-    def __init__(self, setup: Setup, link: Link) -> None:
-        self._setup, self._link = setup, link
-        own(self, *setup.settables)
+    def __init__(self, config: Config, link: Link) -> None:
+        self._config, self._link = config, link
+        own(self, *config.settables)
 
     @property
     def use(self) -> Use:
@@ -91,7 +106,7 @@ class _CopiesOnShards:
         return nullcontext()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _CopiesOnShards, (self._setup, self._link)
+        return _CopiesOnShards, (self._config, self._link)
 
 
 class RayReplayBuffer(ReplaySource):
@@ -167,11 +182,11 @@ class RayReplayBuffer(ReplaySource):
         )
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
-        self._setup = setup = Setup(storage, sampler, views, limiter, dtypes, text, priority_key)
-        _check_own_code(setup)
+        self._config = config = Config(storage, sampler, views, limiter, dtypes, text, priority_key)
+        _check_own_code(config)
         size = optional_count("batch_size", batch_size)
-        setup.window(size)
-        description = f"{layout}, ndim={storage.ndim}, sampling {setup.signature()}, {limiter}"
+        config.window(size)
+        description = f"{layout}, ndim={storage.ndim}, sampling {config.signature()}, {limiter}"
         description += f", text={text!r}"
         buffer = {
             "storage": storage,
@@ -184,7 +199,7 @@ class RayReplayBuffer(ReplaySource):
             "seed": 0,
         }
         choices = {
-            "dtypes": {key: str(dtype) for key, dtype in setup.dtypes.items()} or None,
+            "dtypes": {key: str(dtype) for key, dtype in config.dtypes.items()} or None,
             "priority_key": None if priority_key == "td_error" else as_key(priority_key),
             "recovery_dir": folder,
             "recovery_seconds": recovery_seconds,
@@ -195,8 +210,8 @@ class RayReplayBuffer(ReplaySource):
         each = ShardSetup(creator, layout, buffer, limiter, folder, seconds, description, given)
         self._link = Link(connect(address), name or each.creator, layout.shards)
         self._link.open(each, options)
-        feed = ShardedFeed(setup, layout, self._link)
-        self._writer = ShardedWriter(setup, feed)
+        feed = ShardedFeed(config, layout, self._link)
+        self._writer = ShardedWriter(config, feed)
         try:
             runner = Runner(
                 feed,
@@ -211,18 +226,18 @@ class RayReplayBuffer(ReplaySource):
             self._link.close()
             raise
         feed.saver.after_restore = self._writer.take_up_after
-        self._copies = _CopiesOnShards(setup, self._link)
+        self._copies = _CopiesOnShards(config, self._link)
         super().__init__(runner)
 
     @property
     def storage(self) -> Storage:
         """The storage that describes the whole buffer."""
-        return self._setup.storage
+        return self._config.storage
 
     @property
     def sampler(self) -> Sampler:
         """A new ``alpha`` reaches the shards with the next batch. ``beta`` is this client's own."""
-        return self._setup.sampler
+        return self._config.sampler
 
     @property
     def needs_episodes(self) -> bool:
@@ -260,7 +275,7 @@ class RayReplayBuffer(ReplaySource):
 
     def update_tensordict_priority(self, batch: Any) -> None:
         """``update_priority`` with the batch's own ``priority_key`` field."""
-        self.update_priority(batch, priority_field(batch, self._setup.priority_key))
+        self.update_priority(batch, priority_field(batch, self._config.priority_key))
 
     def empty(self) -> None:
         """Drop every row of every shard."""

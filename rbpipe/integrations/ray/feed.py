@@ -13,12 +13,18 @@ from rbpipe.integrations.ray.link import Link
 from rbpipe.integrations.ray.saver import ShardedSaver
 from rbpipe.integrations.ray.tickets import Ask, Bundle, Delivered, Ordered
 from rbpipe.integrations.ray.tuning import Tuning
-from rbpipe.iteration.feed import Feed, Ticket
-from rbpipe.kernels.random import derive, permute
-from rbpipe.sampling.orders import SamplerSchedule
-from rbpipe.sampling.plans import Order, Overwritten, Request
-from rbpipe.schema import Schema
-from rbpipe.state.setup import Setup
+from rbpipe.internals import (
+    Config,
+    Feed,
+    Order,
+    Overwritten,
+    Request,
+    SamplerSchedule,
+    Schema,
+    Ticket,
+    derive,
+    permute,
+)
 
 
 def _choose_shards(key: int, masses: np.ndarray, count: int) -> np.ndarray:
@@ -30,7 +36,7 @@ def _fullest(link: Link) -> int:
     return int(np.argmax([status.rows for status in link.known()]))
 
 
-def _order_now(link: Link, setup: Setup, window: int) -> Order:
+def _order_now(link: Link, config: Config, window: int) -> Order:
     """The shards' epochs, end to end."""
     answers = link.ask_all("order", window)
     found = {shard: order for shard, order in enumerate(answers) if isinstance(order, Order)}
@@ -38,7 +44,7 @@ def _order_now(link: Link, setup: Setup, window: int) -> Order:
         raise answers[_fullest(link)]
     firsts = [order.firsts for order in found.values()]
     counts = np.concatenate([np.diff(order.ends, prepend=0) for order in found.values()])
-    shards, sampler = np.repeat(list(found), list(map(len, firsts))), setup.sampler
+    shards, sampler = np.repeat(list(found), list(map(len, firsts))), config.sampler
     return Order(np.concatenate(firsts), counts.cumsum(), sampler.shuffle, sampler.overlap, shards)
 
 
@@ -48,12 +54,12 @@ class ShardedFeed(Feed):
     # Not `slow`: calls leave when a batch is drawn, so a fetch mostly finds its answer there.
     shared = True
 
-    def __init__(self, setup: Setup, layout: Layout, link: Link) -> None:
-        self.layout, self.link, self._prioritized = layout, link, setup.prioritized
-        self._tuning = Tuning(link, setup.prioritized)
-        self.schedule = SamplerSchedule(setup.sampler, functools.partial(_order_now, link, setup))
-        self.gate = ShardedGate(link, setup.limiter)
-        self.saver = ShardedSaver(setup, link, self.gate, self._tuning)
+    def __init__(self, config: Config, layout: Layout, link: Link) -> None:
+        self.layout, self.link, self._prioritized = layout, link, config.prioritized
+        self._tuning = Tuning(link, config.prioritized)
+        self.schedule = SamplerSchedule(config.sampler, functools.partial(_order_now, link, config))
+        self.gate = ShardedGate(link, config.limiter)
+        self.saver = ShardedSaver(config, link, self.gate, self._tuning)
         self._schema: Schema | None = None
         self.schema_text = ""
         self._bundle: Bundle | None = None

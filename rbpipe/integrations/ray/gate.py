@@ -5,11 +5,9 @@ import time
 import uuid
 from collections.abc import Callable
 
+from rbpipe import BufferFinished, NothingToSample, RateLimiter
 from rbpipe.integrations.ray.link import Link
-from rbpipe.iteration.feed import Patience, Ticket
-from rbpipe.lock import signals_deferred
-from rbpipe.sampling.plans import NothingToSample
-from rbpipe.state.limiter import BufferFinished, Ledger, RateLimiter, WaitTimeout, deadline_after
+from rbpipe.internals import Ledger, Patience, Ticket, WaitTimeout, deadline_after, signals_deferred
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 2e-3, 5e-2
 

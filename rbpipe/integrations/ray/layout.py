@@ -13,8 +13,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from rbpipe.batch import PADDING
-from rbpipe.storage.kinds import Storage
+from rbpipe.internals import PADDING, Storage
 
 _LIFE_SHIFT = 48
 _BLOCK = 256

@@ -17,7 +17,7 @@ from ray.exceptions import GetTimeoutError, RayActorError, RayTaskError
 from rbpipe.integrations.ray.placement import Placement
 from rbpipe.integrations.ray.runtime import claim_name, connect, has_own_ray
 from rbpipe.integrations.ray.shard import GONE, Shard, ShardSetup, Status
-from rbpipe.lock import signals_deferred
+from rbpipe.internals import signals_deferred
 
 Calls: TypeAlias = dict[int, Any]  # Ray's references to the answers, by shard
 

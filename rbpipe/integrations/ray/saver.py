@@ -4,23 +4,27 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from rbpipe.checkpoint import CheckpointError
-from rbpipe.checkpoint.codec import pack, unpack
-from rbpipe.checkpoint.snapshot import Restored, SavedRows
-from rbpipe.checkpoint.unsaved import Unsaved
+from rbpipe import CheckpointError
 from rbpipe.integrations.ray.gate import ShardedGate
 from rbpipe.integrations.ray.link import Link
 from rbpipe.integrations.ray.tuning import Tuning
-from rbpipe.iteration.ranks import rank_and_world
-from rbpipe.lock import Lock
-from rbpipe.state.setup import Setup
+from rbpipe.internals import (
+    Config,
+    Lock,
+    Restored,
+    SavedRows,
+    Unsaved,
+    pack,
+    rank_and_world,
+    unpack,
+)
 
 
 class ShardedSaver:
     saves_in_background = False
 
-    def __init__(self, setup: Setup, link: Link, gate: ShardedGate, tuning: Tuning) -> None:
-        self._setup, self._link, self._gate, self._tuning = setup, link, gate, tuning
+    def __init__(self, config: Config, link: Link, gate: ShardedGate, tuning: Tuning) -> None:
+        self._config, self._link, self._gate, self._tuning = config, link, gate, tuning
         self.lock = Lock()  # it stops only this client. Each shard is saved at its own moment
         self.after_restore: Callable[[int], None] | None = None  # gets the count of rows written
 
@@ -31,7 +35,7 @@ class ShardedSaver:
         return self.lock.is_held_here()
 
     def signature(self) -> dict[str, Any]:
-        return {**self._setup.signature(), "shards": self._link.shards}
+        return {**self._config.signature(), "shards": self._link.shards}
 
     def fingerprint(self) -> str:
         return " ".join(self._link.ask_all("fingerprint"))
@@ -53,7 +57,7 @@ class ShardedSaver:
         self, prefix: str, rows: SavedRows, priorities: bool, unsaved: Unsaved | None = None
     ) -> Iterator[tuple[str, Any]]:
         with_rows = rows == "all" or (rows == "live" and self.live)
-        sampler = self._setup.prioritized
+        sampler = self._config.prioritized
         self._tuning.statuses(None)  # so that the shards and this client agree on alpha
         for shard in range(self._link.shards):
             for name, blob in self._link.ask_one(shard, "snapshot", with_rows, priorities).items():
@@ -80,8 +84,8 @@ class ShardedSaver:
         era = self._era_after_load()
         for shard in range(link.shards):
             restore(shard, era)
-        if self._setup.prioritized is not None and header["exponents"]:
-            self._setup.prioritized.alpha, self._setup.prioritized.beta = header["exponents"]
+        if self._config.prioritized is not None and header["exponents"]:
+            self._config.prioritized.alpha, self._config.prioritized.beta = header["exponents"]
         # Which rank creates the shards differs from run to run, and must not change its batches.
         if header["rank"] == rank_and_world().rank and not link.is_copy:
             link.lane = header["lane"]

@@ -15,20 +15,30 @@ import ray
 import torch
 from ray._private import state as cluster_state
 
+from rbpipe import CheckpointError, NothingToSample, RateLimiter, ReplayBuffer
 from rbpipe.arguments import Key
-from rbpipe.batch import INDEX, ROW_ID, new_batch
-from rbpipe.buffer import ReplayBuffer
-from rbpipe.checkpoint import folder
-from rbpipe.checkpoint.codec import pack
-from rbpipe.checkpoint.manifest import MANIFEST, VERSION, CheckpointError
 from rbpipe.integrations.ray import wire
 from rbpipe.integrations.ray.layout import Layout
-from rbpipe.iteration.local import StoreFeed
-from rbpipe.kernels.counters import DRAWN, FINISHED, LIVE
-from rbpipe.sampling.plans import NothingToSample, Order, Overwritten, Plan, Request
-from rbpipe.schema import Schema
-from rbpipe.state.limiter import Ledger, RateLimiter
-from rbpipe.state.planner import Planner
+from rbpipe.internals import (
+    DRAWN,
+    FINISHED,
+    INDEX,
+    LIVE,
+    MANIFEST,
+    ROW_ID,
+    VERSION,
+    Ledger,
+    Order,
+    Overwritten,
+    Plan,
+    Planner,
+    Request,
+    Schema,
+    StoreFeed,
+    folder,
+    new_batch,
+    pack,
+)
 
 GONE = (
     "The buffer's shards are gone: the process that created it has closed it or ended, or the "
@@ -227,7 +237,7 @@ class Shard:
         ids = np.concatenate([plan.ids for plan in found])
         self._store.count(len(ids))
         form, arrays = self._gather(planner, Plan(ids, np.concatenate(steps) if steps else None))
-        if (sampler := self._store.setup.prioritized) is None:
+        if (sampler := self._store.config.prioritized) is None:
             return Drawn(anchors, form, arrays)
         masses = (planner.rows.priorities(ids[::window]) + sampler.eps) ** sampler.alpha
         return Drawn(anchors, form, arrays, masses)
@@ -245,7 +255,7 @@ class Shard:
 
     def _gather(self, planner: Planner, plan: Plan) -> tuple[wire.Form, list[np.ndarray]]:
         plan = planner.follow(plan, Request(0, 0, 0, self._window))  # no view here is random
-        gathered = planner.draw.gather(plan, reuse=False)
+        gathered = planner.reader.gather(plan, reuse=False)
         batch = gathered.fetch()
         if planner.table.schema.bare:
             batch = new_batch(

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rbpipe.batch import INDEX, ROW_ID, WEIGHT, Batch
 from rbpipe.integrations.ray import wire
 from rbpipe.integrations.ray.link import Calls, Link
 from rbpipe.integrations.ray.shard import Drawn
-from rbpipe.sampling.plans import Overwritten
+from rbpipe.internals import INDEX, ROW_ID, WEIGHT, Batch, Overwritten
 
 
 class Ask(NamedTuple):

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from rbpipe import PrioritizedSampler
 from rbpipe.integrations.ray.link import Link
 from rbpipe.integrations.ray.shard import Status
-from rbpipe.sampling.samplers import PrioritizedSampler
 
 
 class Tuning:

@@ -8,9 +8,7 @@ import torch
 from tensordict import TensorDictBase, is_non_tensor
 
 from rbpipe.arguments import Key
-from rbpipe.batch import new_batch, new_strings
-from rbpipe.schema import Schema, nested
-from rbpipe.values import NUMPY_DTYPES
+from rbpipe.internals import NUMPY_DTYPES, Schema, nested, new_batch, new_strings
 
 BARE = "row"  # where a row that is a bare tensor travels, beside its bookkeeping
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32}

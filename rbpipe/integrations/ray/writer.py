@@ -7,23 +7,30 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key, KeyLike
-from rbpipe.batch import PADDING
 from rbpipe.integrations.ray.feed import ShardedFeed
 from rbpipe.integrations.ray.shard import Piece
 from rbpipe.integrations.ray.wire import to_array
-from rbpipe.schema import Leaves, Schema
-from rbpipe.state.addressing import addressed_priorities, check_occupied, row_ids
-from rbpipe.state.setup import Setup
-from rbpipe.state.writes import Write, checked_write, choose_streams
+from rbpipe.internals import (
+    PADDING,
+    Config,
+    Leaves,
+    Schema,
+    Write,
+    addressed_priorities,
+    check_occupied,
+    checked_write,
+    choose_streams,
+    row_ids,
+)
 
 # For each shard, its pieces, and for each of them which of the write's rows or streams it holds.
 _Routes = dict[int, list[tuple[Piece, np.ndarray]]]
 
 
 class ShardedWriter:
-    def __init__(self, setup: Setup, feed: ShardedFeed) -> None:
-        self._setup, self._flat = setup, setup.storage.ndim == 1
-        self.in_order = setup.needs_episodes or bool(setup.storage.share_next)
+    def __init__(self, config: Config, feed: ShardedFeed) -> None:
+        self._config, self._flat = config, config.storage.ndim == 1
+        self.in_order = config.needs_episodes or bool(config.storage.share_next)
         self._feed, self._link, self._layout = feed, feed.link, feed.layout
         self._lock = feed.saver.lock
         self._writes, self._turn, self._last_shard = 0, 0, -1
@@ -36,7 +43,7 @@ class ShardedWriter:
         feed, total = self._feed, self._layout.streams
         self._link.check_usable()
         known = feed.schema()
-        write = checked_write(self._setup, known, total, data, time_dims, stream, mask)
+        write = checked_write(self._config, known, total, data, time_dims, stream, mask)
         if not isinstance(write, Write):
             return torch.zeros(write, dtype=torch.int64)
         if known is None:
@@ -100,8 +107,8 @@ class ShardedWriter:
         return {s: shards == s for s in np.unique(shards).tolist() if s != PADDING}
 
     def update_priority(self, target: Any, priority: Any) -> None:
-        self._setup.check_prioritized()
-        sampler = self._setup.sampler
+        self._config.check_prioritized()
+        sampler = self._config.sampler
         rows, by_id, priorities = addressed_priorities(target, priority, self._written(), sampler)
         ids = rows if by_id else self._ids_in(rows)
         shares = self._split(self._layout.shards_of(ids)).items()

@@ -4,10 +4,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rbpipe import ReplayLoader
 from rbpipe.integrations.trainer.journal import Journal
-from rbpipe.iteration.epochs import Epochs
-from rbpipe.iteration.ranks import from_all_ranks
-from rbpipe.loader import ReplayLoader
+from rbpipe.internals import Epochs, from_all_ranks
 
 ENDLESS = 10**9
 

@@ -12,7 +12,7 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO
 from rbpipe.integrations.trainer.fit import WriteRows
 from rbpipe.integrations.trainer.saved_rows import SavedRows, checkpoint_path, own_part
 from rbpipe.integrations.trainer.supply import Supply
-from rbpipe.iteration.ranks import rank_and_world
+from rbpipe.internals import rank_and_world
 from rbpipe.paths import Place, is_url
 from rbpipe.system import sync_folder
 

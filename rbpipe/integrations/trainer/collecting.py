@@ -6,13 +6,16 @@ import torch
 from lightning.pytorch import Trainer
 from tensordict import TensorDictBase
 
-from rbpipe.buffer import ReplayBuffer
+from rbpipe import (
+    FrameStack,
+    Mixture,
+    ReplayBuffer,
+    ReplayLoader,
+    SliceSamplerWithoutReplacement,
+    Timestep,
+)
 from rbpipe.gym.collector import GymCollector
-from rbpipe.iteration.epochs import Epochs
-from rbpipe.loader import ReplayLoader
-from rbpipe.mixture import Mixture
-from rbpipe.sampling.samplers import SliceSamplerWithoutReplacement
-from rbpipe.sampling.views import FrameStack, Timestep
+from rbpipe.internals import Epochs
 
 Options = dict[str, Any]  # the keywords for the loader that the DataModule was given
 

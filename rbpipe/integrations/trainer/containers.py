@@ -9,8 +9,7 @@ from tensordict import TensorDict
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from rbpipe.batch import RowList
-from rbpipe.pipeline.transfer import map_tensors
+from rbpipe.internals import RowList, map_tensors
 
 
 def convert_input(trainer: Trainer, batch: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Timer
 
-from rbpipe.checkpoint import CheckpointError
+from rbpipe import CheckpointError, ReplayLoader
 from rbpipe.gym.collector import GymCollector, recorder_of
 from rbpipe.integrations.trainer import loops, resume
 from rbpipe.integrations.trainer.batches import ENDLESS, Batches
@@ -20,9 +20,7 @@ from rbpipe.integrations.trainer.loops import Phase
 from rbpipe.integrations.trainer.random_state import RandomState
 from rbpipe.integrations.trainer.resume import Loaded
 from rbpipe.integrations.trainer.saved_rows import find_rows, new_token, own_part
-from rbpipe.iteration.epochs import Steering
-from rbpipe.iteration.ranks import from_all_ranks, rank_and_world
-from rbpipe.loader import ReplayLoader, steer
+from rbpipe.internals import Steering, from_all_ranks, rank_and_world, steer
 from rbpipe.paths import Place
 
 

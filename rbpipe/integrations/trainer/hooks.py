@@ -9,13 +9,13 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.utils.hooks import RemovableHandle
 
+from rbpipe import ListStorage
 from rbpipe.gym.collector import GymCollector
 from rbpipe.integrations.trainer import containers, destinations, loops
 from rbpipe.integrations.trainer.checkpoints import Checkpoints
 from rbpipe.integrations.trainer.journal import Journal
 from rbpipe.integrations.trainer.supply import Supply
-from rbpipe.iteration.source import ReplaySource
-from rbpipe.storage.kinds import ListStorage
+from rbpipe.internals import ReplaySource
 
 
 def attach(trainer: Any, supply: Supply) -> None:

@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from rbpipe.integrations.trainer import loops
 from rbpipe.integrations.trainer.loops import Phase, Position
 from rbpipe.integrations.trainer.random_state import RandomState
-from rbpipe.pipeline.transfer import map_tensors
+from rbpipe.internals import map_tensors
 
 
 class KeptBatch(NamedTuple):

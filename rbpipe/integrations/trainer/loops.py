@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops.fit_loop import RestartStage
 
-from rbpipe.iteration.ranks import Share, rank_and_world
+from rbpipe.internals import Share, rank_and_world
 
 
 class Phase(StrEnum):

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
-from rbpipe.checkpoint import CheckpointError, folder
+from rbpipe import CheckpointError
 from rbpipe.integrations.trainer import loops
 from rbpipe.integrations.trainer.journal import Journal, KeptBatch
 from rbpipe.integrations.trainer.loops import Phase, Position
 from rbpipe.integrations.trainer.random_state import RandomState
-from rbpipe.iteration.ranks import Share, from_all_ranks, rank_and_world
+from rbpipe.internals import Share, folder, from_all_ranks, rank_and_world
 
 VERSION = 2  # version 1 has no "position", and its ranks have no "unfinished"
 

@@ -21,8 +21,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rbpipe.checkpoint import CheckpointError, folder
-from rbpipe.iteration.ranks import from_all_ranks, rank_and_world
+from rbpipe import CheckpointError
+from rbpipe.internals import folder, from_all_ranks, rank_and_world
 from rbpipe.paths import Place, place
 from rbpipe.system import if_offered
 from rbpipe.urls import Url, stamp_of

@@ -9,6 +9,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
+from rbpipe import ReplayLoader
 from rbpipe.gym.collector import GymCollector
 from rbpipe.integrations.trainer import loops, resume
 from rbpipe.integrations.trainer.batches import Batches
@@ -16,9 +17,7 @@ from rbpipe.integrations.trainer.collecting import Pace
 from rbpipe.integrations.trainer.fit import Fit, Snapshot
 from rbpipe.integrations.trainer.resume import Loaded
 from rbpipe.integrations.trainer.saved_rows import copy_own_part, find_rows
-from rbpipe.iteration.epochs import Epochs, Steering
-from rbpipe.iteration.source import ReplaySource
-from rbpipe.loader import ReplayLoader, steer
+from rbpipe.internals import Epochs, ReplaySource, Steering, steer
 
 
 class Sources(Protocol):

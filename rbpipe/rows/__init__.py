@@ -1,0 +1,1 @@
+"""What a row consists of, and turning what users write into columns."""

@@ -1,1 +1,0 @@
-"""A buffer's state under its one lock, and everything that changes it."""

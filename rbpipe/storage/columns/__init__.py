@@ -1,0 +1,1 @@
+"""Values that do not fit a record, which holds a handle for each."""

@@ -1,0 +1,1 @@
+"""A buffer's state, and every change to it."""
