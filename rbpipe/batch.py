@@ -1,9 +1,8 @@
 """The containers that batches come in."""
 
-import functools
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -84,9 +83,12 @@ def with_cuts(rows: Any, cuts: Any) -> Any:
     return rows
 
 
-# From (entries, batch size, device) whose shapes are right by construction: checking them costs a
-# whole gather.
-new_batch: Callable[..., Any] = functools.partial(Batch._new_unsafe, nested=False)
+_new_unsafe = Batch._new_unsafe
+
+
+def new_batch(entries: dict[str, Any], size: Any, device: torch.device | None = None) -> Any:
+    """For shapes that are right by construction: checking them costs a whole gather."""
+    return _new_unsafe(entries, size, device, nested=False)
 
 
 class _UnbuiltStrings(NonTensorStack):

@@ -67,7 +67,7 @@ class ReplayBuffer(ReplaySource):
         pin_memory: Put batches in pinned memory.
         device: Move batches to this device.
         seed: Fixes the batches. By default it is drawn from torch's global generator.
-        generator: Reader the seed from this generator instead.
+        generator: Draw the seed from this generator instead.
         dtypes: The types of columns, by key, where the first write should not decide.
         text: Whether strings come back as ``"str"``, or as int64 ``"ids"`` for ``decode``.
         priority_key: The field that ``update_tensordict_priority`` reads. If written rows have it,
@@ -164,7 +164,8 @@ class ReplayBuffer(ReplaySource):
             mask: One boolean for each stream given; those that are false get nothing.
             timeout: Seconds to wait for room in a queue or for the limiter.
         """
-        return _as_slots(self._write(row, 0, stream, mask, timeout))
+        slots = self._write(row, 0, stream, mask, timeout)
+        return torch.from_numpy(slots) if slots.ndim else slots.item()
 
     def extend(
         self, rows: Any, *, stream: Streams = None, timeout: float | None = None
@@ -183,7 +184,8 @@ class ReplayBuffer(ReplaySource):
         self, row: Any, *, stream: Streams = None, mask: Any = None, timeout: float | None = None
     ) -> Any:
         """``add``, which waits without blocking its loop. If cancelled, it wrote nothing."""
-        return _as_slots(await self._write_async(row, 0, stream, mask, timeout))
+        slots = await self._write_async(row, 0, stream, mask, timeout)
+        return torch.from_numpy(slots) if slots.ndim else slots.item()
 
     async def extend_async(
         self, rows: Any, *, stream: Streams = None, timeout: float | None = None
@@ -207,11 +209,11 @@ class ReplayBuffer(ReplaySource):
             and mask is None
             and (packed := planner.pack(data, time_dims, stream))
         ):
-            table, (block, streams, steps, shape) = planner.table, packed
-            if (slots := store.append_unwatched(table.schema, block, streams, steps)) is not None:
+            table, (values, streams, steps, shape) = planner.table, packed
+            if (slots := store.append_unwatched(table, values, streams, steps)) is not None:
                 return slots.reshape(shape)
             write = Write(
-                table.schema, table.timeline.streams, streams, steps, shape, {}, block=block
+                table.schema, table.timeline.streams, streams, steps, shape, {}, packed=values
             )
         store.check_writable()
         checked = write or self._checked(data, time_dims, stream, mask)
@@ -406,10 +408,6 @@ class ReplayBuffer(ReplaySource):
         )
         lines = "".join(f"\n  {spell(key)}: {field.describe()}" for key, field in fields)
         return f"{head}{lines}{lines and chr(10)})"
-
-
-def _as_slots(slots: np.ndarray) -> Any:
-    return torch.from_numpy(slots) if slots.ndim else slots.item()
 
 
 def _shaped(rows: Any, shape: Shape | None) -> Any:

@@ -11,6 +11,7 @@ from _signal import getsignal  # those in `signal` take ten times as long, to co
 from _signal import signal as set_handler
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import starmap
 from operator import call
 from threading import get_ident
 from types import FrameType
@@ -113,7 +114,7 @@ class Lock:
 
     def __init__(self) -> None:
         mutex: Any = threading.RLock()
-        self.mutex = mutex
+        self.mutex, self._take, self._give = mutex, (mutex.acquire,), (mutex.release,)
         self.is_held_here: Callable[[], bool] = mutex._is_owned  # noqa: SLF001
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -150,16 +151,15 @@ class Lock:
         finally:
             self.release()
 
-    def call_all(self, kernels: Iterable[Callable[[], bool]]) -> bool:
-        """``all(kernel() for kernel in kernels)`` under the lock, for compiled functions only.
+    def call_all(self, calls: Iterable[tuple[Any, ...]]) -> bool:
+        """``all(kernel(*args) for kernel, *args in calls)`` under the lock, for compiled kernels.
 
         No Python runs in between, and so no handler. That saves deferring them.
         """
-        acquire, release = self.mutex.acquire, self.mutex.release
         try:
-            _, is_done, _ = map(call, (acquire, partial(all, map(call, kernels)), release))
+            _, is_done, _ = starmap(call, (self._take, (all, starmap(call, calls)), self._give))
         except Exception:
             if self.is_held_here():
-                release()
+                self.mutex.release()
             raise
         return is_done

@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import signal
 
 import pytest
 import torch
@@ -35,8 +36,20 @@ def _keep_to_temporary_folders(tmp_path_factory):
         patch.setenv("MINARI_DATASETS_PATH", str(home / "minari"))
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("OMP_NUM_THREADS", "1")
-        torch.set_num_threads(1)
+        torch.set_num_threads(1)  # for modules' fixtures
         yield
+
+
+@pytest.fixture(autouse=True)
+def _keep_to_one_thread():
+    """Some libraries raise the count, and OpenMP with several then hangs in a forked process."""
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _hear_ctrl_c():
+    """A shell starts a job in the background with SIGINT ignored, and Python leaves it so."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

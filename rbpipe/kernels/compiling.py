@@ -55,6 +55,8 @@ def _compiler(**options: bool) -> Callable[[Callable[..., Any]], Any]:
 # A short kernel keeps the GIL: winning it back can cost more than the whole call.
 kernel = _compiler()
 long_kernel = _compiler(nogil=True)
+# One that makes no array need not count references to those it is given, and is called sooner.
+tiny_kernel = _compiler(_nrt=False)
 # For helpers in inner loops, where a call would count references to each array that it is given.
 inlined = register_jitable(forceinline=True, _nrt=False, no_rewrites=True, **_OPTIONS)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rbpipe.kernels.compiling import address_of, inlined, kernel, long_kernel, memcmp, memcpy
+from rbpipe.kernels.compiling import address_of, inlined, long_kernel, memcmp, memcpy, tiny_kernel
 from rbpipe.kernels.counters import DRAWN, LIVE, ROW_VERSION, WRITTEN
 from rbpipe.kernels.ring import CLOSED, CUT, FIRST, FLOOR, HEAD, Ring, evict
 
@@ -79,7 +79,7 @@ def mark_edges(records: Records, ring: Ring, ids: np.ndarray) -> None:
             edges[cell] = edges[cell] & CUT | FIRST * _opens(records, before, cell)
 
 
-@kernel
+@tiny_kernel
 def append(
     records: Records,
     ring: Ring,
@@ -131,11 +131,20 @@ def append(
 
 
 @long_kernel
-def append_without_gil(*arguments: object) -> None:
-    append(*arguments)
+def append_without_gil(
+    records: Records,
+    ring: Ring,
+    block: np.ndarray,
+    columns: np.ndarray,
+    cuts: np.ndarray,
+    streams: np.ndarray,
+    steps: int,
+    slots: np.ndarray,
+) -> bool:
+    return append(records, ring, block, columns, cuts, streams, steps, slots)
 
 
-@kernel
+@tiny_kernel
 def count_write(counters: np.ndarray, horizon: np.ndarray, rows: int) -> bool:
     """Count these rows as written, unless that takes the count beyond the horizon."""
     if counters[WRITTEN] + rows > horizon[0]:

@@ -1,10 +1,12 @@
 """The first half of sampling: from a place in a pass to the anchors of its batch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from rbpipe.kernels.compiling import bound
 from rbpipe.kernels.orders import draw_uniform, in_epoch
 from rbpipe.kernels.random import derive
 from rbpipe.rows.convert import on_host
@@ -164,6 +166,10 @@ class Picker:
             weighing.skip_last or isinstance(table.timeline, UnorderedTimeline)
         )
 
+    @functools.cached_property
+    def _draw_uniform(self) -> Callable[[int, int, np.ndarray], bool]:
+        return bound(draw_uniform, (self._timeline.clock,), 0, 0, np.empty(0, np.int64))
+
     def order(self, window: int) -> Order:
         """The anchors of an epoch that starts now."""
         sampler, (_, padded, crossing, skip, *_) = self._sampler, self._weighing
@@ -193,7 +199,7 @@ class Picker:
             return Plan(_in_epoch(self._timeline, request))
         if self._is_uniform:  # what its `draw` comes to
             ids = np.empty(count, np.int64)
-            if not draw_uniform(self._timeline.clock, key, position, ids):
+            if not self._draw_uniform(key, position, ids):
                 raise empty_error()
             return Plan(ids)
         self._randomness.begin(key, position)

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from operator import call
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
@@ -29,9 +30,13 @@ from rbpipe.storage.timeline import Geometry, Timeline
 from rbpipe.storage.unordered import UnorderedTimeline
 from rbpipe.threads import in_shares
 
-NO_COLUMNS, NO_CUTS = np.zeros(0, np.int64), np.zeros(0, bool)
+# Each field's rows in turn in one block of bytes, or a contiguous tensor for each.
+Values: TypeAlias = np.ndarray | list[torch.Tensor]
+
+_NO_COLUMNS, _NO_CUTS = np.zeros(0, np.int64), np.zeros(0, bool)
 BYTES_PER_THREAD = 2 << 20
 _NO_BLOCK = np.frombuffer(b"", np.uint8)
+_LIKE_A_WRITE = _NO_BLOCK, _NO_COLUMNS, _NO_CUTS, _NO_COLUMNS, 0, _NO_COLUMNS
 _SCAN_ROWS = 1 << 16
 _MOST_BYTES_WITH_GIL = 1 << 20
 
@@ -130,10 +135,28 @@ class Table:
         return {key: column if column.is_cpu else column.cpu() for key, column in columns.items()}
 
     @functools.cached_property
-    def append_block(self) -> Callable[..., bool]:
-        """``writing.append``, from its ``block`` on."""
-        like = _NO_BLOCK, NO_COLUMNS, NO_CUTS, NO_COLUMNS, 0, NO_COLUMNS
-        return bound(writing.append, (self._host, self.timeline.ring), *like)
+    def _append(self) -> Callable[..., bool]:
+        return bound(writing.append, (self._host, self.timeline.ring), *_LIKE_A_WRITE)
+
+    @functools.cached_property
+    def _append_without_gil(self) -> Callable[..., bool]:
+        return bound(writing.append_without_gil, (self._host, self.timeline.ring), *_LIKE_A_WRITE)
+
+    def appending(
+        self,
+        values: Values,
+        streams: np.ndarray,
+        steps: int,
+        slots: np.ndarray,
+        cuts: np.ndarray = _NO_CUTS,
+    ) -> tuple[Any, ...]:
+        """The kernel that appends these, and its arguments. The caller keeps the values alive."""
+        if isinstance(values, np.ndarray):
+            return self._append, values, _NO_COLUMNS, cuts, streams, steps, slots
+        arguments = _NO_BLOCK, addresses(values), cuts, streams, steps, slots
+        if len(slots) * self.width <= _MOST_BYTES_WITH_GIL:
+            return self._append, *arguments
+        return self._append_without_gil, *arguments
 
     def append(
         self, columns: Columns, streams: np.ndarray, steps: int, cuts: np.ndarray | None = None
@@ -144,20 +167,15 @@ class Table:
         """
         on_host = [columns[key] for key in self._host_offsets]
         on_host = on_host if self.device is None else [column.cpu() for column in on_host]
-        cuts = NO_CUTS if cuts is None else np.array(cuts, bool)
-        values = _NO_BLOCK, addresses(on_host), cuts
+        cuts = _NO_CUTS if cuts is None else np.array(cuts, bool)
         slots = np.empty(len(streams) * steps, np.int64)
+        appending = self.appending(on_host, streams.astype(np.int64), steps, slots, cuts)
         if self.twins is not None:
             self.twins.spill(columns, streams, steps)
         if self.objects is not None:
             kept = columns[OBJECTS][-len(streams) * self.timeline.cells :]
             self.objects.put(self.timeline.next_cells(streams, steps), kept)
-        if len(slots) * self.width > _MOST_BYTES_WITH_GIL:
-            writing.append_without_gil(
-                self._host, self.timeline.ring, *values, streams, steps, slots
-            )
-        else:
-            self.append_block(*values, streams.astype(np.int64), steps, slots)
+        call(*appending)
         if self.twins is not None:
             self.twins.join(columns, streams, steps)
         return slots

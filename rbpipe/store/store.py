@@ -1,11 +1,11 @@
 """A buffer's state under its one lock, and every change to it."""
 
 import contextlib
-import functools
 import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing import context
+from operator import call
 from typing import Any, TypeVar
 
 import numpy as np
@@ -36,7 +36,7 @@ from rbpipe.sampling.plans import Lapsed, Overwritten, Plan, Request, empty_erro
 from rbpipe.settings import Settable, Use, own
 from rbpipe.storage import storages
 from rbpipe.storage.arena import Arena, Directory, Mutation
-from rbpipe.storage.table import NO_COLUMNS, NO_CUTS, Table
+from rbpipe.storage.table import Table, Values
 from rbpipe.store import forks
 from rbpipe.store.config import Config
 from rbpipe.store.indexing import check_occupied
@@ -120,7 +120,7 @@ class Store:
 
     def _switch_to(self, planner: Planner | None) -> None:
         self.watchers.new_table()
-        self._unwatched: tuple[Schema, Any, Any, Any] | None = None
+        self._unwatched: tuple[Table, Any, Any] | None = None
         self.table = planner.table if planner else None
         self.keeper = planner.keeper if planner else None
         self.planner = planner
@@ -259,20 +259,17 @@ class Store:
     # Writing
 
     def append_unwatched(
-        self, schema: Schema, block: np.ndarray, streams: np.ndarray, steps: int
+        self, table: Table, values: Values, streams: np.ndarray, steps: int
     ) -> np.ndarray | None:
         """``append`` for packed rows; or None, unless they come before the watchers' horizon."""
         if (kernels := self._unwatched) is None or self.lock.is_held_here():
             return None
-        own_schema, count, append, admit = kernels
-        slots = np.empty(len(streams) * steps, np.int64)
-        calls = [
-            functools.partial(count, len(slots)),
-            functools.partial(append, block, NO_COLUMNS, NO_CUTS, streams, steps, slots),
-        ]
+        own_table, count, admit = kernels
+        slots = np.empty(rows := len(streams) * steps, np.int64)
+        calls: Any = (count, rows), table.appending(values, streams, steps, slots)
         if admit is not None:
-            calls.append(functools.partial(admit, streams))
-        return slots if schema is own_schema and self.lock.call_all(calls) else None
+            calls += ((admit, streams),)
+        return slots if table is own_table and self.lock.call_all(calls) else None
 
     def append(self, write: Write, timeout: float | None = None) -> np.ndarray:
         """Store all of the rows or none, and return their slots."""
@@ -306,7 +303,7 @@ class Store:
             return None
         self.counters[WRITTEN] += rows
         self._tidy_up()
-        is_quick = write.block is not None and not self.ledger
+        is_quick = write.packed is not None and not self.ledger
         if is_quick and self.watchers.stop_watching_appends() and self._unwatched is None:
             self._bind_kernels(self.laid_out())
         return slots.reshape(write.shape)
@@ -351,8 +348,8 @@ class Store:
             if turns is not None:
                 timeline.restart(streams, timeline.clock[streams, HEAD] + turns)
             slots = np.empty(len(streams) * steps, np.int64)
-            if write.block is not None:
-                table.append_block(write.block, NO_COLUMNS, NO_CUTS, streams, steps, slots)
+            if write.packed is not None:
+                call(*table.appending(write.packed, streams, steps, slots))
             elif len(streams):
                 slots = table.append(columns, streams, steps, write.cuts)
             if tree is not None:
@@ -366,7 +363,7 @@ class Store:
     def _bind_kernels(self, planner: Planner) -> None:
         counts = np.frombuffer(self.counters, np.int64), self.watchers.horizon
         table, admit = planner.table, planner.tree and planner.tree.admit
-        self._unwatched = table.schema, bound(count_write, counts, 0), table.append_block, admit
+        self._unwatched = table, bound(count_write, counts, 0), admit
 
     def _tidy_up(self, sweep_all: bool = False) -> None:
         if (table := self.table) is None:

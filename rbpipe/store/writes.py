@@ -15,16 +15,16 @@ from rbpipe.rows.episodes import EpisodeRule
 from rbpipe.rows.schema import Columns, Leaves, Schema, Shape, is_one_array, is_record, some_rows
 from rbpipe.sampling.token_budget import check_rows
 from rbpipe.storage.columns.objects import OBJECTS, independent
-from rbpipe.storage.table import Table
+from rbpipe.storage.table import Table, Values
 from rbpipe.store.config import Config
 from rbpipe.store.indexing import priorities_for
 
-# From a write, whether it has an axis of time, and its `stream`: each field's values in turn, the
-# streams, the steps and the shape of the slots. None if the write needs the full check.
-Packer: TypeAlias = Callable[[Any, int, Any], tuple[np.ndarray, np.ndarray, int, Shape] | None]
+# From a write, whether it has an axis of time, and its `stream`: its values, the streams, the
+# steps and the shape of the slots. None if the write needs the full check.
+Packer: TypeAlias = Callable[[Any, int, Any], tuple[Values, np.ndarray, int, Shape] | None]
 
 _FIRST_STREAM, _BYTE = np.zeros(1, np.int64), np.dtype(np.uint8)
-_MOST_PACKED_BYTES = 1 << 17  # beyond that, the extra copy costs more than the full check
+_MOST_BYTES_IN_A_BLOCK = 1 << 17  # beyond that, the extra copy costs more than finding addresses
 # For each column type, the Python scalar that it takes. `pack` raises on one that is out of range.
 _SCALARS: dict[torch.dtype, dict[type, Callable[[Any], Any]]] = {
     torch.float32: {float: struct.Struct("=f").pack},
@@ -45,7 +45,7 @@ class Write(NamedTuple):
     columns: Columns
     priorities: np.ndarray | None = None
     cuts: np.ndarray | None = None  # the rows that must begin an episode
-    block: np.ndarray | None = None  # in place of the columns, if the rows were packed
+    packed: Values | None = None  # in place of the columns, if the rows had just the stored types
 
     def of_rows(self, rows: np.ndarray) -> "Write":
         priorities, cuts = (
@@ -195,8 +195,12 @@ def in_order_of_time(write: Write, table: Table) -> tuple[Write, np.ndarray | No
     return write.of_rows((firsts + (np.arange(steps) + turns[:, None]) % steps).ravel()), turns
 
 
+def _in_place(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
 def compile_packer(config: Config, table: Table) -> Packer | None:
-    """A small write of just the stored types goes straight to a block of bytes."""
+    """A write of just the stored types needs no more than a look at each field."""
     schema, flat = table.schema, config.storage.ndim == 1
     fields = [schema.fields[key] for key in table.offsets]
     if (
@@ -228,7 +232,7 @@ def compile_packer(config: Config, table: Table) -> Packer | None:
         for field in fields
     ]
     ndarray, tensor = np.ndarray, torch.Tensor
-    most_rows = _MOST_PACKED_BYTES // max(table.width, 1)
+    most_rows = _MOST_BYTES_IN_A_BLOCK // max(table.width, 1)
     every_stream, length = np.arange(table.timeline.streams), table.timeline.length
 
     def pack(row: Any, time_dims: int, stream: Any) -> Any:
@@ -242,7 +246,8 @@ def compile_packer(config: Config, table: Table) -> Packer | None:
         if type(row) is not dict or len(row) != children[0]:
             return None
         nodes, parts, axes = [row], [], stream_dims + time_dims
-        lead: Shape = ()
+        lead: Any = None if axes else ()
+        keep: Any = ndarray.tobytes
         try:
             for parent, name, size in branches:
                 node = nodes[parent][name]
@@ -253,28 +258,30 @@ def compile_packer(config: Config, table: Table) -> Packer | None:
                 nodes.append(node)
             for parent, name, dtype, shape, scalars in leaves:
                 value = nodes[parent][name]
-                kind = type(value)
-                if kind is not ndarray:
+                if type(value) is not ndarray:
+                    kind = type(value)
                     if kind in scalars and not axes:
                         parts.append(scalars[kind](value))
                         continue
                     if kind is not tensor or not value.data_ptr():
                         return None
                     value = value.numpy()
-                if axes and not lead:
+                if lead is None:
                     lead = value.shape[:axes]
-                    if len(lead) < axes or not 0 < math.prod(lead) <= most_rows:
+                    if len(lead) < axes or 0 in lead:
                         return None
-                if value.shape != lead + shape or (
+                    keep = keep if math.prod(lead) <= most_rows else _in_place
+                if value.shape != (lead + shape if axes else shape) or (
                     value.dtype is not dtype and value.dtype != dtype
                 ):
                     return None
-                parts.append(value.tobytes())
+                parts.append(keep(value))
         except (KeyError, TypeError, RuntimeError, OverflowError, struct.error):
             return None
         steps = lead[-1] if time_dims else 1
         if (stream_dims and lead[0] != len(streams)) or steps == length:  # see `in_order_of_time`
             return None
-        return np.frombuffer(b"".join(parts), _BYTE), streams, steps, lead
+        values = parts if keep is _in_place else np.frombuffer(b"".join(parts), _BYTE)
+        return values, streams, steps, lead
 
     return pack

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from operator import call
 from typing import Any, NamedTuple
 
@@ -39,7 +40,8 @@ class Layout(NamedTuple):
     nestings: dict[tuple[bool, bool], Nesting]  # by whether there are weights, and buffer ids
 
 
-class Gathered(NamedTuple):
+@dataclass(slots=True)
+class Gathered:
     """What is copied under the lock. It is the ticket of a batch that is handed out at once."""
 
     reader: "Reader"
@@ -260,9 +262,10 @@ class Reader:
         nodes: list[dict[str, Any]] = list(map(dict.copy, blanks))
         for (parent, name), leaf in zip(places, fields):  # noqa: B905
             nodes[parent][name] = leaf
+        device = self._table.device
         for number, parent, name in branches:
-            nodes[parent][name] = new_batch(nodes[number], sizes[number], self._table.device)
-        batch = new_batch(nodes[0], sizes[0], self._table.device)
+            nodes[parent][name] = new_batch(nodes[number], sizes[number], device)
+        batch = new_batch(nodes[0], sizes[0], device)
         for key, own_names in names:
             (batch.get(key) if key else batch).names = own_names
         return batch

@@ -112,7 +112,7 @@ def test_each_distinct_frame_is_decoded_once_and_outside_the_lock(monkeypatch):
     storage = compressed(40, share_next=True)
     buffer = filled(play(40), storage=storage, views=FrameStack("observation", 4))
     buffer.read([0])  # the first batch also looks at whether the rows are of one environment
-    decoded, decompress = [], compressed.decompress
+    decoded, decompress = [], zstd.decompress
 
     def counted(packed, size, targets, start, stop):
         writer = threading.Thread(target=buffer.end_episodes)
