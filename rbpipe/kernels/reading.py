@@ -49,10 +49,13 @@ def gather(
 
     It takes ``tile`` rows at a time, and first prefetches the ``spans`` of their records. With no
     ``trail``, there is one line: the rows themselves. The last two targets get slots and ids.
-    False if the targets have no memory, as in torch's fake mode.
+    False if a target has no memory, as in torch's fake mode.
     """
     if not targets[-1]:
         return False
+    for m in range(len(moves)):
+        if moves[m, _SIZE] and not targets[moves[m, _TARGET]]:
+            return False
     base, width, cells = address_of(records), records.shape[1], len(records) // streams
     scratch = np.empty((len(spans) + 2, min(tile, stop - start)), np.int64)
     own, offsets = scratch[-1], scratch

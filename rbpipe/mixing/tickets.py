@@ -11,29 +11,45 @@ from rbpipe.batch import BOOKKEEPING, BUFFER_ID, ROW_ID
 from rbpipe.iteration.local import StoreFeed
 from rbpipe.iteration.runner import Runner
 from rbpipe.kernels.random import derive
+from rbpipe.lock import Lock
 from rbpipe.mixing.joining import gather_as_one, join, joined_info
 from rbpipe.pipeline.engine import Pipeline
 from rbpipe.sampling.plans import Overwritten, Plan
 from rbpipe.views.reader import Gathered, Reader
 
 
+def _release(locks: list[Lock]) -> None:
+    """Only the last can raise, since handlers run then."""
+    for lock in reversed(locks):
+        lock.release()
+
+
 class Members:
     """The buffers of a mixture."""
 
     def __init__(self, runners: list[Runner]) -> None:
-        self.runners, self._locks = runners, list[contextlib.ExitStack]()
+        self.runners, self._locks = runners, list[list[Lock]]()
         self.feeds = [runner.feed for runner in runners if isinstance(runner.feed, StoreFeed)]
         self.stores = sorted((feed.store for feed in self.feeds), key=lambda store: store.identity)
 
     def __enter__(self) -> None:
         """Take every lock. A store gets another when it is closed."""
-        with contextlib.ExitStack() as locks:
+        locks: list[Lock] = []
+        try:
             for store in self.stores:
-                locks.enter_context(store.lock)
-            self._locks.append(locks.pop_all())
+                (lock := store.lock).acquire()
+                locks.append(lock)
+        except BaseException:
+            _release(locks)
+            raise
+        self._locks.append(locks)
 
     def __exit__(self, *_: object) -> None:
-        self._locks.pop().close()
+        locks = self._locks.pop()
+        _release(locks)
+        for lock in locks:
+            if lock.check is not None:
+                lock.check()
 
     def can_join(self, pieces: list[Any]) -> bool:
         """Whether these readers' rows can be gathered into one batch."""

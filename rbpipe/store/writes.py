@@ -242,7 +242,7 @@ def compile_packer(config: Config, table: Table) -> Packer | None:
                 return None
             streams = streams[stream : stream + 1]
         if type(row) is TensorDict:
-            row = dict(row.items())
+            row = dict(row._tensordict)  # noqa: SLF001  # a fifth of the time of items()
         if type(row) is not dict or len(row) != children[0]:
             return None
         nodes, parts, axes = [row], [], stream_dims + time_dims
@@ -252,7 +252,7 @@ def compile_packer(config: Config, table: Table) -> Packer | None:
             for parent, name, size in branches:
                 node = nodes[parent][name]
                 if type(node) is TensorDict:
-                    node = dict(node.items())
+                    node = dict(node._tensordict)  # noqa: SLF001
                 if type(node) is not dict or len(node) != size:
                     return None
                 nodes.append(node)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 import torch
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 
 LARGE_LEAF = 1 << 18
 _WATCHED, _SPARE = 32, 4
@@ -55,5 +56,6 @@ def leaf_allocator(
         return lambda: torch.empty(shape, dtype=dtype, device=device or "cpu", pin_memory=pinned)
     if shape.numel() * dtype.itemsize >= LARGE_LEAF:
         return LeafPool(shape, dtype)
-    with torch.inference_mode(False):
-        return functools.partial(torch.empty_like, torch.empty(shape, dtype=dtype, device="cpu"))
+    # What torch's compiled code allocates with. It skips the dispatcher, and takes half the time.
+    strides = torch.empty(shape, device="meta").stride()
+    return functools.partial(_empty_strided_cpu, tuple(shape), strides, dtype)

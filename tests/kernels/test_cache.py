@@ -30,3 +30,42 @@ def test_an_upgrade_runs_no_kernel_that_inlined_the_old_code(tmp_path):
     inlined = package / "kernels" / "random.py"
     inlined.write_text(inlined.read_text().replace("* 2.0**-53", "* 0.0"))
     assert run() == f"False {[0] * 8}"
+
+
+INTERRUPTED = """
+import signal, sys
+from numba.core import event
+from rbpipe import LazyTensorStorage, PrioritizedSampler, ReplayBuffer
+
+class Interrupting(event.Listener):
+    def on_start(self, _):
+        if armed:
+            armed.clear()
+            signal.raise_signal(signal.SIGINT)
+
+    def on_end(self, _):
+        pass
+
+def handler(*_):
+    frame = sys._getframe()
+    while frame:
+        assert frame.f_code.co_name != "compile", "The handler ran inside numba."
+        frame = frame.f_back
+    raise KeyboardInterrupt
+
+signal.signal(signal.SIGINT, handler)
+buffer = ReplayBuffer(storage=LazyTensorStorage(9), sampler=PrioritizedSampler(), seed=0)
+buffer.extend({"x": [0, 1]})
+armed = [True]
+event.register("numba:compiler_lock", Interrupting())
+try:
+    buffer.update_priority([0, 1], [0.0, 1.0])
+except KeyboardInterrupt:
+    buffer.update_priority([0, 1], [0.0, 1.0])
+    print(buffer.sample(4)["x"].tolist())
+"""
+
+
+def test_a_ctrl_c_waits_until_a_kernel_is_compiled_or_loaded():
+    output = subprocess.check_output([sys.executable, "-c", INTERRUPTED], text=True)
+    assert output.strip() == "[1, 1, 1, 1]"

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from rbpipe.views.leaf_pool import LeafPool
 from tests.support import filled
@@ -44,3 +45,21 @@ def test_a_large_leaf_can_be_detached_resized_and_shared_like_a_small_one():
         leaf = buffer.sample()["x"]
         assert leaf.shape == (2, 1 << 16) and leaf.eq(1).all() and not leaf.is_shared()
         del leaf
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (1, 5), (2, 3, 4)])
+def test_a_small_leaf_is_an_ordinary_contiguous_tensor_whatever_the_default_device(shape):
+    rows = torch.rand(9, *shape)
+    buffer = filled({"x": rows}, capacity=9, batch_size=4)
+    with torch.device("meta"):
+        batch = buffer.sample()
+    assert torch.equal(batch["x"], rows[batch["index"]])
+    assert batch["x"].stride() == torch.empty(4, *shape).stride()
+    assert batch["x"].resize_(1000).share_memory_().is_shared()
+
+
+def test_a_large_leaf_in_fake_mode_is_refused_though_the_small_ones_have_memory():
+    buffer = filled({"x": torch.ones(9, 1 << 16)}, capacity=9, batch_size=2)
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises((TypeError, RuntimeError)):
+        buffer.sample()
+    assert buffer.sample()["x"].eq(1).all()
