@@ -4,12 +4,13 @@ Python runs handlers on the main thread, between any two lines. Blocking a signa
 that, since another thread then receives it. So each handler is swapped for one that takes a note.
 """
 
+import contextlib
 import os
 import signal
 import threading
 from _signal import getsignal  # those in `signal` take ten times as long, to convert to enums
 from _signal import signal as set_handler
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import starmap
 from operator import call
@@ -141,6 +142,14 @@ class Lock:
         self.release()
         if self.check is not None:
             self.check()
+
+    @contextlib.contextmanager
+    def unchecked(self) -> Iterator[None]:
+        self.acquire()
+        try:
+            yield
+        finally:
+            self.release()
 
     def attempt(self, action: Callable[[], Any]) -> Any:
         """Call it under the lock; or return None, if another thread or process has that."""

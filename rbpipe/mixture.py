@@ -89,8 +89,6 @@ class Mixture(ReplaySource):
     ) -> None:
         self._buffers = list(buffers)
         shares = self._checked(weights)
-        if len(set(map(id, buffers))) < len(buffers):
-            raise ValueError("A buffer is in the Mixture twice. Add its weights instead.")
         for buffer in buffers:
             if not isinstance(buffer, ReplayBuffer) or buffer.storage.holds_objects:
                 raise TypeError("A Mixture takes ReplayBuffers with a tensor or memmap storage.")
@@ -100,6 +98,9 @@ class Mixture(ReplaySource):
                 )
             _check_member(store_of(buffer).config)
             buffer.internals.warn_of_bypass()
+        # Two handles to the same rows have one lock.
+        if len({store_of(buffer).lock.mutex for buffer in buffers}) < len(buffers):
+            raise ValueError("A buffer is in the Mixture twice. Add its weights instead.")
         self._mixed = MixedFeed([buffer.internals for buffer in buffers], shares)
         if len({_meaning(feed.store.config) for feed in self._mixed.feeds}) > 1:
             raise ValueError(

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import threading
 
@@ -78,6 +79,7 @@ def test_a_load_that_one_buffer_refuses_changes_none(tmp_path):
         (lambda a, b: Mixture([a, b], [1, -1], 4), "weight"),
         (lambda a, b: Mixture([a, b], [100, 1], 4), "some for each"),
         (lambda a, b: Mixture([a, a], [1, 1], 4), "twice"),
+        (lambda a, b: Mixture([a, copy.copy(a)], [1, 1], 4), "twice"),
         (lambda a, b: Mixture([a, b], [1, 1], 4).sample(), "disagree on 'x'"),
     ],
 )

@@ -132,6 +132,12 @@ def export(table: Table, starts: np.ndarray, stops: np.ndarray) -> dict[str, Any
     return {"runs": runs} | of_rows(table, table.timeline.ids_between(starts, stops))
 
 
+def shifted(chunk: dict[str, Any], shift: np.ndarray) -> dict[str, Any]:
+    """An exported chunk, with each stream's rows so many positions later."""
+    runs = chunk["runs"]
+    return chunk | {"runs": runs + shift[runs[:, :1]] * [0, 1, 1]}
+
+
 def of_rows(table: Table, ids: np.ndarray) -> dict[str, Any]:
     chunk: dict[str, Any] = {"edges": table.timeline.edges[table.timeline.cells_of(ids)]}
     if table.schema.fields:

@@ -114,6 +114,22 @@ class Snapshots:
         is_same = header["fingerprint"] == self.fingerprint()
         return is_same or upgrade.may_stand_for(header, self._store.table)
 
+    def _own_rows_for(self, header: Any, prefix: str) -> dict[str, Any] | None:
+        """If a position is in our rows but has other ids for them, those rows under its ids.
+
+        The header then lists them, as that of a checkpoint with rows does.
+        """
+        table, shift = self._store.table, upgrade.shift_of_rows(header, self._store.table)
+        if table is None or shift is None or header["written"] != self._store.counters[WRITTEN]:
+            return None
+        is_same = header["fingerprint"] == fingerprints.of(table, shift)
+        if not (is_same or upgrade.may_stand_for(header, table, shift)):
+            return None
+        parts = dict(self.parts(prefix, "all", False))
+        own = parts.pop(f"{prefix}buffer")
+        header |= {name: own[name] for name in ("rows", "table")}
+        return {name: chunks.shifted(chunk, shift) for name, chunk in parts.items()}
+
     def parts(
         self, prefix: str, rows: SavedRows, priorities: bool, unsaved: Unsaved | None = None
     ) -> Iterator[tuple[str, Any]]:
@@ -182,12 +198,14 @@ class Snapshots:
         """Read and check everything, and change nothing as yet. The caller holds the lock."""
         store, header = self._store, saved[f"{prefix}buffer"]
         store.check_open()
+        own_rows = self._own_rows_for(header, prefix)
+        rows = own_rows or saved
         rebuild, draft, shift = header["rows"] is not None and not store.read_only, None, None
         if not rebuild:
             self._check_same_rows(header)
-        elif layout := loading.layout_for(store, saved, prefix, header, wider):
+        elif layout := loading.layout_for(store, rows, prefix, header, wider):
             draft = drafts.enter_context(store.draft(*layout))
-            shift = loading.fill(self._config.storage, draft.table, saved, prefix, header)
+            shift = loading.fill(self._config.storage, draft.table, rows, prefix, header)
         if rebuild:
             store.check_owner()
         planner, counts = draft or store.planner, {}
@@ -229,6 +247,8 @@ class Snapshots:
                     saved_priorities.restore(planner, False, priorities, header, shift)
                 for index, count in counts.items():
                     counters[index] = count
+            if own_rows:  # they may be encoded otherwise now, and a later save must match as well
+                self._fingerprint = counters[ROW_VERSION], header["fingerprint"]
             store.late_updates = late_updates
             store.waiters.wake()
             self._restore_settings(header, changes_views)

@@ -50,7 +50,20 @@ def _header(old: dict[str, Any], version: int) -> dict[str, Any]:
     return header
 
 
-def may_stand_for(header: Mapping[str, Any], table: Table | None) -> bool:
+def shift_of_rows(header: Mapping[str, Any], table: Table | None) -> np.ndarray | None:
+    """For each stream, how much later a position's rows lay than as many of ours; or None.
+
+    Earlier releases gave no ids to the rows that a write larger than the ring skipped.
+    """
+    if not (table and header["fingerprint"]) or header["rows"] or header["table"]["loose"]:
+        return None
+    saved, own = (each[:, [HEAD, TAIL, FLOOR]] for each in (header["clock"], table.timeline.clock))
+    if saved.shape != own.shape or np.diff(saved - own).any() or (saved == own).all():
+        return None
+    return saved[:, 0] - own[:, 0]
+
+
+def may_stand_for(header: Mapping[str, Any], table: Table | None, shift: Any = 0) -> bool:
     """Whether a fingerprint that is not the table's could be format 1's for the same rows.
 
     That one covered episode ends by other rules, so only the fields and the counts can be compared.
@@ -59,7 +72,7 @@ def may_stand_for(header: Mapping[str, Any], table: Table | None) -> bool:
         return False
     saved, own = (clock[:, [HEAD, TAIL]] for clock in (header["clock"], table.timeline.clock))
     differences = table.schema.differences(Schema.from_json(header["table"]["schema"]))
-    return saved.tolist() == own.tolist() and not differences
+    return saved.tolist() == (own.T + shift).T.tolist() and not differences
 
 
 def position(saved: Mapping[str, Any], version: int, ours: dict[str, Any]) -> dict[str, Any]:

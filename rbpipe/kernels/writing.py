@@ -97,7 +97,7 @@ def append(
     is killed leaves no half row.
     """
     (clock, edges, length, cells), fields = ring, records.fields
-    rows, width, row = len(streams) * steps, records.data.shape[1], 0
+    rows, width, row, opening = len(streams) * steps, records.data.shape[1], 0, FIRST
     has_values = len(columns) == len(fields) or len(block) == rows * width
     if not has_values or len(slots) != rows or (len(cuts) and len(cuts) != rows):
         raise IndexError("The write does not fit the records.")
@@ -107,6 +107,8 @@ def append(
         if not 0 <= stream < len(clock):
             raise IndexError("There is no such stream.")
         evict(ring, stream, count)
+        if row % steps == 0:
+            opening = CUT if clock[stream, CLOSED] else FIRST
         position, stop = clock[stream, HEAD], row + count
         offset, slot = position % cells, position % length
         before, first = stream * cells + (offset or cells) - 1, stream * cells + offset
@@ -127,6 +129,9 @@ def append(
             edges[first] = CUT if clock[stream, CLOSED] else FIRST
         clock[stream, HEAD] = position + count
         clock[stream, CLOSED] = 0
+        if row % steps == 0 and steps >= cells:
+            # The oldest row now follows none. Checkpoints' fingerprints cover that mark.
+            edges[np.uint64(stream * cells + offset)] = opening
     return True
 
 

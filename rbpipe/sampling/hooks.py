@@ -42,7 +42,8 @@ class Hooks:
             kept_from, kept_to = heard[:, HEAD], now[:, TAIL]
         if len(removed := timeline.ids_between(heard[:, TAIL], kept_from)):
             self._sampler.removed(rows, np.sort(removed))
-        added = timeline.ids_between(np.maximum(kept_to, now[:, TAIL]), now[:, HEAD])
+        # A load does not bring back the clock of a slot that holds no row.
+        added = timeline.ids_between(np.clip(kept_to, now[:, TAIL], now[:, HEAD]), now[:, HEAD])
         if len(added):
             self._sampler.added(rows, np.sort(added))
         self._heard, self._loads = now, loads

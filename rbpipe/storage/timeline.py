@@ -144,15 +144,11 @@ class Timeline:
         fewest = widen(self.edges, self.clock, ids, width, crossing, steps, rows)
         return rows, steps, fewest == width
 
-    def chunks(self, steps: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Everything kept, cut at multiples of ``steps``: starts and stops, by stream."""
-        floors, heads = self.clock[:, FLOOR], self.clock[:, HEAD]
-        return [span(floors, heads, steps, n) for n in multiples(floors, heads, steps).tolist()]
-
     def kept_ids(self, size: int) -> Iterable[np.ndarray]:
         """Everything kept, in pieces of about so many rows."""
-        for starts, stops in self.chunks(max(size // self.streams, 1)):
-            yield self.ids_between(starts, stops)
+        kept = self.clock[:, FLOOR], self.clock[:, HEAD], max(size // self.streams, 1)
+        for multiple in multiples(*kept).tolist():
+            yield self.ids_between(*span(*kept, multiple))
 
     def saved_clock(self) -> np.ndarray:
         """With the origins of the oldest held rows' episodes."""

@@ -568,7 +568,7 @@ class Store:
                 f"{type(target).__name__}'s settings cannot change in the middle of a call on its "
                 "buffer. Set them in your loop, and begin the names of a view's own notes with _."
             )
-        with self.lock:
+        with self.lock.unchecked():  # a stale copy may share the target with another buffer
             self.arena.copies.announce(to_rows=False)
             if isinstance(target, View) and self.planner is not None:
                 self.watchers.copy_out(None)
@@ -590,6 +590,8 @@ class Store:
         self.wait(lambda: None if self.counters[SAVER] == this_process() else self._close())
 
     def _close(self) -> bool:
+        if self.closed:  # its sampler and storage may serve another buffer by now
+            return True
         if sampler := self.config.prioritized:
             sampler.exponents = list(sampler.exponents)
         self.closed, self.config.storage.in_use = True, False
@@ -619,7 +621,7 @@ class Store:
         state = {name: vars(self)[name] for name in _PICKLED}
         if self.shared:
             return state
-        with self.lock:
+        with self.lock if self.arena.on_disk else self.lock.unchecked():  # a copy in RAM is whole
             if context.get_spawning_popen():
                 self.arena.copies.expect(by_fork=False)
                 self.watchers.watch_appends()

@@ -78,9 +78,11 @@ def checked_write(
         total = 1
     else:
         total, streams = choose_streams(total, stream, lead[0] if stream_dims else None)
+    cuts = data.unmarked_starts if isinstance(data, Batch) else None
     if mask is not None:
         picked = _unmasked(mask, len(streams))
         streams, columns = streams[picked], some_rows(columns, picked)
+        cuts = cuts if cuts is None else cuts[picked]
     if not len(streams):
         return (0,)
     if config.token_budget:
@@ -90,7 +92,6 @@ def checked_write(
         priorities = priorities_for(columns[key], (len(streams) * steps,), schema.nodes[()])
     if known is None and not time_dims and config.needs_episodes:
         _refuse_whole_episode(config.rule_for(schema), schema, columns)
-    cuts = data.unmarked_starts if isinstance(data, Batch) else None
     shape = (len(streams),) * stream_dims + (steps,) * time_dims
     return Write(schema, total, streams, steps, shape, columns, priorities, cuts)
 

@@ -41,6 +41,10 @@ def steps(start, count, text=False):
     return rows
 
 
+def with_text(start, count):
+    return steps(start, count, text=True)
+
+
 def with_trajectory_ids(start, count):
     rows = steps(start, count).exclude(("next", "done"), ("next", "truncated"))
     return rows.set("episode", rows["step"] // 8)
@@ -184,6 +188,18 @@ class Single:
         self.write(buffer, 120, 9)
 
 
+@dataclass
+class Replaced(Single):
+    """Its last write replaces every row."""
+
+    last: int = CAPACITY
+
+    def fill(self, buffer):
+        self.write(buffer, 0, 33)
+        self.write(buffer, 33, self.last)
+        return buffer
+
+
 class Annealed(Single):
     def disturb(self, buffer):
         super().disturb(buffer)
@@ -240,7 +256,7 @@ WHOLE = {
     "shared": Single("prioritized", storage_options={"shared": True}),
     "list": Single(storage=ListStorage, rows=objects),
     "list-prioritized": Single("prioritized", storage=ListStorage, rows=objects),
-    "text": Single(rows=lambda *span: steps(*span, text=True)),
+    "text": Single(rows=with_text),
     "text-ids": Single("slices", rows=lambda *span: steps(*span, True), options={"text": "ids"}),
     "bare": Single(rows=lambda start, count: torch.arange(start, start + count).bfloat16()),
     "trajectory-ids": Single("slice-epochs", rows=with_trajectory_ids),
@@ -334,6 +350,12 @@ POSITIONS = {
     "loader-workers": (_filled(WHOLE["stage"]), {"num_workers": 2}),
     "loader-agents": (_filled(Single(rows=with_agents)), {}),
     "loader-dotted-flag": (_filled(Single(rows=with_dotted_flag)), {}),
+    "loader-replaced": (_filled(Replaced()), {}),
+    "loader-oversize": (_filled(Replaced(last=250)), {}),
+    "loader-oversize-frames": (
+        _filled(Replaced(last=250, views=((FrameStack, "observation", 3),), rows=with_text)),
+        {},
+    ),
     "loader-dataset": (FromFile().open, {}),
     "loader-dataset-wide": (FromFile(width=64).open, {}),
     "loader-dataset-jumps": (FromFile(jumps=True).open, {}),

@@ -110,6 +110,22 @@ def test_a_loader_goes_on_with_the_rest_of_its_epoch(version, name, tmp_path):
         assert_resumes(buffer, rbpipe.ReplayLoader(buffer, **keywords), version, name)
 
 
+@pytest.mark.parametrize(("version", "name"), saved(["loader-oversize", "loader-oversize-frames"]))
+def test_a_position_under_other_row_ids_can_be_saved_again(version, name):
+    make, _ = scenarios.POSITIONS[name]
+    with make(None) as between, make(None) as buffer:
+        first, second = rbpipe.ReplayLoader(between), rbpipe.ReplayLoader(buffer)
+        first.load_state_dict(state(version, name))
+        second.load_state_dict(first.state_dict())
+        assert sorted(all_anchors(buffer, second)) == EXPECTED[version][name]["left"]
+
+
+def test_a_position_under_other_row_ids_refuses_other_rows():
+    other = scenarios.Replaced(last=250, rows=lambda at, count: scenarios.steps(at + 35, count))
+    with other.fill(other.empty()) as buffer, pytest.raises(rbpipe.CheckpointError, match="those"):
+        rbpipe.ReplayLoader(buffer).load_state_dict(state("v2", "loader-oversize"))
+
+
 @pytest.mark.parametrize(("version", "name"), saved(scenarios.TORCHDATA))
 def test_torchdata_goes_on_with_the_rest_of_its_epoch(version, name):
     with scenarios.in_epochs() as buffer:

@@ -403,3 +403,29 @@ def test_rows_reads_the_fields_of_a_list_storages_rows():
         )
 
     assert seen_by(buffer_with, lambda rows: rows.read(("a", "b"), [1, 0]).tolist()) == [4, 3]
+
+
+def test_a_sampler_with_a_state_hears_only_of_new_rows_after_a_load_with_empty_slots():
+    class Listing(rbpipe.RandomSampler):
+        def __init__(self):
+            self.heard = []
+
+        def added(self, rows, ids):
+            self.heard += rows.read("x", ids).tolist()
+
+        def state_dict(self):
+            return {"heard": self.heard}
+
+        def load_state_dict(self, state):
+            self.heard = list(state["heard"])
+
+    saved, loaded = (
+        filled(numbered(8), capacity=8, sampler=Listing(), retention=rbpipe.MaxUses(1))
+        for _ in range(2)
+    )
+    saved.sample(2)
+    loaded.load_state_dict(saved.state_dict())
+    loaded.sample(2)
+    loaded.extend({"x": [8, 9]})
+    loaded.sample(2)
+    assert loaded.sampler.heard == list(range(10))

@@ -103,3 +103,22 @@ def test_a_copy_is_not_read_once_its_original_has_changed(method, kind, change):
 
     arguments = buffer, turn, change == "update_priority"
     in_child(method, read_before_and_after, *arguments, meanwhile=meanwhile)
+
+
+def go_on_alone(buffer, limiter, turn):
+    turn.wait()
+    own = filled(numbered(2), capacity=9, limiter=limiter)
+    limiter.min_size = 2
+    assert len(own.sample(1)) == 1
+    assert copy.deepcopy(buffer)[:]["x"].tolist() == [0, 1, 2]
+
+
+def test_a_stale_copy_can_be_made_ones_own_and_leaves_other_buffers_settings_alone():
+    limiter, turn = rbpipe.RateLimiter(min_size=1), multiprocessing.get_context("fork").Barrier(2)
+    buffer = filled(numbered(3), capacity=9, limiter=limiter)
+
+    def meanwhile():
+        buffer.add({"x": 3})
+        turn.wait()
+
+    in_child("fork", go_on_alone, buffer, limiter, turn, meanwhile=meanwhile)

@@ -10,6 +10,7 @@ from rbpipe import (
     PrioritizedSampler,
     PrioritizedSliceSampler,
     ReplayBuffer,
+    load_dataset,
 )
 from tests.support import filled, numbered, plain, transitions
 
@@ -348,6 +349,28 @@ def test_a_closed_buffer_says_so():
     for use in (buffer.sample, lambda: buffer.add({"x": 1}), lambda: buffer[0], buffer.state_dict):
         with pytest.raises(RuntimeError, match="closed"):
             use()
+
+
+def test_a_second_close_leaves_the_storage_to_the_buffer_that_has_it_now():
+    storage = LazyTensorStorage(9)
+    with ReplayBuffer(storage=storage) as first:
+        first.add({"x": 1})
+    with ReplayBuffer(storage=storage):
+        first.close()
+        with pytest.raises(ValueError, match="another buffer"):
+            ReplayBuffer(storage=storage)
+
+
+def test_a_masked_add_of_a_datasets_rows_keeps_each_rows_own_start(tmp_path):
+    seen, path = np.arange(6.0)[:, None], tmp_path / "steps.npz"
+    ends = {"terminals": np.zeros(6, bool), "timeouts": np.zeros(6, bool)}
+    np.savez(path, obs=seen, next_obs=seen + 1, actions=seen, rewards=np.ones(6), **ends)
+    dataset = load_dataset(path, cache_dir=tmp_path / "cache")
+    buffer = ReplayBuffer(storage=LazyTensorStorage(30, ndim=2, streams=3))
+    buffer.add(dataset[torch.tensor([2, 2, 2])])
+    slots = buffer.add(dataset[torch.tensor([3, 3, 0])], mask=[False, True, True])
+    assert slots.tolist() == [11, 21]
+    assert [run.tolist() for run in buffer.episodes()] == [[0], [10, 11], [20], [21]]
 
 
 def test_repr_and_stats_show_fields_fill_and_use():
