@@ -15,7 +15,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from rbpipe.kernels.compiling import address_of, inlined, long_kernel, memcpy
+from rbpipe.kernels.compiling import address_of, inlined, kernel, long_kernel, memcpy
+from rbpipe.kernels.random import scramble
 
 SLAB_SHIFT = 40
 _OFFSET_MASK = (1 << SLAB_SHIFT) - 1
@@ -134,3 +135,18 @@ def list_extents(slabs: np.ndarray, handles: np.ndarray, spans: np.ndarray) -> i
                 found, extent = found + 1, following
         latest_base = base
     return found
+
+
+@kernel
+def number_handles(handles: np.ndarray, found: np.ndarray, numbers: np.ndarray) -> int:
+    """List them once each in ``found``, and note each one's place there. Returns how many."""
+    count, table = 0, np.full(2 * len(handles) + 1, -1)
+    for i, handle in enumerate(handles):
+        at = np.int64(scramble(np.uint64(handle))) % len(table)
+        while table[at] >= 0 and found[table[at]] != handle:
+            at = (at + 1) % len(table)
+        if handle and table[at] < 0:
+            table[at], found[count] = count, handle
+            count += 1
+        numbers[i] = table[at]
+    return count

@@ -97,3 +97,17 @@ def gather(
                     elif trail[line, first + i] >= 0 and moves[m, _NO_ROW] == KEEP_IT:
                         memcpy(to + i * step, source + sources[i], size)
     return True
+
+
+@long_kernel
+def pad(items: int, ends: np.ndarray, size: int, target: int, is_pad: np.ndarray) -> None:
+    """Copy ragged rows, with items of ``size`` bytes, into rows of one length. Zeros fill them."""
+    longest = is_pad.shape[1]
+    zeros = np.zeros(longest * size, np.uint8)
+    for row, end in enumerate(ends):
+        start, to = ends[row - 1] if row else 0, target + row * longest * size
+        length = end - start
+        memcpy(to, items + start * size, length * size)
+        memcpy(to + length * size, address_of(zeros), (longest - length) * size)
+        is_pad[row, :length] = False
+        is_pad[row, length:] = True

@@ -16,6 +16,13 @@ class Pool(NamedTuple):
 
 
 @long_kernel
+def mark_equal(columns: np.ndarray, size: int, is_equal: np.ndarray) -> None:
+    """For each row of the columns at two addresses, whether it has the same bytes in both."""
+    for row in range(len(is_equal)):
+        is_equal[row] = memcmp(columns[0] + row * size, columns[1] + row * size, size) == 0
+
+
+@long_kernel
 def mark_spills(
     sizes: np.ndarray, current: np.ndarray, following: np.ndarray, spills: np.ndarray
 ) -> None:

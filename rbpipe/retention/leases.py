@@ -78,6 +78,8 @@ class Leases:
     def abandoned(self) -> list[int]:
         """Those whose batches were dropped, or whose process has died."""
         leases, own = self._entries[_LEASE], this_process()
+        if not np.count_nonzero(leases):
+            return []
         is_first = leases != 0
         is_first[1:] &= leases[1:] != leases[:-1]
         holders = dict(self._entries[:_ROW, is_first].T.tolist())

@@ -9,7 +9,8 @@ import torch
 from tensordict import TensorDictBase, is_non_tensor
 
 from rbpipe.arguments import Key, as_key, spell
-from rbpipe.rows.convert import as_array, as_bytes, cast
+from rbpipe.kernels.reading import pad
+from rbpipe.rows.convert import as_array, cast
 
 PADDED, JAGGED = "padded", "jagged"
 
@@ -68,14 +69,10 @@ class Ragged:
     def padded(self) -> tuple[torch.Tensor, torch.Tensor]:
         """With zeros up to the longest row, and a mask that is true on those."""
         longest, each = int(self.lengths.max(initial=0)), self.items.shape[1:]
-        values = torch.zeros((*self.shape, longest, *each), dtype=self.items.dtype, device="cpu")
-        is_pad = np.arange(longest) >= self.lengths[:, None]
-        if self.items.numel():  # as whole items of bytes, of which NumPy copies a run at a time
-            item = f"V{self.items.nbytes // len(self.items)}"
-            target, source = (
-                as_bytes(own).numpy().reshape(-1).view(item) for own in (values, self.items)
-            )
-            target[~is_pad.ravel()] = source
+        values = torch.empty((*self.shape, longest, *each), dtype=self.items.dtype, device="cpu")
+        is_pad = np.empty((len(self), longest), bool)
+        items, size = self.items.contiguous(), each.numel() * self.items.itemsize
+        pad(items.data_ptr(), self.ends, size, values.data_ptr(), is_pad)
         return values, torch.from_numpy(is_pad.reshape(*self.shape, longest))
 
 

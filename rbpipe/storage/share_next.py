@@ -13,7 +13,7 @@ import torch
 from rbpipe.arguments import Key, spell
 from rbpipe.kernels import share_next as kernels
 from rbpipe.kernels.ring import FLOOR, HEAD, Ring
-from rbpipe.rows.convert import addresses, as_bytes
+from rbpipe.rows.convert import addresses
 from rbpipe.rows.episodes import END_FLAGS
 from rbpipe.rows.schema import Columns, Schema
 from rbpipe.storage.arena import Directory
@@ -58,7 +58,10 @@ def twin_keys(schema: Schema, share_next: bool | Sequence[Key]) -> list[Key]:
 
 def _equal(left: torch.Tensor, right: torch.Tensor) -> np.ndarray:
     """For each row of two contiguous columns, whether it has the same bytes in both."""
-    return (as_bytes(left).numpy() == as_bytes(right).numpy()).all(axis=1)
+    rows, size = left.shape[0], left.shape[1:].numel() * left.itemsize
+    is_equal = np.empty(rows, bool)
+    kernels.mark_equal(addresses([left, right]), size, is_equal)
+    return is_equal
 
 
 class Twins:
@@ -90,7 +93,7 @@ class Twins:
     def encode(self, column: Column, columns: Columns, streams: np.ndarray | None) -> Columns:
         """A field and its twin as handles. Equal values must get the same, to be seen as shared."""
         key, twin = column.keys
-        current, following = (columns[each].cpu() for each in column.keys)
+        current, following = (columns[each].cpu().contiguous() for each in column.keys)
         later = column.encode(following).numpy()
         handles = np.zeros_like(later)
         handles[1:] = later[:-1] * _equal(current[1:], following[:-1])

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rbpipe.arguments import Key
+from rbpipe.kernels.heap import number_handles
 from rbpipe.kernels.zstd import copy_repeats
 from rbpipe.rows.convert import addresses
 from rbpipe.rows.schema import Field
@@ -95,9 +96,8 @@ def site_name(number: int) -> str:
 
 def distinct(handles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The handles once each, as they first come; and each one's number there, or -1 for 0."""
-    found, firsts, numbers = np.unique(np.append(0, handles), True, True)
-    order = firsts.argsort()
-    return found[order[1:]], order.argsort()[numbers[1:]] - 1
+    found, numbers = np.empty_like(handles), np.empty_like(handles)
+    return found[: number_handles(handles, found, numbers)], numbers
 
 
 class Apart(Column):
