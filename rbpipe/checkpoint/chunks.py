@@ -59,11 +59,12 @@ class RingChunks:
     def mark(self, cells: np.ndarray) -> None:
         """Set just the cells of these rows."""
         starts, counts = self._floors % self._cells, self._heads - self._floors
-        wrapped = np.maximum(starts + counts - self._cells, 0)
-        runs = np.diff(
-            [wrapped, starts, starts + counts - wrapped], axis=0, prepend=0, append=self._cells
-        )
-        cells[:] = np.tile([True, False], 2 * len(starts)).repeat(runs.T.ravel())
+        if cells.any():  # left by a save that failed. Otherwise the pages of no row stay unused
+            cells[:] = False
+        for own, start, stop in zip(
+            cells.reshape(-1, self._cells), starts.tolist(), (starts + counts).tolist(), strict=True
+        ):
+            own[start:stop] = own[: max(stop - self._cells, 0)] = True
 
 
 class UnorderedChunks:

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from rbpipe.checkpoint.codec import Later, pack
 from rbpipe.checkpoint.manifest import CheckpointError
 from rbpipe.kernels.priorities import first_invalid
@@ -16,7 +18,15 @@ from rbpipe.store.planner import Planner
 _PER_PART = 1 << 16
 
 
-def parts(tree: Tree, timeline: Timeline) -> Iterator[tuple[str, Any]]:
+def room_for(tree: Tree, timeline: Timeline) -> np.ndarray:
+    """For ``parts``, and made before the lock is taken: new pages cost far more than the copy."""
+    room = np.empty_like(tree.by_slot)
+    if not isinstance(timeline, UnorderedTimeline):
+        room[: timeline.slot_count()] = 0
+    return room
+
+
+def parts(tree: Tree, timeline: Timeline, room: np.ndarray | None) -> Iterator[tuple[str, Any]]:
     """They are those of this moment, whenever they are packed."""
     clock = timeline.saved_clock()
     tails, heads = clock[:, TAIL], clock[:, HEAD]
@@ -24,7 +34,9 @@ def parts(tree: Tree, timeline: Timeline) -> Iterator[tuple[str, Any]]:
         values = tree.priorities(timeline.held_ids())
         yield "priorities-0", {"starts": tails, "stops": heads, "values": values}
         return
-    by_slot = tree.by_slot[: timeline.slot_count()].copy()
+    used = timeline.slot_count()
+    by_slot = np.empty(used) if room is None else room
+    by_slot[:used] = tree.by_slot[:used]
     steps = max(_PER_PART // timeline.streams, 1)
 
     def packed(multiple: int) -> bytes:

@@ -68,8 +68,6 @@ def _turn_ends_into_cuts(parts: dict[str, Any], table: Table, rule: EpisodeRule)
 class Snapshots:
     """A store's ``Saver``. Without its rows, a save keeps their fingerprint."""
 
-    saves_in_background = True
-
     def __init__(self, store: Store) -> None:
         self._store, self._config = store, store.config
         self._fingerprint = (-1, "")
@@ -80,6 +78,9 @@ class Snapshots:
 
     def between_saves(self) -> AbstractContextManager[Any]:
         return between_saves([self._store])
+
+    def unsaved(self) -> Unsaved:
+        return Unsaved([self._store])
 
     def is_held_here(self) -> bool:
         return self._store.lock.is_held_here()
@@ -161,7 +162,8 @@ class Snapshots:
             header |= {"clock": clock[:, :ORIGIN].copy(), "origins": clock[:, ORIGIN].copy()}
             header["ndim"] = config.storage.ndim
             if priorities and tree is not None and tree.has_priorities:
-                for name, part in saved_priorities.parts(tree, table.timeline):
+                room = unsaved.room_for_priorities.pop(tree, None) if unsaved else None
+                for name, part in saved_priorities.parts(tree, table.timeline, room):
                     header["priorities"].append(name)
                     yield prefix + name, part
             if with_rows and planner.keeper is not None:

@@ -8,6 +8,7 @@ then read next.
 from collections.abc import Iterator
 from typing import Any
 
+from rbpipe.checkpoint import saved_priorities
 from rbpipe.checkpoint.chunks import Chunks
 from rbpipe.checkpoint.codec import Later, packed_now
 from rbpipe.kernels.counters import SAVER, WANTED
@@ -50,8 +51,13 @@ class _OfStore:
 class Unsaved:
     """Of one save, which may be of a mixture's several stores."""
 
-    def __init__(self) -> None:
+    def __init__(self, stores: list[Store]) -> None:
         self._stores: list[_OfStore] = []
+        self.room_for_priorities = {
+            planner.tree: saved_priorities.room_for(planner.tree, planner.table.timeline)
+            for store in stores
+            if (planner := store.planner) and planner.tree and planner.tree.has_priorities
+        }
 
     def add(self, store: Store, chunks: Chunks, prefix: str) -> None:
         """The caller holds the lock, between saves."""

@@ -115,14 +115,15 @@ class Gate(Protocol):
 class Saver(Protocol):
     """The rows' side of a checkpoint."""
 
-    saves_in_background: bool  # whether `parts` can leave the rows to be read later
-
     @property
     def lock(self) -> AbstractContextManager[Any]:
         """Nothing changes while it is held."""
 
     def between_saves(self) -> AbstractContextManager[Any]:
         """The lock, once no save has rows to read. It refuses a user's code inside a call."""
+
+    def unsaved(self) -> Unsaved | None:
+        """For a save that is about to begin, if ``parts`` can leave the rows to be read later."""
 
     def is_held_here(self) -> bool: ...
 

@@ -81,13 +81,13 @@ class Saves:
         if not saver.is_held_here():
             self.await_background()
         self.raise_unheard_failure()
-        future, unsaved, write = None if wait else _Saving(), Unsaved(), None
+        future, unsaved, write = None if wait else _Saving(), saver.unsaved(), None
         with contextlib.ExitStack() as deferral, contextlib.ExitStack() as reading:
             with saver.between_saves():
                 deferral.enter_context(signals_deferred)
                 stats = self._feed.stats()
                 nbytes = int(stats["bytes"] * stats["rows"] / stats["capacity"])
-                if saver.saves_in_background:
+                if unsaved is not None:
                     reading.callback(unsaved.close)
                     rest = [(name, packed_now(value, name)) for name, value in parts(unsaved)]
                     write = partial(

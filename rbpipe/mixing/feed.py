@@ -71,14 +71,15 @@ class MixedGate:
 
 
 class MixedSaver:
-    saves_in_background = True
-
     def __init__(self, members: Members, schedule: MixedSchedule) -> None:
         self.lock, self._schedule = members, schedule
         self._savers = [feed.saver for feed in members.feeds]
 
     def between_saves(self) -> AbstractContextManager[None]:
         return between_saves(self.lock.stores)
+
+    def unsaved(self) -> Unsaved:
+        return Unsaved(self.lock.stores)
 
     def is_held_here(self) -> bool:
         return any(saver.is_held_here() for saver in self._savers)

@@ -21,8 +21,6 @@ from rbpipe.internals import (
 
 
 class ShardedSaver:
-    saves_in_background = False
-
     def __init__(self, config: Config, link: Link, gate: ShardedGate, tuning: Tuning) -> None:
         self._config, self._link, self._gate, self._tuning = config, link, gate, tuning
         self.lock = Lock()  # it stops only this client. Each shard is saved at its own moment
@@ -30,6 +28,9 @@ class ShardedSaver:
 
     def between_saves(self) -> Lock:
         return self.lock
+
+    def unsaved(self) -> None:
+        return None
 
     def is_held_here(self) -> bool:
         return self.lock.is_held_here()
