@@ -17,6 +17,7 @@ GROUPS = (
     "disk",
     "atari",
     "pipeline",
+    "coroutines",
     "trainer",
     "text",
     "tokens",

@@ -14,7 +14,7 @@ import rbpipe
 from benchmarks.measure import in_turns, medians
 from benchmarks.results import Result, figure, listed, speedups
 from benchmarks.workloads import BATCH, transitions
-from rbpipe.integrations.ray.runtime import connect
+from rbpipe.ray.runtime import connect
 
 ROWS, PREFETCH, ROWS_PER_WRITE, CALLS = 200_000, 16, 64, 200
 

@@ -50,14 +50,14 @@ if TYPE_CHECKING:
     from rbpipe.datasets.exporting import export_minari
     from rbpipe.gym import GymCollector
     from rbpipe.integrations.lightning import ReplayDataModule
-    from rbpipe.integrations.ray import RayReplayBuffer
+    from rbpipe.ray import RayReplayBuffer
 
 # These bring in other large libraries, so they load on first use.
 _LAZY = {
     "GymCollector": "gym",
     "MinariExperienceReplay": "datasets",
     "Normalize": "datasets",
-    "RayReplayBuffer": "integrations.ray",
+    "RayReplayBuffer": "ray",
     "ReplayDataModule": "integrations.lightning",
     "export_minari": "datasets.exporting",
     "field_stats": "datasets",

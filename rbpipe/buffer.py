@@ -1,6 +1,8 @@
 """The replay buffer."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -18,11 +20,11 @@ from rbpipe.arguments import (
     spell_bytes,
 )
 from rbpipe.batch import Batch, with_cuts
-from rbpipe.iteration.claimed import ClaimFeed
-from rbpipe.iteration.local import StoreFeed
-from rbpipe.iteration.runner import Runner
-from rbpipe.iteration.source import BUFFER_ARGUMENTS, ReplaySource, choose_seed
+from rbpipe.cuda import Seat
 from rbpipe.kernels.counters import POLICY_VERSION
+from rbpipe.passes.buffer_source import BufferSource
+from rbpipe.passes.iterable import BUFFER_ARGUMENTS, ReplaySource, choose_seed
+from rbpipe.passes.runner import Runner
 from rbpipe.pipeline.stage import Transform
 from rbpipe.retention.rules import Retention
 from rbpipe.rows.convert import integers
@@ -30,22 +32,120 @@ from rbpipe.rows.schema import Leaves, Schema, Shape, lookup
 from rbpipe.sampling.plans import Plan
 from rbpipe.sampling.rows import held_ids
 from rbpipe.sampling.samplers import PrioritizedSampler, Sampler
-from rbpipe.sampling.token_budget import check_rows
 from rbpipe.storage.storages import Storage
-from rbpipe.store import async_writes
 from rbpipe.store.config import Config
-from rbpipe.store.indexing import addressed_priorities, ids_in_slots, own_row_ids
-from rbpipe.store.limiter import RateLimiter
+from rbpipe.store.indexing import addressed_priorities, ids_in_slots
+from rbpipe.store.limiter import RateLimiter, timeout_of
 from rbpipe.store.planner import Planner
 from rbpipe.store.priority_lag import LateUpdate
 from rbpipe.store.store import LaidOutMeanwhile, Store, between_saves
-from rbpipe.store.writes import Write, checked_write
+from rbpipe.store.writes import Write, checked_write, fields_to_update
+from rbpipe.threads import Patience
 from rbpipe.views.view import View
 
 Streams: TypeAlias = int | Sequence[int] | None
+Writer: TypeAlias = Callable[[Patience], np.ndarray]  # which returns the slots
 
 
-class ReplayBuffer(ReplaySource):
+class BaseBuffer(ReplaySource):
+    """How a ``ReplayBuffer`` and a ``RayReplayBuffer`` are written."""
+
+    _config: Config
+
+    @property
+    def storage(self) -> Storage:
+        """The storage that the buffer was created with."""
+        return self._config.storage
+
+    @property
+    def sampler(self) -> Sampler:
+        """The sampler, on which settings such as ``beta`` can be assigned."""
+        return self._config.sampler
+
+    @property
+    def needs_episodes(self) -> bool:
+        """Whether the order of rows matters, so that each environment needs its own stream."""
+        return self._config.is_in_order
+
+    @torch.compiler.disable
+    def add(
+        self, row: Any, *, stream: Streams = None, mask: Any = None, timeout: float | None = None
+    ) -> Any:
+        """Write one row and return its slot; or, with ``ndim=2``, one for each stream.
+
+        Args:
+            row: The row. For several streams, each field has them along its first axis.
+            stream: Write to this stream only, or to these.
+            mask: One boolean for each stream given; those that are false get nothing.
+            timeout: Seconds to wait for room in a queue or for the limiter.
+        """
+        slots = self._write(row, 0, stream, mask, timeout)
+        return torch.from_numpy(slots) if slots.ndim else slots.item()
+
+    @torch.compiler.disable
+    def extend(
+        self, rows: Any, *, stream: Streams = None, timeout: float | None = None
+    ) -> torch.Tensor:
+        """Write rows, oldest first, and return their slots: -1 for one that a rule turns away.
+
+        Args:
+            rows: A list of rows, or fields shaped ``[rows, ...]``; for several streams,
+                ``[streams, time, ...]``.
+            stream: With ``ndim=2``, write to this stream only, or to these.
+            timeout: Seconds to wait for room in a queue or for the limiter.
+        """
+        return torch.from_numpy(self._write(rows, 1, stream, None, timeout))
+
+    async def add_async(
+        self, row: Any, *, stream: Streams = None, mask: Any = None, timeout: float | None = None
+    ) -> Any:
+        """``add``, which never holds up its loop. If it raises, it wrote nothing."""
+        slots = await self._write_async(row, 0, stream, mask, timeout)
+        return torch.from_numpy(slots) if slots.ndim else slots.item()
+
+    async def extend_async(
+        self, rows: Any, *, stream: Streams = None, timeout: float | None = None
+    ) -> torch.Tensor:
+        """``extend``, which never holds up its loop. If it raises, it wrote nothing."""
+        return torch.from_numpy(await self._write_async(rows, 1, stream, None, timeout))
+
+    @abstractmethod
+    def _writer(self, data: Any, time_dims: int, stream: Any, mask: Any) -> Writer:
+        """The write as a call, which checks the rows once however often it times out."""
+
+    def _write(self, data: Any, time_dims: int, stream: Any, mask: Any, timeout: Any) -> np.ndarray:
+        patience = Patience(optional_amount("timeout", timeout))
+        return self._writer(data, time_dims, stream, mask)(patience)
+
+    def _write_at_once(self, data: Any, time_dims: int, stream: Any) -> np.ndarray | None:
+        """None unless it takes microseconds, and no wait."""
+        return None
+
+    async def _write_async(
+        self, data: Any, time_dims: int, stream: Any, mask: Any, timeout: Any
+    ) -> np.ndarray:
+        runner, timeout = self.internals, optional_amount("timeout", timeout)
+        runner.follow_fork()
+        is_quick = mask is None and runner.writes.may_write_at_once()
+        if is_quick and (slots := self._write_at_once(data, time_dims, stream)) is not None:
+            return slots
+        attempt = functools.partial(Seat().call, self._writer(data, time_dims, stream, mask))
+        return await runner.writes.write(attempt, timeout_of(timeout, self._config.limiter))
+
+    @abstractmethod
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Set the priorities of a batch's rows that are still held."""
+
+    @torch.compiler.disable
+    def update_tensordict_priority(self, batch: Any) -> None:
+        """``update_priority`` with the batch's own ``priority_key`` field."""
+        self.update_priority(batch, priority_field(batch, self._config.priority_key))
+
+    def __setitem__(self, slots: Any, rows: Any) -> None:
+        raise TypeError("Read the rows, change their fields, and pass them to update_rows().")
+
+
+class ReplayBuffer(BaseBuffer):
     """Holds rows and yields batches of them. Any thread may write or read.
 
     Example:
@@ -112,9 +212,10 @@ class ReplayBuffer(ReplaySource):
             raise ValueError("priority_lag needs a sampler with priorities. Leave it out.")
         self._config = config
         store = self._store = Store(config, size, seed)
+        self._source = BufferSource(store)
         try:
             runner = Runner(
-                ClaimFeed(store) if config.policy.watches_batches else StoreFeed(store),
+                self._source,
                 batch_size=size,
                 prefetch=prefetch,
                 transform=transform,
@@ -128,21 +229,6 @@ class ReplayBuffer(ReplaySource):
         super().__init__(runner)
 
     @property
-    def storage(self) -> Storage:
-        """The storage that the buffer was created with."""
-        return self._config.storage
-
-    @property
-    def sampler(self) -> Sampler:
-        """The sampler, on which settings such as ``beta`` can be assigned."""
-        return self._config.sampler
-
-    @property
-    def needs_episodes(self) -> bool:
-        """Whether the order of rows matters, so that each environment needs its own stream."""
-        return self._config.needs_episodes or bool(self.storage.share_next)
-
-    @property
     def version(self) -> int:
         """The learner's, from 0 on, for ``MaxStaleness``. It can be raised, and never lowered."""
         return self._store.counters[POLICY_VERSION]
@@ -153,53 +239,6 @@ class ReplayBuffer(ReplaySource):
             count("version", version.item() if torch.is_tensor(version) else version, 0, 2**53)
         )
 
-    def add(
-        self, row: Any, *, stream: Streams = None, mask: Any = None, timeout: float | None = None
-    ) -> Any:
-        """Write one row and return its slot; or, with ``ndim=2``, one for each stream.
-
-        Args:
-            row: The row. For several streams, each field has them along its first axis.
-            stream: Write to this stream only, or to these.
-            mask: One boolean for each stream given; those that are false get nothing.
-            timeout: Seconds to wait for room in a queue or for the limiter.
-        """
-        slots = self._write(row, 0, stream, mask, timeout)
-        return torch.from_numpy(slots) if slots.ndim else slots.item()
-
-    def extend(
-        self, rows: Any, *, stream: Streams = None, timeout: float | None = None
-    ) -> torch.Tensor:
-        """Write rows, oldest first, and return their slots: -1 for one that a rule turns away.
-
-        Args:
-            rows: A list of rows, or fields shaped ``[rows, ...]``; for several streams,
-                ``[streams, time, ...]``.
-            stream: With ``ndim=2``, write to this stream only, or to these.
-            timeout: Seconds to wait for room in a queue or for the limiter.
-        """
-        return torch.from_numpy(self._write(rows, 1, stream, None, timeout))
-
-    async def add_async(
-        self, row: Any, *, stream: Streams = None, mask: Any = None, timeout: float | None = None
-    ) -> Any:
-        """``add``, which waits without blocking its loop. If cancelled, it wrote nothing."""
-        slots = await self._write_async(row, 0, stream, mask, timeout)
-        return torch.from_numpy(slots) if slots.ndim else slots.item()
-
-    async def extend_async(
-        self, rows: Any, *, stream: Streams = None, timeout: float | None = None
-    ) -> torch.Tensor:
-        """``extend``, which waits without blocking its loop. If cancelled, it wrote nothing."""
-        return torch.from_numpy(await self._write_async(rows, 1, stream, None, timeout))
-
-    def _checked(self, data: Any, time_dims: int, stream: Any, mask: Any) -> Write | Shape:
-        store = self._store
-        planner = store.current() if store.shared else store.planner
-        schema = planner.table.schema if planner else None
-        streams = planner.table.timeline.streams if planner else self.storage.streams
-        return checked_write(self._config, schema, streams, data, time_dims, stream, mask)
-
     def _write(self, data: Any, time_dims: int, stream: Any, mask: Any, timeout: Any) -> np.ndarray:
         store, planner, write = self._store, self._store.planner, None
         seconds = timeout if timeout is None else amount("timeout", timeout)
@@ -207,43 +246,52 @@ class ReplayBuffer(ReplaySource):
             planner
             and planner.pack
             and mask is None
-            and (packed := planner.pack(data, time_dims, stream))
+            and (packed := planner.pack(data, time_dims, stream, False))
         ):
             table, (values, streams, steps, shape) = planner.table, packed
             if (slots := store.append_unwatched(table, values, streams, steps)) is not None:
                 return slots.reshape(shape)
-            write = Write(
-                table.schema, table.timeline.streams, streams, steps, shape, {}, packed=values
-            )
-        store.check_writable()
-        checked = write or self._checked(data, time_dims, stream, mask)
-        if not isinstance(checked, Write):
-            return np.zeros(checked, np.int64)
-        try:
-            return store.append(checked, seconds)
-        except LaidOutMeanwhile:
-            return self._write(data, time_dims, stream, mask, timeout)
+            write = Write.of_packed(table, *packed)
+        return self._writer(data, time_dims, stream, mask, write)(Patience(seconds))
 
-    async def _write_async(
-        self, data: Any, time_dims: int, stream: Any, mask: Any, timeout: Any
-    ) -> np.ndarray:
-        store, write = self._store, None
-        store.check_not_interrupting()
+    def _writer(
+        self, data: Any, time_dims: int, stream: Any, mask: Any, write: Write | Shape | None = None
+    ) -> Writer:
+        store = self._store
 
-        def attempt() -> np.ndarray | None:
+        def checked() -> Write | Shape:
+            planner = store.current()
+            if planner is None:
+                total = self.storage.streams
+                return checked_write(self._config, None, total, data, time_dims, stream, mask)
+            table, pack = planner.table, planner.pack if mask is None else None
+            if packed := pack and pack(data, time_dims, stream, False):
+                return Write.of_packed(table, *packed)
+            total = table.timeline.streams
+            return checked_write(self._config, table.schema, total, data, time_dims, stream, mask)
+
+        def attempt(patience: Patience) -> np.ndarray:
             nonlocal write
-            store.check_writable()
-            write = write or self._checked(data, time_dims, stream, mask)
-            if not isinstance(write, Write):
-                return np.zeros(write, np.int64)
-            try:
-                return store.try_append(write)
-            except LaidOutMeanwhile:
-                write = None
-                return None
+            while True:
+                store.check_writable()
+                if not isinstance(write := write or checked(), Write):
+                    return np.zeros(write, np.int64)
+                try:
+                    return store.append(write, patience)
+                except LaidOutMeanwhile:
+                    write = None
 
-        deadline = store.write_deadline(optional_amount("timeout", timeout))
-        return await async_writes.in_turn(store, attempt, deadline)
+        return attempt
+
+    def _write_at_once(self, data: Any, time_dims: int, stream: Any) -> np.ndarray | None:
+        store, planner = self._store, self._store.planner
+        store.check_not_interrupting()
+        if not (
+            planner and planner.pack and (packed := planner.pack(data, time_dims, stream, True))
+        ):
+            return None
+        slots = store.append_unwatched(planner.table, *packed[:3], waits=False)
+        return None if slots is None else slots.reshape(packed[3])
 
     def _written(self) -> Planner:
         planner = self._store.current()
@@ -252,6 +300,7 @@ class ReplayBuffer(ReplaySource):
             raise IndexError("The buffer has never held a row, so there is none to update.")
         return planner
 
+    @torch.compiler.disable
     def end_episodes(self, *, stream: Streams = None) -> None:
         """Never join the next row to the newest. Call it on a reset that set no end flag."""
         self._store.check_writable()
@@ -259,25 +308,18 @@ class ReplayBuffer(ReplaySource):
             raise ValueError("stream= needs a storage with ndim=2.")
         self._store.end_episodes(stream)
 
+    @torch.compiler.disable
     def update_rows(self, batch: Any, keys: KeyLike | Sequence[KeyLike]) -> int:
         """Write a batch's fields back to those of its rows that are still held; returns how many.
 
         ``keys`` is one key, or a *list* of keys: a tuple is one nested key.
         """
         self._store.check_writable()
-        if self.storage.holds_objects:
-            raise TypeError("update_rows writes fields, and ListStorage knows no fields.")
         planner = self._written()
-        schema = planner.table.schema
-        ids = own_row_ids(batch, schema.batch_dims(()))
-        fields = schema.fields_under(keys, "update_rows")
         with self._store.lock:
-            planner.reader.check_writable_back(batch, fields, ids.ndim)
-        columns = schema.conform(
-            Leaves.pick(batch, fields, schema.ragged, ids.ndim), ids.shape, fields
-        )
-        check_rows(columns, self._config.token_budget)
-        return self._store.update_rows(ids.ravel(), columns)
+            check = planner.reader.check_writable_back
+        update = fields_to_update(self._config, planner.table.schema, batch, keys, check)
+        return self._store.update_rows(*update)
 
     def add_fields(self, row: Any) -> None:
         """Give the buffer those fields of this one row that it lacks. The rows held get zeros.
@@ -288,10 +330,10 @@ class ReplayBuffer(ReplaySource):
         if self.storage.holds_objects:
             raise TypeError("add_fields adds columns, and ListStorage has none.")
         leaves = Leaves(row, [*self._written().table.schema.ragged, *self.storage.ragged])
-        feed: Any = self.internals.feed
         with between_saves([self._store]):
-            feed.saver.add_fields(Schema.infer(leaves, 0, {}))
+            self._source.snapshots.add_fields(Schema.infer(leaves, 0, {}))
 
+    @torch.compiler.disable
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of a batch's rows that are still held, or of the rows in some slots.
 
@@ -326,10 +368,6 @@ class ReplayBuffer(ReplaySource):
                     error.add_note(f"With priority_lag={lag}, this is about an earlier update.")
                     raise
 
-    def update_tensordict_priority(self, batch: Any) -> None:
-        """``update_priority`` with the batch's own ``priority_key`` field."""
-        self.update_priority(batch, priority_field(batch, self._config.priority_key))
-
     def empty(self) -> None:
         """Drop every row. The schema stays, and row ids are not reused."""
         self._store.empty()
@@ -352,6 +390,7 @@ class ReplayBuffer(ReplaySource):
             raise IndexError("The buffer is empty. Write rows with add() or extend() first.")
         return self._store.planner
 
+    @torch.compiler.disable
     def __getitem__(self, slots: Any) -> Any:
         """The rows in a slot, a slice of slots or a tensor of them, with no view or transform."""
         with self._store.lock:
@@ -361,21 +400,16 @@ class ReplayBuffer(ReplaySource):
         rows = gathered.fetch()
         if self._store.read_only:
             rows = with_cuts(rows, planner.table.unmarked_starts(ids))
-        rows = _shaped(rows, shape)
-        if isinstance(rows, Batch):
-            rows.is_as_stored = True
-        return rows
+        return as_read(rows, shape, is_as_stored=True)
 
+    @torch.compiler.disable
     def read(self, row_ids: Any) -> Any:
         """The rows of these ids as a batch, with the views and without the stages."""
         ids = integers(row_ids, "Row ids")
         with self._store.lock:
             planner = self._readable()
             gathered = planner.read(held_ids(planner.table.timeline, ids, "The caller of read"))
-        return _shaped(gathered.fetch(), ids.shape)
-
-    def __setitem__(self, slots: Any, rows: Any) -> None:
-        raise TypeError("Read the rows, change their fields, and pass them to update_rows().")
+        return as_read(gathered.fetch(), ids.shape, is_as_stored=False)
 
     def episodes(self) -> list[torch.Tensor]:
         """The slots of each run of consecutive steps: stream by stream, oldest first."""
@@ -399,7 +433,7 @@ class ReplayBuffer(ReplaySource):
             return table.text.values(integers(ids, "Text ids")).tolist()
 
     def __repr__(self) -> str:
-        stats, table = self.internals.feed.stats(), self._store.table
+        stats, table = self._source.stats(), self._store.table
         fields = table.schema.fields.items() if table else ()
         head = (
             f"{type(self).__name__}({stats['rows']:,} of {stats['capacity']:,} rows, "
@@ -410,10 +444,13 @@ class ReplayBuffer(ReplaySource):
         return f"{head}{lines}{lines and chr(10)})"
 
 
-def _shaped(rows: Any, shape: Shape | None) -> Any:
-    if shape is None or len(shape) == 1:
-        return rows
-    return rows.unflatten(0, shape) if shape else rows[0]
+def as_read(rows: Any, shape: Shape | None, is_as_stored: bool) -> Any:
+    """Flat rows in the shape of the index that asked for them."""
+    if shape is not None and len(shape) != 1:
+        rows = rows.unflatten(0, shape) if shape else rows[0]
+    if is_as_stored and isinstance(rows, Batch):
+        rows.is_as_stored = True
+    return rows
 
 
 def priority_field(batch: Any, key: tuple[str, ...]) -> torch.Tensor:

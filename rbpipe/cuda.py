@@ -1,7 +1,9 @@
 """CUDA's current device and stream belong to a thread. These carry work from one to another."""
 
+import contextlib
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -10,12 +12,11 @@ Result = TypeVar("Result")
 
 
 class Seat:
-    """This thread's current GPU and its stream on ``device``, for a thread that stands in."""
+    """This thread's stream on ``device`` or on its current GPU, for a thread that stands in."""
 
     def __init__(self, device: torch.device | None = None) -> None:
-        self.thread, self._gpu, self._stream = threading.get_ident(), 0, None
+        self.thread, self._stream = threading.get_ident(), None
         if torch.cuda.is_initialized():
-            self._gpu = torch.cuda.current_device()
             self._stream = torch.cuda.current_stream(device if _is_cuda(device) else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -24,8 +25,30 @@ class Seat:
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
         if self._stream is None or threading.get_ident() == self.thread:
             return function(*args)
-        with torch.cuda.stream(self._stream), torch.cuda.device(self._gpu):
+        with on_stream(self._stream):
             return function(*args)
+
+
+@contextlib.contextmanager
+def on_stream(stream: Any) -> Iterator[None]:
+    """Leaving ``torch.cuda.stream`` opens a context on the GPU that was current before it."""
+    with torch.cuda.device(stream.device):
+        is_current = stream == torch.cuda.current_stream()
+        with contextlib.nullcontext() if is_current else torch.cuda.stream(stream):
+            yield
+
+
+def for_new_threads(gpu: torch.device | None) -> Callable[[], None]:
+    """What a new thread calls first. It would use the first GPU, and not this or the current."""
+    number = gpu.index if gpu is not None and _is_cuda(gpu) else None
+    if number is None and torch.cuda.is_initialized():
+        number = torch.cuda.current_device()
+    return functools.partial(torch.cuda.set_device, number) if number else lambda: None
+
+
+def is_for_any_thread(device: torch.device | None) -> bool:
+    """Torch can crash when two threads use one of Apple's GPUs."""
+    return device is None or device.type in ("cpu", "cuda")
 
 
 def _is_cuda(device: torch.device | None) -> bool:

@@ -1,15 +1,15 @@
 """A buffer's batches in epochs of known length, split among ranks and workers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from rbpipe.arguments import count, flag, optional_count
-from rbpipe.iteration.epochs import EpochListener, Epochs, LoaderOptions, Steering
-from rbpipe.iteration.iterators import AsyncBatchIterator
-from rbpipe.iteration.source import ReplaySource
+from rbpipe.passes.epochs import EpochListener, Epochs, LoaderOptions, Steering
+from rbpipe.passes.iterable import ReplaySource
+from rbpipe.passes.run import BatchIterator
 from rbpipe.pipeline.adapters import BatchLoader
 from rbpipe.pipeline.transfer import can_pin
 from rbpipe.settings import FixedArguments
@@ -92,23 +92,23 @@ class ReplayLoader(FixedArguments):
     def __len__(self) -> int:
         return self.internals.length()
 
-    def __iter__(self) -> Iterator[Any]:
-        """A new epoch, which begins at its first ``next``."""
+    def __iter__(self) -> BatchIterator:
+        """A new epoch, which begins when its first batch is asked for."""
         return self.internals.batches()
 
-    def __aiter__(self) -> AsyncBatchIterator:
-        return AsyncBatchIterator(self.internals.batches(joins=False), self.internals.device)
+    def __aiter__(self) -> BatchIterator:
+        return self.internals.batches()
 
     def as_dataloader(self) -> DataLoader[Any]:
         """The same epochs as a ``DataLoader``, which Fabric's ``setup_dataloaders`` insists on."""
         return BatchLoader(self, self.buffer)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position and priorities, with a fingerprint in place of the rows."""
-        return self.internals.state()
+        """The position and priorities; and the rows if they are being written, else their hash."""
+        return self.internals.state(with_rows=True)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next epoch continue the saved one. The buffer must hold the same rows."""
+        """Make the next epoch continue the saved one."""
         self.internals.load_state(state)
 
 

@@ -16,13 +16,14 @@ from itertools import starmap
 from operator import call
 from threading import get_ident
 from types import FrameType
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 Handler: TypeAlias = Callable[[int, FrameType | None], object]
 
 # Those that stop, preempt or time a job. Looking at all would add a tenth to a small call.
 _NAMES = "INT TERM HUP QUIT BREAK USR1 USR2 ALRM VTALRM PROF XCPU CHLD"
 _SIGNALS = [int(n) for name in _NAMES.split() if (n := getattr(signal, f"SIG{name}", None))]
+_A_MOMENT = 1e-3  # or a busy writer could keep an event loop out for ever
 
 
 class _StandIn(partial[None]):
@@ -124,7 +125,7 @@ class Lock:
     def acquire(self, blocking: bool = True) -> bool:
         _defer()
         try:
-            if self.mutex.acquire(blocking):
+            if self.mutex.acquire() if blocking else self.mutex.acquire(timeout=_A_MOMENT):
                 return True
         except BaseException:  # a second Ctrl-C
             _resume()
@@ -152,7 +153,7 @@ class Lock:
             self.release()
 
     def attempt(self, action: Callable[[], Any]) -> Any:
-        """Call it under the lock; or return None, if another thread or process has that."""
+        """Call it under the lock; or return None, if another thread or process keeps that."""
         if not self.acquire(blocking=False):
             return None
         try:
@@ -172,3 +173,57 @@ class Lock:
                 self.mutex.release()
             raise
         return is_done
+
+
+class HasLock(Protocol):
+    identity: int  # locks are taken in this order, in every process
+
+    @property
+    def lock(self) -> Lock: ...
+
+
+class Locks(Lock):
+    """Those of several owners as one. An owner may get another lock while nobody holds this."""
+
+    def __init__(self, owners: Iterable[HasLock]) -> None:
+        self._owners = sorted(owners, key=lambda owner: owner.identity)
+        self._held: list[list[Lock]] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Locks, (self._owners,)
+
+    def is_held_here(self) -> bool:
+        for owner in self._owners:  # noqa: SIM110  # half the time of any()
+            if owner.lock.is_held_here():
+                return True
+        return False
+
+    def acquire(self, blocking: bool = True) -> bool:
+        locks: list[Lock] = []
+        try:
+            for owner in self._owners:
+                if not (lock := owner.lock).acquire(blocking):
+                    return False
+                locks.append(lock)
+            self._held.append(locks)
+            locks = []
+            return True
+        finally:
+            _release(locks)
+
+    __enter__ = acquire
+
+    def release(self) -> None:
+        _release(self._held.pop())
+
+    def __exit__(self, *_: object) -> None:
+        _release(locks := self._held.pop())
+        for lock in locks:
+            if lock.check is not None:
+                lock.check()
+
+
+def _release(locks: list[Lock]) -> None:
+    """Only the last can raise, since handlers run then."""
+    for lock in reversed(locks):
+        lock.release()

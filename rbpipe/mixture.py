@@ -3,23 +3,23 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from rbpipe.arguments import Key, KeyLike, amount, as_key, count
 from rbpipe.batch import BUFFER_ID, ROW_ID
-from rbpipe.buffer import ReplayBuffer, priority_field
-from rbpipe.iteration.local import store_of
-from rbpipe.iteration.runner import Runner
-from rbpipe.iteration.source import ReplaySource, choose_seed
-from rbpipe.mixing.feed import MixedFeed
-from rbpipe.pipeline.stage import Step, Transform
+from rbpipe.buffer import BaseBuffer, priority_field
+from rbpipe.passes.iterable import ReplaySource, choose_seed
+from rbpipe.passes.mixture_source import MixtureSource
+from rbpipe.passes.runner import Runner
+from rbpipe.pipeline.stage import Transform
 from rbpipe.rows.convert import integers
 from rbpipe.rows.schema import spellings
 from rbpipe.sampling.samplers import PrioritizedSampler
 from rbpipe.settings import FixedList
 from rbpipe.store.config import Config
-from rbpipe.store.indexing import is_per_slice, priorities_for, row_ids
-from rbpipe.views import Jagged, NStep, Window
+from rbpipe.store.indexing import addressed_priorities, ids_field, with_row_dims
+from rbpipe.views import NStep, Window
 
 
 def _meaning(config: Config) -> Any:
@@ -29,16 +29,6 @@ def _meaning(config: Config) -> Any:
     )
     names = "slice_len", "strict_length", "output_layout", "cross_episodes"
     return *sums, slices and tuple(getattr(slices, name) for name in names)
-
-
-def _check_member(config: Config) -> None:
-    is_jagged = any(isinstance(view, Jagged) for view in config.views)
-    if config.policy.watches_batches or config.policy.groups or config.token_budget or is_jagged:
-        raise ValueError(
-            "A Mixture sets each buffer's share of a batch and joins them, so they can have no "
-            "queue, groups, token budget, Jagged or rule that acts at hand-out. KeepBest and "
-            "Reservoir work. For the others, sample each buffer by itself."
-        )
 
 
 def _check_windows(configs: list[Config]) -> None:
@@ -76,7 +66,7 @@ class Mixture(ReplaySource):
 
     def __init__(
         self,
-        buffers: Sequence[ReplayBuffer],
+        buffers: Sequence[BaseBuffer],
         weights: Sequence[float],
         batch_size: int,
         *,
@@ -90,27 +80,27 @@ class Mixture(ReplaySource):
         self._buffers = list(buffers)
         shares = self._checked(weights)
         for buffer in buffers:
-            if not isinstance(buffer, ReplayBuffer) or buffer.storage.holds_objects:
-                raise TypeError("A Mixture takes ReplayBuffers with a tensor or memmap storage.")
-            if any(Step(each).awaits or each.concurrency > 1 for each in buffer.internals.stages):
-                raise ValueError(
-                    "Give async and concurrent stages to the Mixture, not its buffers."
-                )
-            _check_member(store_of(buffer).config)
-            buffer.internals.warn_of_bypass()
+            if not isinstance(buffer, BaseBuffer) or buffer.storage.holds_objects:
+                raise TypeError("A Mixture takes buffers with a tensor or memmap storage.")
+            if any(stage.concurrency > 1 for stage in buffer.internals.settings.stages):
+                raise ValueError("Give concurrent stages to the Mixture, not its buffers.")
+            buffer.internals.check_not_overridden()
+        self._source = source = MixtureSource([buffer.internals for buffer in buffers], shares)
         # Two handles to the same rows have one lock.
-        if len({store_of(buffer).lock.mutex for buffer in buffers}) < len(buffers):
+        if len({member.lock.mutex for member in source.members}) < len(buffers):
             raise ValueError("A buffer is in the Mixture twice. Add its weights instead.")
-        self._mixed = MixedFeed([buffer.internals for buffer in buffers], shares)
-        if len({_meaning(feed.store.config) for feed in self._mixed.feeds}) > 1:
+        configs: list[Config] = [member.config for member in source.members]
+        for config in configs:
+            config.check_joinable("A Mixture joins shares", "Sample such a buffer by itself")
+        if len(set(map(_meaning, configs))) > 1:
             raise ValueError(
                 "The buffers differ in NStep, slice length, padding or crossing, so rows of one "
                 "batch would mean different things. Give them the same views and slices."
             )
-        _check_windows([feed.store.config for feed in self._mixed.feeds])
+        _check_windows(configs)
         self._priority_key = as_key(priority_key)
         runner = Runner(
-            self._mixed,
+            source,
             batch_size=count("batch_size", batch_size),
             prefetch=prefetch,
             transform=transform,
@@ -129,54 +119,59 @@ class Mixture(ReplaySource):
         return shares
 
     @property
-    def buffers(self) -> list[ReplayBuffer]:
+    def buffers(self) -> list[Any]:
         """The buffers, in the order that ``buffer_id`` counts them."""
         return FixedList(self._buffers)
 
     @property
     def weights(self) -> Sequence[float]:
         """The buffers' shares. New ones hold from the next batch that is planned."""
-        return self._mixed.schedule.weights
+        return self._source.weights
 
     @weights.setter
     def weights(self, weights: Sequence[float]) -> None:
         shares = self._checked(weights)
-        self._mixed.schedule.shares(self.internals.required_batch_size(), shares)
-        self._mixed.schedule.weights = shares
-        for feed in self._mixed.feeds:  # so that copies in other processes know that they are stale
-            with feed.store.lock:
-                feed.store.arena.copies.announce(to_rows=False)
+        self._source.shares(self.internals.required_batch_size(), shares)
+        self._source.weights = shares
+        for store in self._source.stores:  # their copies in other processes are now stale
+            with store.lock:
+                store.arena.copies.announce(to_rows=False)
 
+    @torch.compiler.disable
     def update_priority(self, batch: Any, priority: Any) -> None:
         """Send each row's priority to its own buffer, if that one has priorities."""
         if not isinstance(batch, Mapping):
             raise TypeError("A slot does not say which buffer it is in. Pass the batch.")
         if not any(isinstance(buffer.sampler, PrioritizedSampler) for buffer in self.buffers):
             raise TypeError("None of the Mixture's buffers has a prioritized sampler.")
-        ids, members = row_ids(batch), integers(batch[BUFFER_ID], "Buffer ids")
-        sliced = self._mixed.feeds[0].store.config.slices is not None
-        if is_per_slice(ids, priority):
-            ids, members = ids if sliced else ids[:, 0], members[:, 0]
-        else:
-            ids = ids.ravel()
-        values = priorities_for(priority, members.shape)
-        for member, buffer in enumerate(self.buffers):
-            own = members.ravel() == member
-            if isinstance(buffer.sampler, PrioritizedSampler) and own.any():
-                buffer.update_priority({ROW_ID: ids[own]}, values[own])
+        ids = integers(ids_field(batch, of_one_buffer=False), "Row ids")
+        members, places = integers(batch[BUFFER_ID], "Buffer ids").ravel(), np.arange(ids.size)
+        target, updates = {ROW_ID: places.reshape(ids.shape)}, []
+        for member, buffer in enumerate(self._buffers):
+            schema = self._source.members[member].schema()
+            if schema is not None and isinstance(buffer.sampler, PrioritizedSampler):
+                places, _, values = addressed_priorities(target, priority, schema, buffer.sampler)
+                if (is_own := members[places] == member).any():
+                    own = with_row_dims(ids.ravel()[places[is_own]], schema.batch_dims(()))
+                    updates.append((buffer, {ROW_ID: own}, values[is_own]))
+        for buffer, rows, values in updates:
+            buffer.update_priority(rows, values)
 
+    @torch.compiler.disable
     def update_tensordict_priority(self, batch: Any) -> None:
         """``update_priority`` with the batch's own ``priority_key`` field."""
         self.update_priority(batch, priority_field(batch, self._priority_key))
 
+    @torch.compiler.disable
     def update_rows(self, batch: Any, keys: KeyLike | Sequence[KeyLike]) -> int:
         """Write fields back to each row's own buffer. All of those must be writable."""
-        table = self._mixed.feeds[0].store.table
-        members = batch[BUFFER_ID][(..., *[0] * len(table.schema.batch_dims(()) if table else ()))]
+        schema = next(filter(None, (member.schema() for member in self._source.members)), None)
+        members = batch[BUFFER_ID][(..., *[0] * len(schema.batch_dims(()) if schema else ()))]
         batch = batch.exclude(BUFFER_ID)
-        targets = {member: self.buffers[member] for member in members.unique().tolist()}
-        for member in targets:
-            self._mixed.feeds[member].store.check_writable()
+        targets: Any = {member: self._buffers[member] for member in members.unique().tolist()}
+        for buffer in targets.values():
+            for store in buffer.internals.source.stores:
+                store.check_writable()
         return sum(buffer.update_rows(batch[members == i], keys) for i, buffer in targets.items())
 
     def __repr__(self) -> str:

@@ -13,15 +13,14 @@ class Use(enum.IntEnum):
     NONE = 0
     BUFFER = 1
     ROWS = 2
-    SHARDS = 3
-    NEVER = 4
+    NEVER = 3
 
 
 _REASONS = {
     Use.NONE: "it is part of what the class is. Choose another class",
     Use.BUFFER: "a buffer is built on it. Set it before you create the buffer",
-    Use.ROWS: "a buffer has laid out its rows by it. Set it before the first write",
-    Use.SHARDS: "Ray's shards have copies of it. Set it before you create the buffer",
+    Use.ROWS: "a buffer has laid out its rows by it. Set it before the first write, or on "
+    "Ray before you create the buffer",
 }
 
 
@@ -40,8 +39,11 @@ class Owner(Protocol):
     @property
     def use(self) -> Use: ...
 
-    def changing(self, target: "Settable") -> AbstractContextManager[Any]:
+    def changing(self, target: "Settable", name: str) -> AbstractContextManager[Any]:
         """Surrounds the assignment."""
+
+    def note_changed_views(self) -> None:
+        """A load has set a view's settings."""
 
 
 _declared: weakref.WeakKeyDictionary[type, dict[str, Setting]] = weakref.WeakKeyDictionary()
@@ -76,7 +78,7 @@ class Settable:
             raise AttributeError(f"{type(self).__name__}.{name} cannot change: {reason}.")
         with ExitStack() as ready:
             for owner in sorted(owners, key=lambda owner: owner.identity):
-                ready.enter_context(owner.changing(self))
+                ready.enter_context(owner.changing(self, name))
             self._set(name, value)
 
     def _setting(self, name: str) -> Setting | None:
@@ -92,6 +94,11 @@ class Settable:
 
 def settings_of(settable: Settable) -> dict[str, Any]:
     return {name: getattr(settable, name) for name in _declared[type(settable)]}
+
+
+def can_anneal(settable: Settable, name: str) -> bool:
+    setting = settable._setting(name)  # noqa: SLF001
+    return setting is None or setting.fixed_by is Use.NEVER
 
 
 def owners_of(settable: Settable) -> list[Owner]:

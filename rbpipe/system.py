@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -141,3 +142,12 @@ def this_process() -> int:
 
 def is_alive(token: int) -> bool:
     return _token_of(token % (1 << _PID_BITS)) == token
+
+
+def check_interpreter() -> None:
+    """Short kernels, and much that threads share, count on the GIL."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise RuntimeError(
+            "rbpipe needs Python's global interpreter lock, and this free-threaded build runs "
+            "without it. Start it with PYTHON_GIL=1, or use a usual build."
+        )

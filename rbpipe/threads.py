@@ -1,72 +1,152 @@
-"""Work on other threads that is safe to start and to wait for when an exception can come any time.
+"""Work on other threads, and waiting for it, when an exception can come at any time.
 
 ``concurrent.futures`` takes locks in Python code. A Ctrl-C there leaves one held for good, and a
 signal handler that uses them again waits for itself. These take none.
 """
 
 import _thread
+import asyncio
 import atexit
 import contextlib
 import os
 import threading
+import time
 import weakref
-from collections.abc import Callable
-from concurrent.futures import CancelledError
-from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from queue import SimpleQueue
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rbpipe.lock import signals_deferred
 
-
-class Bell:
-    """Wakes the one thread that waits on it."""
-
-    def __init__(self) -> None:
-        self._rings: SimpleQueue[None] = SimpleQueue()
-        self.ring = self._rings.put
-
-    def reset(self) -> None:
-        """Call before each ``wait``, and before looking at what is waited for."""
-        with contextlib.suppress(Empty):
-            while True:
-                self._rings.get_nowait()
-
-    def wait(self, timeout: float | None) -> None:
-        with contextlib.suppress(Empty):
-            self._rings.get(timeout=timeout)
+Result = TypeVar("Result")
+FIRST_POLL = 1e-4
+SECONDS_TO_END = 5.0  # after which a thread that was told to end is left to do so by itself
 
 
-class _Outcome(NamedTuple):
+class WaitTimeout(TimeoutError):
+    """A wait ran out, as opposed to a ``TimeoutError`` that a stage raised."""
+
+
+class Abandoned(Exception):
+    """Nobody wants the result any more."""
+
+
+class Patience:
+    """How long one call may wait, and whether its caller is still there."""
+
+    __slots__ = ("_asleep", "_fate", "started", "timeout")
+
+    def __init__(self, timeout: float | None = None) -> None:
+        self.timeout, self.started = timeout, time.monotonic()
+        # Not a SimpleQueue, whose `get` can wait for ever if its timeout is over when it begins.
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
+        self._fate: list[bool] = []  # whether the call takes effect. The first to say so decides
+
+    def wake(self) -> None:
+        try:  # noqa: SIM105
+            self._asleep.release()
+        except RuntimeError:  # it has been woken already
+            pass
+
+    def abandon(self) -> bool:
+        """From any thread. False if it is too late, since the call is taking effect."""
+        self._fate.append(False)
+        self.wake()
+        return not self._fate[0]
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._fate[:1] == [False]
+
+    def check(self) -> None:
+        if self.is_abandoned:
+            raise Abandoned
+
+    def take_effect(self) -> None:
+        """The last moment at which the call can be abandoned."""
+        self._fate.append(True)
+        self.check()
+
+    def left(self, timeout: float | None) -> float | None:
+        return None if timeout is None else max(self.started + timeout - time.monotonic(), 0)
+
+    def for_a_lock(self, timeout: float | None) -> float:
+        """What is left, as ``acquire`` takes it."""
+        return -1 if (left := self.left(timeout)) is None else min(left, threading.TIMEOUT_MAX)
+
+    def wait(
+        self,
+        attempt: Callable[[], Result | None],
+        timeout: float | None,
+        what: str | Callable[[], str],
+        poll: float | None = None,
+    ) -> Result:
+        """Call ``attempt`` after each ``wake``, until it returns something other than None.
+
+        With ``poll``, also call it after pauses that grow to that many seconds.
+        """
+        pause = FIRST_POLL
+        while True:
+            self.check()
+            if (result := attempt()) is not None:
+                return result
+            if (left := self.left(timeout)) == 0:
+                raise WaitTimeout(f"Timed out waiting for {what() if callable(what) else what}.")
+            if poll is None:
+                self._asleep.acquire(timeout=self.for_a_lock(timeout))
+            else:
+                self._asleep.acquire(timeout=min(pause, left or pause))
+                pause = min(2 * pause, poll)
+
+    def outcome_of(self, promise: "Promise", what: str = "") -> "Outcome":
+        """A timeout of 0 waits for nobody else, and lets the call's own work finish."""
+        if not promise.outcomes:
+            promise.then(self.wake)
+            self.wait(lambda: promise.outcomes or None, self.timeout or None, what)
+        return promise.outcomes[0]
+
+
+class Outcome(NamedTuple):
     value: Any
     error: BaseException | None
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
 
 
 class Promise:
     """A result that another thread delivers. The first outcome counts."""
 
+    __slots__ = ("_callbacks", "outcomes")
+
     def __init__(self) -> None:
-        self.outcomes: list[_Outcome] = []
-        self._news: SimpleQueue[None] = SimpleQueue()
-        self._then: Callable[[], None] | None = None
+        self.outcomes: list[Outcome] = []
+        self._callbacks: list[Callable[[], Any]] = []
 
-    @property
-    def outcome(self) -> _Outcome:
-        return self.outcomes[0]
-
-    def then(self, callback: Callable[[], None]) -> None:
-        """Call this once or twice, on any thread, when there is an outcome."""
-        self._then = callback
+    def then(self, callback: Callable[[], Any]) -> None:
+        """Call this once there is an outcome, on any thread."""
+        self._callbacks.append(callback)
         if self.outcomes:
-            callback()
+            self._call_back()
 
     def settle(self, value: Any, error: BaseException | None = None) -> None:
-        self.outcomes.append(_Outcome(value, error))
-        self._news.put(None)
-        if self._then is not None:
-            self._then()
+        self.outcomes.append(Outcome(value, error))
+        self._call_back()
+
+    def _call_back(self) -> None:
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop()
+            except IndexError:  # another thread took the last
+                return
+            callback()
 
     def cancel(self) -> None:
-        self.settle(None, CancelledError())
+        if not self.outcomes:
+            self.settle(None, Abandoned())
 
     def keep(self, job: Callable[..., Any], *args: Any) -> None:
         """Run the job on this thread, unless it was cancelled, and deliver its outcome."""
@@ -76,17 +156,38 @@ class Promise:
             except BaseException as error:
                 self.settle(None, error)
 
-    def wait(self, timeout: float | None = None) -> None:
-        if not self.outcomes:
-            with contextlib.suppress(Empty):
-                self._news.put(self._news.get(timeout=timeout))  # another thread may wait too
+    def wait(self) -> Outcome:
+        return self.outcomes[0] if self.outcomes else Patience().outcome_of(self)
 
     def result(self) -> Any:
-        self.wait()
-        value, error = self.outcome
-        if error is not None:
-            raise error
-        return value
+        return self.wait().result()
+
+    async def settled(self, timeout: float | None = None) -> bool:
+        """Whether it has an outcome, after at most so long. Other tasks always get a turn."""
+        loop = asyncio.get_running_loop()
+        woken = loop.create_future()
+
+        def wake() -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        self.then(lambda: call_soon(loop, wake))
+        timer = None if timeout is None else loop.call_later(timeout, wake)
+        try:
+            await woken
+        finally:
+            if timer is not None:
+                timer.cancel()
+        return bool(self.outcomes)
+
+
+def is_on_a_loop() -> bool:
+    return asyncio._get_running_loop() is not None  # noqa: SLF001
+
+
+def call_soon(loop: asyncio.AbstractEventLoop, callback: Callable[..., Any], *args: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # it has been closed
+        loop.call_soon_threadsafe(callback, *args)
 
 
 def in_background(job: Callable[..., Any], *args: Any) -> Promise:
@@ -126,61 +227,76 @@ class Thread(threading.Thread):
         with signals_deferred:
             self.start()
 
-    def is_current(self) -> bool:
-        return self.ident == threading.get_ident()
+
+def join(threads: Iterable[threading.Thread]) -> None:
+    """A user's code may hang, so this waits for a few seconds at most."""
+    patience = Patience()
+    for thread in threads:
+        if thread is not threading.current_thread():  # the collector can run on any
+            thread.join(patience.left(SECONDS_TO_END))
 
 
-def _work(jobs: SimpleQueue[Any], stopped: list[bool], enlist: Callable[[], None]) -> None:
+def _work(jobs: SimpleQueue[Any], enlist: Callable[[], None]) -> None:
     enlist()
     while (job := jobs.get()) is not None:
-        if stopped:
-            job[0].cancel()
         job[0].keep(*job[1:])
         del job  # or an idle thread would keep the last batch, and its buffer, alive
     jobs.put(None)
 
 
 class Crew:
-    """Up to ``size`` threads that take jobs in order. They end when it is stopped or dropped."""
+    """Up to ``size`` threads that take jobs in order. They end when it is closed or dropped."""
 
     def __init__(self, size: int, name: str, enlist: Callable[[], None] = lambda: None) -> None:
         self._size, self._name, self._enlist = size, name, enlist
         self._jobs: SimpleQueue[Any] = SimpleQueue()
-        self._threads: list[Thread] = []
-        self._creator = os.getpid()
-        self._stopped: list[bool] = []
-        weakref.finalize(self, self._jobs.put, None)
-        _crews.add(self)
+        self.threads: list[Thread] = []
+        self._dismiss = weakref.finalize(self, self._jobs.put, None)
+        close_at_exit.add(self)
 
     def submit(self, job: Callable[..., Any], *args: Any) -> Promise:
         promise = Promise()
-        if len(self._threads) < self._size:
-            work = _work, self._jobs, self._stopped, self._enlist
-            with signals_deferred:
-                self._threads.append(Thread(self._name, *work))
         self._jobs.put((promise, job, *args))
-        if self._stopped:
+        if len(self.threads) < self._size:
+            with signals_deferred:
+                self.threads.append(Thread(self._name, _work, self._jobs, self._enlist))
+        if not self._dismiss.alive:
             promise.cancel()
         return promise
 
-    def includes_this_thread(self) -> bool:
-        return any(thread.is_current() for thread in self._threads)
-
-    def stop(self, wait: bool = True) -> None:
-        """Cancel the jobs that have not begun."""
-        self._stopped.append(True)
-        self._jobs.put(None)
-        # A forked child has the object but not its threads.
-        if wait and os.getpid() == self._creator:
-            for thread in self._threads:
-                thread.join()
+    def close(self, wait: bool = True) -> None:
+        """They first do the jobs that they have, unless those are cancelled."""
+        self._dismiss()
+        if wait:
+            join(self.threads)
 
 
-_crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+class Closable(Protocol):
+    def close(self, wait: bool = True) -> None: ...
+
+
+class Running:
+    """Things to close, held weakly. Unlike a ``WeakSet``, it can be listed while it grows."""
+
+    def __init__(self) -> None:
+        self._each: weakref.WeakValueDictionary[int, Closable] = weakref.WeakValueDictionary()
+        self.clear = self._each.clear
+
+    def add(self, running: Closable) -> None:
+        self._each[id(running)] = running
+
+    def __iter__(self) -> Iterator[Closable]:
+        return (each for ref in self._each.valuerefs() if (each := ref()) is not None)
+
+
+close_at_exit = Running()
+if hasattr(os, "register_at_fork"):  # a child has the objects but not their threads
+    os.register_at_fork(after_in_child=close_at_exit.clear)
 
 
 @atexit.register
-def _stop_crews() -> None:
+def _end_threads() -> None:
     """A thread that is still inside torch when Python ends would abort the process."""
-    for crew in list(_crews):
-        crew.stop()
+    for running in close_at_exit:
+        running.close(wait=False)
+    join(thread for thread in threading.enumerate() if isinstance(thread, Thread))

@@ -39,7 +39,8 @@ class Event:
 
 
 class StandIn(threading.local):
-    def __init__(self, defaults, filled_by, recorded_on):
+    def __init__(self, defaults, filled_by, recorded_on, contexts):
+        self.contexts = contexts  # the GPUs that have one. Leaving `device` opens none
         self.defaults, self.filled_by, self.recorded_on = defaults, filled_by, recorded_on
         self.gpu, self.streams = 0, list(defaults)  # as in each new thread
 
@@ -49,6 +50,7 @@ class StandIn(threading.local):
 
     def set_device(self, device):
         self.gpu = self.number(device)
+        self.contexts.add(self.gpu)
 
     def current_stream(self, device=None):
         return self.streams[self.number(device)]
@@ -56,6 +58,8 @@ class StandIn(threading.local):
     @contextlib.contextmanager
     def device(self, device):
         before, self.gpu = self.gpu, self.number(device)
+        if self.gpu != before:
+            self.contexts.add(self.gpu)
         yield
         self.gpu = before
 
@@ -65,6 +69,7 @@ class StandIn(threading.local):
         with self.device(stream.device):
             yield
         self.streams[stream.device.index] = before
+        self.contexts.add(self.gpu)
 
     def is_ready_for(self, tensor, stream):
         """Whether the stream can read it: on its device, after it was filled, and kept alive."""
@@ -75,7 +80,8 @@ class StandIn(threading.local):
 
 def install(monkeypatch):
     defaults = [Stream(f"cuda:{number}") for number in range(2)]
-    gpus, real_to = StandIn(defaults, WeakIdKeyDictionary(), WeakIdKeyDictionary()), torch.Tensor.to
+    gpus = StandIn(defaults, WeakIdKeyDictionary(), WeakIdKeyDictionary(), set())
+    real_to = torch.Tensor.to
 
     def to(tensor, *args, **options):
         if not (args and isinstance(args[0], torch.device) and args[0].type == "cuda"):

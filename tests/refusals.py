@@ -198,10 +198,6 @@ def without_passing_files():
         first_batch(ReplayLoader(steps(), num_workers=1))
 
 
-async def awaited(batch):
-    return batch
-
-
 class Either(rbpipe.View):
     def taps(self, fields):
         taps = [fields[key] for key in ("observation", "tokens")]
@@ -421,11 +417,9 @@ REFUSALS = {
             lambda: drawn(transform=rbpipe.Stage(torch.clone, concurrency=3), prefetch=1),
         )
     ],
-    "A buffer in a `Mixture` | Async or concurrent stages": each(
-        "stages to the Mixture",
-        lambda stage: mixed(steps(transform=stage())),
-        [lambda: awaited, lambda: rbpipe.Stage(torch.clone, concurrency=2)],
-    ),
+    "A buffer in a `Mixture` | Concurrent stages": [
+        ("stages to the Mixture", lambda: mixed(steps(transform=rbpipe.Stage(torch.clone, 2)))),
+    ],
     "A buffer in a `Mixture` | Others that differ in `NStep`, in a field's `Window`, or in the length or crossing of their slices": [
         ("differ in NStep", lambda: mixed(steps(), steps(views=NStep(2, 0.5)))),
         (
@@ -479,11 +473,15 @@ REFUSALS = {
     ),
     "A queue, groups, `MaxUses`, `MaxStaleness`, `token_budget`, `Jagged` | A `Mixture`, `sample((groups, size))`": [
         *each(
-            "A Mixture sets each buffer's share",
+            "A Mixture joins shares of set sizes",
             lambda settings: mixed(steps(**settings())),
             ANY_SIZE,
         ),
-        *each("taken one by one", lambda settings: steps(**settings()).sample((2, 2)), ANY_SIZE),
+        *each(
+            "stacks batches of set sizes",
+            lambda settings: steps(**settings()).sample((2, 2)),
+            ANY_SIZE,
+        ),
     ],
     "A ragged field | `compress`, a `Window`, `FrameStack`, a node with batch dimensions": [
         ("cannot also be compressed", lambda: drawn(ragged(compress=["tokens"]))),

@@ -108,6 +108,11 @@ def leftovers():
     return threads + multiprocessing.active_children()
 
 
+def of_passes():
+    """The leftovers but for buffers' event loops, which outlast their passes."""
+    return [each for each in leftovers() if each.name != "rbpipe-loop"]
+
+
 def eventually(condition):
     """Wait for another thread or process. The limit only keeps a failure from hanging."""
     deadline = time.monotonic() + 120

@@ -1,6 +1,7 @@
 """The common calls stay within the few files that the architecture page leads a reader through."""
 
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import rbpipe
 from rbpipe import LazyTensorStorage, ReplayBuffer
+from tests.support import eventually
 
 PACKAGE = Path(rbpipe.__file__).parent
 
@@ -42,3 +44,27 @@ def test_a_common_call_runs_through_at_most_seven_files(call):
         buffer.add(rows())
         call(buffer)
     assert 0 < len(files_visited(lambda: call(buffer))) <= 7
+
+
+def test_a_prefetched_batch_with_a_write_before_it_runs_through_at_most_fourteen_files():
+    buffer = ReplayBuffer(storage=LazyTensorStorage(10_000), batch_size=4, prefetch=2)
+    elsewhere, tracer = [], threading.gettrace()
+
+    def step():
+        buffer.add(rows())
+        next(batches)
+        eventually(lambda: all(each.promise.outcomes for each in buffer.internals.latest.pending))
+
+    threading.settrace(lambda frame, *_: elsewhere.append(Path(frame.f_code.co_filename)))
+    try:
+        with buffer:
+            batches = iter(buffer)
+            for _ in range(3):
+                step()
+            elsewhere.clear()
+            visited = files_visited(step)
+            visited |= {str(p.relative_to(PACKAGE)) for p in elsewhere if PACKAGE in p.parents}
+    finally:
+        threading.settrace(tracer)
+    assert "views/reader.py" in visited
+    assert len(visited) <= 14, visited

@@ -110,3 +110,10 @@ def test_an_online_config_runs_briefly(name, options, capsys):
     assert math.isfinite(reported(capsys))
     [checkpoint] = Path().rglob("*.ckpt")
     assert torch.load(checkpoint, weights_only=True)["global_step"] == 3
+
+
+def test_the_reward_servers_client_keeps_its_connections_across_epochs(capsys):
+    run_example("reward_server", "--epochs", "3", "--batches", "16")
+    printed = capsys.readouterr().out
+    assert float(re.findall(r"loss (\S+)", printed)[-1]) < 1e-4
+    assert 1 <= int(re.search(r"48 requests over (\d+) connections", printed)[1]) <= 8

@@ -4,6 +4,10 @@ import asyncio
 import copy
 import itertools
 import multiprocessing
+import subprocess
+import sys
+import threading
+import time
 import types
 
 import pytest
@@ -19,7 +23,8 @@ from rbpipe import (
     Stage,
 )
 from rbpipe.cuda import Download, Turns
-from rbpipe.pipeline import stage, transfer
+from rbpipe.integrations.trainer.random_state import RandomState
+from rbpipe.pipeline import executor, transfer
 from rbpipe.storage import device as device_table
 from tests import cuda
 from tests.integrations.training import Learner, trainer_for
@@ -83,6 +88,81 @@ def test_batches_are_right_on_the_last_gpu_and_a_stream_of_the_consumers_own(con
         assert sorted(flat(batches)) == list(range(600))
 
 
+@pytest.mark.parametrize("consume", [list, by_async_for, by_prefetcher])
+@pytest.mark.parametrize("prefetch", [0, 2])
+@pytest.mark.parametrize("is_named", [False, True])
+def test_work_for_another_gpu_opens_no_context_on_the_first(gpus, is_named, prefetch, consume):
+    if not is_named:
+        torch.cuda.set_device(1)
+    buffer = epochs_of(6, 2, device="cuda:1" if is_named else "cuda", prefetch=prefetch)
+    assert len(consume(buffer)) == 3
+    assert gpus.contexts == {1}
+
+
+@gpu
+def test_a_real_second_gpu_is_used_without_the_first():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    program = """
+from tests.test_gpu_logic import *
+for consume in (list, by_async_for, by_prefetcher):
+    consume(epochs_of(6, 2, device="cuda:1", prefetch=2))
+assert not torch._C._cuda_hasPrimaryContext(0)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_after_a_sample_into_tensors_no_other_thread_is_still_at_work(gpus):
+    done = []
+
+    def slow(batch):
+        time.sleep(0.005)
+        done.append(1)
+        return batch
+
+    with filled(numbered(9), batch_size=2, prefetch=3, device="cuda", transform=slow) as buffer:
+        out = buffer.sample()
+        for taken in (2, 3):
+            buffer.sample(out=out)
+            assert len(done) == taken + 3
+
+
+@gpu
+def test_a_graph_can_be_captured_right_after_a_sample_into_tensors():
+    rows = {"x": torch.rand(64, 1 << 16)}
+    with filled(rows, 64, batch_size=32, prefetch=8, device="cuda") as buffer:
+        out = buffer.sample()
+        for _ in range(20):
+            buffer.sample(out=out)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                doubled = out["x"] * 2
+            graph.replay()
+            assert doubled.equal(out["x"] * 2)
+
+
+@pytest.mark.parametrize("consume", [list, by_async_for])
+def test_only_the_consumers_thread_copies_to_a_device_that_is_not_cuda(consume, monkeypatch):
+    threads, real = set(), torch.Tensor.to
+
+    def to(tensor, *args, **options):
+        if torch.device("meta") in args:
+            threads.add(threading.current_thread())
+        return real(tensor, *args, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    assert all(each["x"].is_meta for each in consume(epochs_of(6, 2, device="meta", prefetch=2)))
+    assert threads == {threading.current_thread()}
+
+
+def test_a_resume_restores_the_generator_of_apples_gpu(monkeypatch):
+    restored = []
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "get_rng_state", lambda: torch.tensor([7]))
+    monkeypatch.setattr(torch.mps, "set_rng_state", restored.append)
+    RandomState(**RandomState.now().saved()).restore()
+    assert restored == [7]
+
+
 def expanded(batch):
     return batch.set("wide", batch["x"][:, None].expand(-1, 3))
 
@@ -106,10 +186,10 @@ def test_a_planned_batchs_copy_is_read_after_the_stream_that_made_it(gpus):
     with torch.cuda.stream(writers := torch.cuda.Stream("cuda:0")):
         buffer.extend(numbered(4, 50))
         copied = writers.enqueue()
-    ticket = buffer.internals.sampling.progress.pending[0].ticket
+    ticket = buffer.internals.sampling.progress.pending[0].planned
     assert ticket.fetch()["x"].lt(4).all()
     assert torch.cuda.current_stream().comes_after(copied)
-    assert gpus.recorded_on[ticket._copy["x"]] == [torch.cuda.current_stream()]
+    assert gpus.recorded_on[ticket.copy["x"]] == [torch.cuda.current_stream()]
 
 
 @gpu
@@ -163,6 +243,8 @@ class Watching(TorchFunctionMode):
             name == "__getitem__" and not isinstance(args[1], int | slice | tuple)
         )
         assert not (is_gather and args[0].dtype in (torch.uint16, torch.uint32, torch.uint64))
+        # With deterministic algorithms, CUDA would first copy the whole of a strided target.
+        assert name != "index_copy_" or args[0].is_contiguous()
         if name in ("cat", "empty", "to", "index_select"):
             self.largest = max(self.largest, result.nbytes)
         return result
@@ -193,6 +275,21 @@ def test_a_large_write_needs_little_room_on_the_gpu():
     assert torch.cuda.max_memory_allocated() - before < rows["x"].nbytes / 4
 
 
+@gpu
+def test_with_deterministic_algorithms_an_update_copies_no_column():
+    rows = {"x": torch.ones(1 << 16, 1 << 10), "y": torch.ones(1 << 16)}
+    buffer = filled(rows, storage=LazyTensorStorage(1 << 16, device="cuda"))
+    batch, before = buffer.sample(8), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    torch.use_deterministic_algorithms(True)
+    try:
+        buffer.update_rows(batch.set("x", batch["x"] * 2), "x")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.cuda.max_memory_allocated() - before < rows["x"].nbytes / 4
+    assert buffer[batch["index"].cpu()]["x"].eq(2).all()
+
+
 @pytest.mark.parametrize("storage", ON_A_DEVICE)
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
 def test_wide_unsigned_fields_are_updated_without_being_indexed(storage, dtype):
@@ -206,7 +303,7 @@ def test_wide_unsigned_fields_are_updated_without_being_indexed(storage, dtype):
 
 def test_rows_on_an_unnumbered_device_follow_the_trainers(gpus, monkeypatch):
     buffer = filled(numbered(4), storage=TorchStorage(4), batch_size=2)
-    monkeypatch.setattr(buffer.internals.feed, "on_device", torch.device("cuda"))
+    monkeypatch.setitem(vars(buffer.storage), "device", torch.device("cuda"))
     strategy = types.SimpleNamespace(root_device=torch.device("cuda:1"))
     data = ReplayDataModule(buffer)
     vars(data)["trainer"] = types.SimpleNamespace(strategy=strategy)
@@ -229,9 +326,9 @@ def test_rows_written_before_a_fit_move_to_its_gpu(tmp_path):
 def test_a_stages_generator_is_made_for_the_batchs_device(monkeypatch):
     made, real = [], torch.Generator
     monkeypatch.setattr(torch, "Generator", lambda device: (made.append(str(device)), real())[1])
-    step = stage.Step(Stage(lambda batch, _: batch, rng=True))
+    step = executor.Step.of(Stage(lambda batch, _: batch, rng=True), 1)
     for device in ("cuda:1", "meta", "cpu"):
-        step.call(types.SimpleNamespace(device=torch.device(device)), 0, 0)
+        step.call(types.SimpleNamespace(device=torch.device(device)), 0)
     assert made == ["cuda:1", "cpu", "cpu"]
 
 

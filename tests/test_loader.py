@@ -1,14 +1,17 @@
 import itertools
 import multiprocessing
 import os
+import random
 import signal
 
+import lightning
+import numpy as np
 import pytest
 import torch
 
-from rbpipe import LazyTensorStorage, ReplayLoader, SamplerWithoutReplacement
-from rbpipe.iteration.epochs import Steering
+from rbpipe import CheckpointError, LazyTensorStorage, ReplayLoader, SamplerWithoutReplacement
 from rbpipe.loader import steer
+from rbpipe.passes.epochs import Steering
 from tests.ranks import on_two_ranks
 from tests.support import epochs_of, eventually, filled, flat, leftovers, numbered, plain, values
 
@@ -198,3 +201,85 @@ def test_persistent_workers_need_workers_and_end_with_their_loader():
     del loader
     eventually(lambda: not leftovers())
     assert len(buffer) == 4
+
+
+def test_global_random_numbers_in_a_worker_depend_on_the_batch_alone():
+    def noise(batch):
+        return torch.rand(()).item(), np.random.rand(), random.random()
+
+    one, three = (
+        list(ReplayLoader(epochs_of(9, 1, transform=noise), num_workers=n)) for n in (1, 3)
+    )
+    assert one == three and len({value for each in one for value in each}) == 27
+
+
+def test_after_a_workers_death_the_other_batches_come_from_new_ones():
+    def fatal(batch):
+        return os.kill(os.getpid(), signal.SIGKILL) if batch["x"] == 2 else batch
+
+    buffer = epochs_of(9, 1, sampler=SamplerWithoutReplacement(shuffle=False), transform=fatal)
+    with buffer:
+        batches = iter(ReplayLoader(buffer, num_workers=1, persistent_workers=True))
+        assert flat(itertools.islice(batches, 2)) == [0, 1]
+        with pytest.raises(RuntimeError, match="died"):
+            next(batches)
+        assert flat(batches) == list(range(3, 9))
+
+
+def test_fabric_saves_the_rows_of_a_buffer_that_is_being_written(tmp_path):
+    fabric = lightning.Fabric(devices=1, accelerator="cpu")
+    loader, resumed = (
+        ReplayLoader(filled(numbered(10), 99, batch_size=4), batches_per_epoch=5) for _ in "ab"
+    )
+    for _ in fabric.setup_dataloaders(loader.as_dataloader()):
+        loader.buffer.extend(numbered(2, len(loader.buffer)))
+    fabric.save(tmp_path / "run.ckpt", {"loader": loader})
+    fabric.load(tmp_path / "run.ckpt", {"loader": resumed})
+    assert len(resumed.buffer) == 20 and values(resumed) == values(loader)
+
+
+def test_a_ranks_own_rows_never_reach_another_through_the_loaders_state():
+    first, second = (
+        ReplayLoader(
+            filled(numbered(4, 10 * n), 9, batch_size=2), shard=False, rank=n, world_size=2
+        )
+        for n in range(2)
+    )
+    next(iter(first))
+    first.buffer.add({"x": 4})
+    with pytest.raises(CheckpointError, match="holds no rows"):
+        second.load_state_dict(first.state_dict())
+
+
+def test_a_look_at_the_buffer_does_not_take_a_loaders_saved_epoch():
+    loader, resumed = (ReplayLoader(epochs_of(12, 2)) for _ in "ab")
+    next(batches := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert len(list(resumed.buffer)) == 6
+    assert values(resumed) == values(batches)
+
+
+def test_a_state_from_after_the_loop_begins_the_next_epoch():
+    loader, resumed = (ReplayLoader(epochs_of(12, 2)) for _ in "ab")
+    list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    assert values(resumed) == values(loader) != []
+
+
+def test_two_loaders_of_a_live_buffer_each_resume_their_own_epoch():
+    buffers = [epochs_of(12, 2, capacity=20) for _ in "ab"]
+    loaders, resumed = ([ReplayLoader(buffer) for _ in "ab"] for buffer in buffers)
+    running = [iter(loader) for loader in loaders]
+    for batches in (*running, running[0]):
+        next(batches)
+    buffers[0].add({"x": 12})
+    for loader, other in zip(loaders, resumed, strict=True):
+        other.load_state_dict(loader.state_dict())
+    assert list(map(values, resumed)) == list(map(values, running))
+
+
+def test_a_loader_that_has_not_begun_saves_no_other_readers_pass():
+    loader, resumed = (ReplayLoader(epochs_of(12, 2)) for _ in "ab")
+    next(iter(loader.buffer))
+    resumed.load_state_dict(loader.state_dict())
+    assert values(resumed) == values(loader)

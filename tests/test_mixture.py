@@ -4,12 +4,14 @@ import threading
 
 import pytest
 import torch
+from tensordict import TensorDict
 
 from rbpipe import (
     CheckpointError,
     LazyTensorStorage,
     Mixture,
     PrioritizedSampler,
+    RateLimiter,
     ReplayBuffer,
     ReplayLoader,
     SliceSampler,
@@ -138,7 +140,7 @@ def test_a_wait_is_for_the_buffer_that_has_nothing_to_sample_even_if_it_is_the_l
     large = filled(transitions(20, episode=1), 40, sampler=SliceSampler(slice_len=2))
 
     def write():
-        eventually(lambda: large._store.waiters.count)
+        eventually(lambda: large._store.waiters.calls)
         large.extend(transitions(5))
 
     threading.Thread(target=write, daemon=True).start()
@@ -149,3 +151,39 @@ def test_the_info_follows_rows_that_a_buffers_stage_has_moved_or_dropped():
     sorting = filled(numbered(99), transform=lambda batch: batch[batch["x"].argsort()[1:]])
     batch, info = Mixture([sorting, filled(numbered(9))], [1, 1], 8).sample(return_info=True)
     assert plain(info) == plain(batch.select("index", "row_id", "buffer_id"))
+
+
+@pytest.mark.parametrize("priority", [[5.0, 7, 5, 7], [[5.0, 2], [7, 3], [5, 2], [7, 3]]])
+def test_rows_with_agents_get_their_priorities_as_in_a_lone_buffer(priority):
+    class Oldest(PrioritizedSampler):
+        def draw(self, rows, count, rng):
+            self._seen = rows.priorities(ids := rows.ids(range(len(rows)))).tolist()
+            return ids[:count]
+
+    rows = TensorDict(x=torch.zeros(4, 2), batch_size=[4, 2])
+    mixture = Mixture([filled(rows, sampler=Oldest()) for _ in "ab"], [1, 1], 4)
+    mixture.update_priority(mixture.sample(), torch.tensor(priority))
+    mixture.sample()
+    assert [buffer.sampler._seen for buffer in mixture.buffers] == [[5, 7, 1, 1]] * 2
+
+
+def test_a_buffer_with_no_share_is_not_waited_for():
+    live = ReplayBuffer(storage=LazyTensorStorage(9), limiter=RateLimiter(min_size=5))
+    batch = Mixture([filled(numbered(3)), live], [1, 0], 4).sample(timeout=60)
+    assert batch["buffer_id"].tolist() == [0] * 4
+
+
+def test_a_limiter_counts_a_share_that_spans_two_epochs_as_one():
+    limited = epochs_of(3, None, limiter=RateLimiter(1, min_size=3, tolerance=3))
+    mixture = Mixture([filled(numbered(3)), limited], [1, 1], 4)
+    mixture.sample()
+    with pytest.raises(TimeoutError):
+        mixture.sample(timeout=0)
+
+
+def test_persistent_workers_get_a_stage_that_is_added_to_one_of_the_buffers():
+    with Mixture([member := filled(numbered(1, 5))], [1], 1) as mixture:
+        loader = ReplayLoader(mixture, batches_per_epoch=1, num_workers=1, persistent_workers=True)
+        assert flat(loader) == [5]
+        member.append_transform(lambda batch: batch.set("x", -batch["x"]))
+        assert flat(loader) == [-5]

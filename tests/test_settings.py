@@ -1,6 +1,7 @@
 """An argument, an assignment or an override takes effect or raises."""
 
 import inspect
+import pickle
 import threading
 from contextlib import nullcontext
 from pathlib import Path
@@ -75,7 +76,7 @@ def test_a_view_of_two_buffers_takes_their_locks_in_the_order_that_a_mixture_doe
     stores = [buffer._store for buffer in [summing(view), summing(view)]]
     for number, store in enumerate(stores):
         store.identity = order * number
-        store.changing = lambda _, store=store: nullcontext(taken.append(store.identity))
+        store.changing = lambda *_, store=store: nullcontext(taken.append(store.identity))
     view.n = 2
     assert taken == sorted(store.identity for store in stores)
 
@@ -121,7 +122,7 @@ def test_a_lower_min_size_wakes_a_sampler_that_waits():
     buffer = filled(numbered(3), 9, limiter=limiter, batch_size=2)
     waiting = threading.Thread(target=lambda: batches.append(buffer.sample()))
     waiting.start()
-    eventually(lambda: buffer._store.waiters.count)
+    eventually(lambda: buffer._store.waiters.calls)
     limiter.min_size = 3
     waiting.join()
     assert len(batches) == 1
@@ -270,9 +271,6 @@ def test_a_storage_that_overrides_get_is_refused():
 
 
 class Counting(ReplayBuffer):
-    def sample(self, *args, **keywords):
-        return super().sample(*args, **keywords)
-
     def state_dict(self):
         return {"buffer": super().state_dict()}
 
@@ -286,22 +284,13 @@ def counting():
     return buffer
 
 
-@pytest.mark.parametrize("use", [iter, ReplayLoader, lambda buffer: Mixture([buffer], [1], 2)])
-def test_batches_that_bypass_an_overridden_sample_say_so(use):
-    with pytest.warns(UserWarning, match=r"Counting.sample.*transform="):
-        next(iter(use(counting())))
-
-
-@pytest.mark.filterwarnings("ignore:.*(set_vital|Counting.sample)")
+@pytest.mark.filterwarnings("ignore:.*set_vital")
 def test_a_subclasss_state_under_torchdata_holds_no_rows():
-    def size(state):
-        return sum(len(part["content"]) for part in state["buffer"]["parts"].values())
-
-    buffer = counting()
-    loader = StatefulDataLoader(buffer, batch_size=None)
-    next(iter(loader))
-    assert size(loader.state_dict()["dataset_state"]) < 5000
-    assert size(buffer.state_dict()) > 400_000
+    loader, resumed = (StatefulDataLoader(counting(), batch_size=None) for _ in "ab")
+    next(batches := iter(loader))
+    resumed.load_state_dict(state := loader.state_dict())
+    assert len(pickle.dumps(state)) < 5000 < 400_000 < len(pickle.dumps(counting().state_dict()))
+    assert next(iter(resumed))["index"].equal(next(batches)["index"])
 
 
 @pytest.mark.parametrize(

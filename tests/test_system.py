@@ -12,7 +12,14 @@ import numpy as np
 import pytest
 import torch
 
-from rbpipe import LazyMemmapStorage, LazyTensorStorage, ReplayLoader, load_dataset, system
+from rbpipe import (
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    ReplayBuffer,
+    ReplayLoader,
+    load_dataset,
+    system,
+)
 from tests.integrations.training import each_step, fit
 from tests.support import epochs_of, filled, flat, numbered
 
@@ -147,3 +154,9 @@ def test_a_storage_beyond_a_cgroups_limit_is_refused(
     for shared in (False, True):
         with pytest.raises(MemoryError, match=r"needs .* 210 MB"):
             filled(numbered(1), storage=LazyTensorStorage(250 << 17, shared=shared))
+
+
+def test_an_interpreter_without_the_gil_is_refused(monkeypatch):
+    monkeypatch.setattr("sys._is_gil_enabled", lambda: False, raising=False)
+    with pytest.raises(RuntimeError, match="PYTHON_GIL=1"):
+        ReplayBuffer(storage=LazyTensorStorage(1))

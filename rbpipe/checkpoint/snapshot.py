@@ -1,8 +1,7 @@
 """One store as the parts of a checkpoint, and back."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,10 +26,9 @@ from rbpipe.kernels.counters import (
 from rbpipe.kernels.ring import CLOSED, CUT, FLOOR, HEAD, ORIGIN
 from rbpipe.rows.episodes import EpisodeRule
 from rbpipe.rows.schema import Schema
-from rbpipe.settings import owners_of
 from rbpipe.storage.table import Table
 from rbpipe.store.priority_lag import LateUpdate
-from rbpipe.store.store import Store, between_saves
+from rbpipe.store.store import Store
 
 # Which rows a save includes. A "live" buffer is one that was written after its first batch.
 SavedRows: TypeAlias = Literal["all", "live", "none"]
@@ -45,11 +43,9 @@ _DESCRIPTION = ("geometry", "schema", "twins", "apart", "loose")
 
 
 class Restored(NamedTuple):
-    """A load that has been checked, and how things will stand after it."""
+    """A load that has been checked."""
 
     same_places: bool  # whether rows keep their ids and slots, as a saved position needs
-    written: int
-    sampled: int
     commit: Callable[[], None]
 
 
@@ -66,42 +62,11 @@ def _turn_ends_into_cuts(parts: dict[str, Any], table: Table, rule: EpisodeRule)
 
 
 class Snapshots:
-    """A store's ``Saver``. Without its rows, a save keeps their fingerprint."""
+    """A store's saves and loads. Without its rows, a save keeps their fingerprint."""
 
     def __init__(self, store: Store) -> None:
         self._store, self._config = store, store.config
         self._fingerprint = (-1, "")
-
-    @property
-    def lock(self) -> AbstractContextManager[Any]:
-        return self._store.lock
-
-    def between_saves(self) -> AbstractContextManager[Any]:
-        return between_saves([self._store])
-
-    def unsaved(self) -> Unsaved:
-        return Unsaved([self._store])
-
-    def is_held_here(self) -> bool:
-        return self._store.lock.is_held_here()
-
-    def signature(self) -> dict[str, Any]:
-        return self._config.signature()
-
-    @property
-    def live(self) -> bool:
-        return bool(self._store.counters[LIVE])
-
-    def expect_writes(self, expected: bool) -> None:
-        store = self._store
-        with store.lock:
-            is_live = (
-                expected or store.ledger or self._config.policy.watches_batches or not store.held()
-            )
-            store.counters[DRAWN], store.counters[LIVE] = 1, bool(is_live) and not store.read_only
-
-    def end_episodes(self) -> None:
-        self._store.end_episodes()
 
     def fingerprint(self) -> str:
         """A hash of the rows held and their order."""
@@ -137,10 +102,11 @@ class Snapshots:
         store, config = self._store, self._config
         store.check_open()
         store.brief_sampler()
-        with_rows = rows == "all" or (rows == "live" and self.live)
+        is_live = bool(store.counters[LIVE])
+        with_rows = rows == "all" or (rows == "live" and is_live)
         if store.table is not None:
             with_rows &= all(column.can_be_saved for column in store.table.apart)
-        fixed = store.read_only or not (with_rows or self.live)
+        fixed = store.read_only or not (with_rows or is_live)
         header: dict[str, Any] = {
             **{name: store.counters[index] for name, index in _COUNTERS.items()},
             "table": None,
@@ -200,6 +166,7 @@ class Snapshots:
         """Read and check everything, and change nothing as yet. The caller holds the lock."""
         store, header = self._store, saved[f"{prefix}buffer"]
         store.check_open()
+        self._config.meet_views(header["signature"]["views"])
         own_rows = self._own_rows_for(header, prefix)
         rows = own_rows or saved
         rebuild, draft, shift = header["rows"] is not None and not store.read_only, None, None
@@ -226,12 +193,10 @@ class Snapshots:
                 retention.take_on(draft.table, draft.keeper, self._config.policy, header)
         late = header.get("late_updates", ()) if shift is None and self._config.prioritized else ()
         late_updates, restore_sampler = tuple(LateUpdate.of(*update) for update in late), None
-        if shift is None and header["signature"]["sampler"] == self.signature()["sampler"]:
+        if shift is None and header["signature"]["sampler"] == self._config.signature()["sampler"]:
             table = planner.table if planner else None
             restore_sampler = store.hooks.restorer(header["sampler"], table)
-        # Asked now, since in a mixture another buffer's load may set a view that both have.
-        same_views = header["signature"]["views"] == self.signature()["views"]
-        changes_views = same_views and header["views"] != self._config.annealed()
+        restore_settings = self._config.restore_settings(header)
         publish = store.publisher(draft) if draft else None
 
         def commit() -> None:
@@ -253,29 +218,11 @@ class Snapshots:
                 self._fingerprint = counters[ROW_VERSION], header["fingerprint"]
             store.late_updates = late_updates
             store.waiters.wake()
-            self._restore_settings(header, changes_views)
+            restore_settings()
             if restore_sampler is not None:
                 restore_sampler(counters[LOADS])
 
-        written, sampled = (
-            counts.get(index, store.counters[index]) for index in (WRITTEN, SAMPLED)
-        )
-        return Restored(shift is None, written, sampled, commit)
-
-    def _restore_settings(self, header: Any, changes_views: bool) -> None:
-        """Those that a run anneals."""
-        config = self._config
-        if config.prioritized and "exponents" in header:
-            exponents = config.prioritized.exponents
-            exponents[0], exponents[1] = header["exponents"]
-        if changes_views:
-            each = zip(config.views, config.first_settings, header["views"], strict=True)
-            for view, first, annealed in each:
-                for name, value in copy.deepcopy(first | annealed).items():
-                    object.__setattr__(view, name, value)
-                for owner in owners_of(view):  # other buffers may have the same view
-                    if isinstance(owner, Store):
-                        owner.note_changed_views()
+        return Restored(shift is None, commit)
 
     def _check_same_rows(self, header: Any) -> None:
         table = self._store.table

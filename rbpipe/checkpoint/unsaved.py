@@ -5,7 +5,7 @@ A write that would change a marked cell, in any process, waits. It names the cel
 then read next.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rbpipe.checkpoint import saved_priorities
@@ -51,7 +51,7 @@ class _OfStore:
 class Unsaved:
     """Of one save, which may be of a mixture's several stores."""
 
-    def __init__(self, stores: list[Store]) -> None:
+    def __init__(self, stores: Sequence[Store]) -> None:
         self._stores: list[_OfStore] = []
         self.room_for_priorities = {
             planner.tree: saved_priorities.room_for(planner.tree, planner.table.timeline)

@@ -20,7 +20,8 @@ class StoredRows:
                 f"{wanted_by} reads the fields of a dataset, or of a ReplayBuffer on a tensor or "
                 "memmap storage. Pass one of those; of a Mixture, one of its buffers."
             )
-        self._store, self._wanted_by = store_of(buffer), wanted_by
+        self._source, self._store = buffer.internals.source, store_of(buffer)
+        self._wanted_by = wanted_by
         with self._store.lock:
             self._list_rows()
 
@@ -28,7 +29,7 @@ class StoredRows:
         self._store.check_open()
         if not self._store.held():
             raise ValueError(f"{self._wanted_by} was given an empty buffer. Write some rows first.")
-        table, self._era = self._store.laid_out().table, self._store.era()
+        table, self._era = self._store.laid_out().table, self._source.era()
         self.schema, self.rule, timeline = table.schema, table.rule, table.timeline
         self.ids, self.lengths = timeline.held_ids(), table.episode_lengths()
         self.starts = np.cumsum(self.lengths) - self.lengths
@@ -40,7 +41,7 @@ class StoredRows:
 
     def _read(self, key: Key, ids: np.ndarray) -> Any:
         table = self._store.laid_out().table
-        if self._store.era() != self._era or not table.timeline.holds_all(ids):
+        if self._source.era() != self._era or not table.timeline.holds_all(ids):
             raise RuntimeError(
                 f"Rows were overwritten while {self._wanted_by} read them. Pause the writers."
             )

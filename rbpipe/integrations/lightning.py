@@ -262,7 +262,7 @@ class ReplayDataModule(FixedArguments, LightningDataModule):
     def _evaluation_batches(self, name: str) -> Any:
         if (buffer := getattr(self, name)) is None:
             raise ValueError(f"ReplayDataModule has no rows for this. Give it a {name}.")
-        if name == "predict_buffer" and not buffer.internals.feed.schedule.exhausts:
+        if name == "predict_buffer" and not buffer.internals.source.exhausts:
             raise ValueError(
                 "This predict_buffer draws at random, so it would repeat some rows and miss "
                 "others. Give it sampler=SamplerWithoutReplacement(shuffle=False)."

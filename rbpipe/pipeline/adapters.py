@@ -1,9 +1,9 @@
 """Batches as a DataPipe or a DataLoader of ``torch.utils.data``."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
 
 
 class _Opaque:
@@ -19,6 +19,21 @@ class BatchPipe(IterDataPipe[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._source.batches)
+
+    @property
+    def apply_sharding(self) -> Callable[..., None]:
+        """With this method, torch refuses a sharding_filter that would split the batches again."""
+        if (info := get_worker_info()) is None or info.num_workers == 1:
+            raise AttributeError("apply_sharding")
+        return self._split
+
+    def _split(self, *_: Any) -> None:
+        """Each worker plans only its own share."""
+
+    def __repr__(self) -> str:
+        return "rbpipe's DataPipe, which splits itself among workers and takes no sharding_filter"
+
+    __str__ = __repr__
 
 
 class BatchLoader(DataLoader[Any]):

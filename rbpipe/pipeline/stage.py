@@ -1,14 +1,10 @@
 """One step that every batch goes through."""
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
-import torch
-
 from rbpipe.arguments import count, flag
-from rbpipe.kernels.random import derive
 from rbpipe.settings import Settable, Setting
 
 # TorchRL's transforms that have their own inverse half, and leave a write as it is unless they are
@@ -47,7 +43,7 @@ def _function(name: str, fn: Any) -> Callable[..., Any]:
 
 
 class Stage(Settable):
-    """A function from a batch to a batch, plain or ``async def``. Batches keep their order.
+    """A function from a batch to a batch, or to an awaitable of one. Batches keep their order.
 
     Example:
         >>> from rbpipe import LazyTensorStorage, ReplayBuffer, Stage
@@ -74,42 +70,6 @@ class Stage(Settable):
 
     def __init__(self, fn: Callable[..., Any], concurrency: int = 1, rng: bool = False) -> None:
         self.fn, self.concurrency, self.rng = fn, concurrency, rng
-
-
-def _generator_for(batch: Any) -> torch.Generator:
-    device = getattr(batch, "device", None)
-    is_accelerator = isinstance(device, torch.device) and device.type not in ("cpu", "meta")
-    return torch.Generator(device if is_accelerator else "cpu")
-
-
-class Step:
-    """A stage at work in one pipeline."""
-
-    def __init__(self, stage: Stage, name: str | None = None) -> None:
-        self._stage, fn = stage, stage.fn
-        self.name: str = name or getattr(fn, "__name__", type(fn).__name__)
-        self.awaits = any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))
-        self.concurrency = stage.concurrency
-
-    def call(self, batch: Any, key: int, number: int) -> Any:
-        try:
-            if self._stage.rng:
-                return self._stage.fn(batch, _generator_for(batch).manual_seed(derive(key, number)))
-            return self._stage.fn(batch)
-        except (StopIteration, StopAsyncIteration) as error:
-            # Passed on as it is, this would end the epoch early without a word.
-            raise RuntimeError(f"The stage {self.name} raised {type(error).__name__}.") from error
-
-    def checked(self, result: Any) -> Any:
-        if result is None:
-            raise TypeError(f"The stage {self.name} returned None. It must return the batch.")
-        if inspect.iscoroutine(result):
-            result.close()
-            raise TypeError(
-                f"The stage {self.name} returned a coroutine. Declare it with `async def` and "
-                "await the result, or bind arguments with functools.partial."
-            )
-        return result
 
 
 Transform: TypeAlias = Stage | Callable[..., Any] | Sequence[Stage | Callable[..., Any]] | None

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict, is_non_tensor, is_tensor_collection
 
 from rbpipe.batch import RowList, new_batch
-from rbpipe.cuda import pinned
+from rbpipe.cuda import is_for_any_thread, on_stream, pinned
 
 
 def map_tensors(
@@ -68,20 +68,20 @@ class Transfer:
             index = torch.cuda.current_device() if device.index is None else device.index
             device = torch.device("cuda", index)
             self._stream = _side_stream(device)
-        self._device = device
+        self.device = device
         self.pins = device is None or self._stream is not None
 
     def transfer(self, batch: Any) -> Any:
-        device, stream = self._device, self._stream
+        device, stream = self.device, self._stream
         if device is None:
             return map_tensors(batch, pinned)
         if stream is None:
-            return map_tensors(batch, lambda tensor: tensor.to(device), device)
+            return self._moved(batch) if is_for_any_thread(device) else batch
         tensors, streams = [], {stream}
 
         def send(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.is_cpu:
-                with torch.cuda.stream(stream):
+                with on_stream(stream):
                     tensors.append(pinned(tensor).to(device, non_blocking=True))
             else:  # a stage or a gather made it, on this thread's own stream
                 tensors.append(tensor.to(device))
@@ -91,10 +91,13 @@ class Transfer:
         moved = map_tensors(batch, send, device)
         return _InFlight(moved, tensors, [each.record_event() for each in streams])
 
+    def _moved(self, batch: Any) -> Any:
+        return map_tensors(batch, lambda tensor: tensor.to(self.device), self.device)
+
     def receive(self, arrival: Any) -> Any:
         if not isinstance(arrival, _InFlight):
-            return arrival
-        stream = torch.cuda.current_stream(self._device)
+            return arrival if is_for_any_thread(self.device) else self._moved(arrival)
+        stream = torch.cuda.current_stream(self.device)
         for event in arrival.events:
             stream.wait_event(event)  # the GPU waits; the host does not
         for tensor in arrival.tensors:

@@ -1,7 +1,6 @@
 """Worker processes that each answer one call at a time."""
 
 import contextlib
-import io
 import multiprocessing
 import os
 import pickle
@@ -18,35 +17,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from rbpipe.pipeline import wire
+
 _ALIGN = 64
 _PIECES_PER_SEND = 512
 
 
-class _Pickler(pickle.Pickler):
-    """Sends tensors as plain bytes: a shared-memory file for each would cost far more."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or not value.is_cpu or not value.numel():
-            return NotImplemented
-        if value.layout is not torch.strided or value.is_nested or value.requires_grad:
-            return NotImplemented
-        flat = value.resolve_conj().resolve_neg().contiguous().as_strided((value.numel(),), (1,))
-        return _tensor, (
-            pickle.PickleBuffer(flat.view(torch.uint8).numpy().data),
-            value.dtype,
-            value.shape,
-        )
-
-
-def _tensor(memory: memoryview, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
+class WorkerDied(RuntimeError):
+    pass
 
 
 def _encode(message: Any) -> list[Any]:
     """The count and sizes of the pieces, then each piece, padded to keep tensors aligned."""
-    body, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    _Pickler(body, protocol=5, buffer_callback=buffers.append).dump(message)
-    pieces = [body.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    buffers: list[pickle.PickleBuffer] = []
+    pieces = [wire.dumps(message, buffers.append), *(buffer.raw() for buffer in buffers)]
     encoded: list[Any] = [struct.pack(f"{len(pieces) + 1}q", len(pieces), *map(len, pieces))]
     for piece in pieces:
         encoded += [piece, bytes(-len(piece) % _ALIGN)]
@@ -94,20 +78,18 @@ def _portable(error: BaseException) -> BaseException:
     return error
 
 
-def _serve(
-    answer: Callable[..., Any], link: socket.socket, inherited: list[socket.socket], seed: int
-) -> None:
+def _serve(answer: Callable[..., Any], link: socket.socket, inherited: list[socket.socket]) -> None:
     for other in inherited:  # while this process holds the parent's ends, it cannot see them close
         other.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C, and ends its workers
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            args = _receive(link)
+            seed, args = _receive(link)
+            torch.default_generator.manual_seed(seed)
+            np.random.seed(seed % 2**32)
+            random.seed(seed)
             try:
                 reply = _encode((answer(*args), None))
             except BaseException as error:
@@ -129,9 +111,12 @@ def _stop(parent: int, processes: list[Any], links: list[socket.socket]) -> None
 
 
 class Workers:
-    """``call(*args)`` returns ``answer(*args)`` from whichever worker is free."""
+    """``version`` is that of all that ``answer`` refers to, of which they have a copy."""
 
-    def __init__(self, answer: Callable[..., Any], seeds: list[int], method: str | None) -> None:
+    def __init__(
+        self, answer: Callable[..., Any], count: int, method: str | None, version: Any
+    ) -> None:
+        self.version: Any = os.getpid(), version
         if not hasattr(socket.socket, "sendmsg"):
             raise ValueError("Workers need Linux or macOS. Use num_workers=0 with prefetch.")
         context: Any = multiprocessing.get_context(method)
@@ -140,13 +125,13 @@ class Workers:
         self._processes: list[Any] = []
         self.stop = weakref.finalize(self, _stop, os.getpid(), self._processes, self._links)
         try:
-            for seed in seeds:
+            for _ in range(count):
                 ours, theirs = socket.socketpair()
                 self._links.append(ours)
                 inherited = self._links if context.get_start_method() == "fork" else []
                 with theirs:
                     process = context.Process(
-                        target=_serve, args=(answer, theirs, inherited, seed), daemon=True
+                        target=_serve, args=(answer, theirs, inherited), daemon=True
                     )
                     process.start()
                 self._processes.append(process)
@@ -155,13 +140,15 @@ class Workers:
             self.stop()
             raise
 
-    def call(self, *args: Any) -> Any:
+    def call(self, seed: int, *args: Any) -> Any:
+        """``answer(*args)``, from whichever worker is free, with its global generators seeded."""
         link, process = self._idle.get()
         try:
-            _send(link, _encode(args))
+            _send(link, _encode((seed, args)))
             result, error = _receive(link)
         except (EOFError, OSError):
-            raise RuntimeError(
+            self.version = None
+            raise WorkerDied(
                 f"Loader worker {process.pid} died. It may have run out of memory, or crashed in "
                 "a stage; num_workers=0 shows which."
             ) from None
@@ -172,25 +159,30 @@ class Workers:
         return result
 
 
-class IdleWorkers:
-    """Keeps a pass's workers for the next, if that would give its own the same ``copy``."""
+class WorkerPool:
+    """A loader's workers. Each pass borrows them, and if they persist they wait for the next."""
 
-    def __init__(self) -> None:
-        self._kept: list[tuple[Any, Workers]] = []
+    def __init__(self, count: int, method: str | None, persists: bool) -> None:
+        self.count, self._method, self.persists = count, method, persists
+        self._idle: list[Workers] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return IdleWorkers, ()
+        return WorkerPool, (self.count, self._method, self.persists)
 
-    def take(self, copy: Any) -> Workers | None:
-        if self._kept and self._kept[0][0] == (os.getpid(), copy):
-            return self._kept.pop()[1]
+    def lend(self, answer: Callable[..., Any], version: Any) -> Workers:
+        with contextlib.suppress(IndexError):
+            if (idle := self._idle.pop()).version == (os.getpid(), version):
+                return idle
+            idle.stop()
+        return Workers(answer, self.count, self._method, version)
+
+    def take_back(self, workers: Workers) -> None:
         self.close()
-        return None
+        if self.persists:
+            self._idle.append(workers)
+        else:
+            workers.stop()
 
-    def keep(self, copy: Any, workers: Workers) -> None:
-        self.close()
-        self._kept.append(((os.getpid(), copy), workers))
-
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         with contextlib.suppress(IndexError):  # another thread may be closing it too
-            self._kept.pop()[1].stop()
+            self._idle.pop().stop()

@@ -26,6 +26,7 @@ from rbpipe.kernels.retention import (
     WORTH,
     WORTH_REST,
 )
+from rbpipe.kernels.ring import TAIL
 from rbpipe.retention.leases import NO_ROWS, Leases
 from rbpipe.retention.policy import Policy
 from rbpipe.retention.rules import Retention
@@ -99,6 +100,13 @@ class Book:
         if not (self._policy.last_version and len(self.least("expiring", 1, version))):
             return NO_ROWS
         return self.with_their_groups(self.least("expiring", len(self._timeline), version))
+
+    def with_rows_before(self, ids: np.ndarray) -> np.ndarray:
+        """All that leave a ring if these do."""
+        streams, tails = self._timeline.streams, self._timeline.clock[:, TAIL]
+        stops = tails.copy()
+        np.maximum.at(stops, ids % streams, ids // streams + 1)
+        return self._timeline.ids_between(tails.copy(), stops)
 
     def members(self, names: np.ndarray) -> np.ndarray:
         """The ids in each of these groups, oldest first, after a -1 for each row that it lacks."""

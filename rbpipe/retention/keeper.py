@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -69,7 +70,8 @@ class Keeper:
 
     def _pick(self, request: Request, claim: Claim) -> Plan:
         policy, book, wanted = self._policy, self.book, request.anchors
-        if not book.open_rows:
+        # A part of an epoch whose rows have all left is skipped, as without rules.
+        if not book.open_rows and (request.order is None or len(self._draw(request).ids)):
             raise self._lack(wanted)
         if policy.is_queue:
             ids = book.least("in_line", wanted)
@@ -168,8 +170,17 @@ class Keeper:
             return False
         return (
             not self._policy.counts_uses
-            or self.book.of(UPDATED, claim.ids).max() <= claim.row_version
+            or self.book.of(UPDATED, claim.ids).max(initial=0) <= claim.row_version
         )
+
+    def terms_of(self, claim: Claim) -> dict[str, Any]:
+        """For a checkpoint. Rows that left while they were reserved need no uses after it."""
+        terms: dict[str, Any] = {
+            "last_version": claim.last_version if self.is_current(claim) else -1
+        }
+        if claim.lease in self.book.leases:
+            terms["reserved"] = claim.ids[self._timeline.holds(claim.ids)]
+        return terms
 
     def renew(self, claim: Claim) -> bool:
         """Whether the batch can still be handed out. If its lease has ended, it takes another."""
@@ -215,7 +226,7 @@ class Keeper:
 
     def use(self, claim: Claim, held: np.ndarray) -> None:
         """Count a use of each row, and drop those that have none left."""
-        book, is_leased = self.book, claim.lease in self.book.leases
+        book, is_leased = self.book, claim.lease in self.book.leases or not len(claim.ids)
         if self._policy.is_queue and is_leased:
             book.leases.end(claim.lease)
             book.drop(held)

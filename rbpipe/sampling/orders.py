@@ -1,6 +1,7 @@
 """The first half of sampling: from a place in a pass to the anchors of its batch."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from rbpipe.kernels.compiling import bound
 from rbpipe.kernels.orders import draw_uniform, in_epoch
 from rbpipe.kernels.random import derive
 from rbpipe.rows.convert import on_host
-from rbpipe.sampling import samplers
+from rbpipe.sampling import samplers, token_budget
 from rbpipe.sampling.diagnostics import ShortEpisodes
 from rbpipe.sampling.plans import Cursor, NothingToSample, Order, Plan, Request, empty_error
 from rbpipe.sampling.priorities import Weighing
@@ -33,23 +34,26 @@ def check_epochs_in_a_batch(epochs: int) -> None:
         )
 
 
-class SamplerSchedule:
-    """One sampler's epochs, and each rank's share of them. It needs no rows."""
+class Cursors(ABC):
+    """The half of a ``Source`` that needs no rows: a sampler's epochs, and each rank's share."""
 
-    def __init__(self, sampler: Sampler, order_now: Callable[[int], Order]) -> None:
-        """``order_now`` gives the anchors of an epoch that starts now, for a slice length."""
-        self._sampler, self._slices, self._order_now = sampler, slicing(sampler), order_now
-        self.exhausts = sampler.exhausts
+    def __init__(self, config: Any) -> None:
+        self.config, self._sampler, self._slices = config, config.sampler, config.slices
+        self.exhausts: bool = config.sampler.exhausts
+        self._cuts: tuple[Any, int, np.ndarray] = None, 0, np.zeros(0)  # the latest, for ranks
 
-    def _window(self, batch_size: int) -> int:
+    @abstractmethod
+    def order(self, window: int, batch_size: int, key: int) -> Order:
+        """The anchors of an epoch that starts now."""
+
+    def window(self, batch_size: int) -> int:
         return 1 if self._slices is None else slice_length(self._slices, batch_size)
 
-    @property
-    def can_fill_up(self) -> bool:
+    def check_stacking(self) -> bool:
+        self.config.check_joinable(
+            "sample((groups, size)) stacks batches", "Take one batch, and reshape it"
+        )
         return self._slices is None or self._slices.num_slices is None
-
-    def check_batch_size(self, batch_size: int) -> None:
-        self._window(batch_size)
 
     def _steps(self, anchors: int, per_batch: int, world: int) -> int:
         full, rest = divmod(anchors, per_batch * world)
@@ -61,15 +65,17 @@ class SamplerSchedule:
         return full + bool(rest and not self._sampler.drop_last)
 
     def length(self, batch_size: int, world: int) -> int:
-        window = self._window(batch_size)
-        return self._steps(self._order_now(window).size, batch_size // window, world)
+        order = self.order(window := self.window(batch_size), batch_size, 0)
+        if order.cuts is not None:
+            return -(-(len(order.cuts) - 1) // world)
+        return self._steps(order.size, batch_size // window, world)
 
-    def begin(self, seed: int, epoch: int, batch_size: int) -> Cursor:
-        window, order = self._window(batch_size), None
+    def start(self, seed: int, epoch: int, batch_size: int) -> Cursor:
+        key, window, order = derive(seed, epoch), self.window(batch_size), None
         if self.exhausts:
             samplers.check(self._sampler)
-            order = self._order_now(window)
-        return Cursor(seed, epoch, derive(seed, epoch), 0, 0, window, order)
+            order = self.order(window, batch_size, key)
+        return Cursor(seed, epoch, key, 0, 0, window, order)
 
     def advance(
         self, cursor: Cursor, batch_size: int, rank: int, world: int, cycle: bool
@@ -81,7 +87,9 @@ class SamplerSchedule:
             request = Request(key, batches * world + rank, size, window)
             return request, Cursor(seed, epoch, key, batches + 1, 0, window, None)
         total = order.size - dealt
-        if dealt and self._sampler.drop_last and total < size * world:
+        if order.cuts is not None and taken < total:
+            return self._advance_by_cuts(cursor, batch_size, rank, world)
+        if order.cuts is not None or (dealt and self._sampler.drop_last and total < size * world):
             start = count = 0
         elif world == 1:
             start, count = taken, min(size, total - taken)
@@ -91,14 +99,35 @@ class SamplerSchedule:
         else:
             start, count = self._share(total, size, batches, rank, world)
         if count <= 0 or window != epoch_window:
-            following = self.begin(seed, epoch + 1, batch_size) if cycle else None
+            following = self.start(seed, epoch + 1, batch_size) if cycle else None
             return following and self.advance(following, batch_size, rank, world, False)
         request = Request(key, batches, count, window, order, dealt + start * world + rank, world)
         return request, Cursor(seed, epoch, key, batches + 1, taken + size, window, order, dealt)
 
-    def deal_again(self, cursor: Cursor, batch_size: int, old_world: int, world: int) -> Cursor:
+    def _advance_by_cuts(
+        self, cursor: Cursor, batch_size: int, rank: int, world: int
+    ) -> tuple[Request, Cursor]:
+        order: Any = cursor.order
+        if self._cuts[0] is not order or self._cuts[1] != world:
+            self._cuts = order, world, token_budget.for_ranks(order.cuts, world)
+        cuts, taken = self._cuts[2], cursor.anchors
+        first = int(np.searchsorted(cuts, taken, side="right")) - 1
+        own = (first + rank) % (len(cuts) - 1)
+        start, stop, after = cuts[[own, own + 1, min(first + world, len(cuts) - 1)]].tolist()
+        if world == 1:  # sample() may ask for fewer rows than the epoch was cut for
+            start = taken
+            stop = after = min(stop, start + batch_size)
+        request = Request(cursor.key, cursor.batches, stop - start, 1, order, start)
+        return request, cursor._replace(batches=cursor.batches + 1, anchors=after)
+
+    def reshare(self, cursor: Cursor, batch_size: int, old_world: int, world: int) -> Cursor:
         if cursor.order is None:  # go on after the last random draw
             return cursor._replace(batches=-(-cursor.batches * old_world // world))
+        if cursor.order.cuts is not None:
+            cuts = token_budget.for_ranks(cursor.order.cuts, old_world)
+            rest = cuts[min(cursor.batches * old_world, len(cuts) - 1) :]
+            order = cursor.order._replace(cuts=rest)
+            return cursor._replace(batches=0, anchors=int(rest[0]), order=order)
         total, size = cursor.order.size - cursor.dealt, batch_size // cursor.window
         # Whatever the ranks have had so far lies at the front of the order, with no gap.
         step, done = cursor.batches, total
@@ -109,7 +138,7 @@ class SamplerSchedule:
 
     def take_rows(self, cursor: Cursor, rows: int) -> tuple[list[Request], Cursor]:
         """Requests for exactly ``rows`` rows, running on into the next epoch if need be."""
-        requests, left = [], rows // self._window(rows)
+        requests, left = [], rows // self.window(rows)
         while left:
             step = self.advance(cursor, rows, 0, 1, True)
             assert step is not None

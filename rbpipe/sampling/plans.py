@@ -115,9 +115,6 @@ class NothingToSample(RuntimeError):
 
     member = 0  # in a Mixture, which buffer that is
     awaited = "rows to sample"  # for the message of a wait that times out
-    news: tuple[int, ...] | None = (
-        None  # how things stood, for a gate that looks at more than writes
-    )
 
 
 def empty_error() -> NothingToSample:

@@ -24,7 +24,7 @@ def _fraction(name: str, value: Any) -> float | None:
     return None if value is None else amount(name, value, most=1)
 
 
-_OF_EPOCHS = {"drop_last": Setting(flag), "shuffle": Setting(flag, Use.SHARDS)}
+_OF_EPOCHS = {"drop_last": Setting(flag), "shuffle": Setting(flag)}
 
 
 class Sampler(Settable):
@@ -312,7 +312,7 @@ class SliceSamplerWithoutReplacement(SliceSampler):
         **slices: The arguments of ``SliceSampler``.
     """
 
-    _SETTINGS: ClassVar = _OF_EPOCHS | {"overlap": Setting(flag, Use.SHARDS)}
+    _SETTINGS: ClassVar = _OF_EPOCHS | {"overlap": Setting(flag)}
     exhausts = True
 
     def __init__(

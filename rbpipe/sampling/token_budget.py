@@ -1,6 +1,6 @@
 """``token_budget=``: batches that close before their rows have too many tokens."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,7 @@ from rbpipe.arguments import Key, spell
 from rbpipe.kernels.orders import mark_batches
 from rbpipe.kernels.random import permute
 from rbpipe.rows.ragged import Ragged
-from rbpipe.sampling.orders import SamplerSchedule
-from rbpipe.sampling.plans import Cursor, Order, Plan, Request
-from rbpipe.sampling.samplers import Sampler
+from rbpipe.sampling.plans import Order, Plan, Request
 from rbpipe.storage.columns.ragged import RaggedRows
 from rbpipe.storage.table import Table
 
@@ -96,64 +94,16 @@ def _shuffled(ids: np.ndarray, tokens: np.ndarray, size: int, budget: int, key: 
     return Order.of(anchors)._replace(cuts=np.append(0, np.cumsum(sizes[np.argsort(turns)])))
 
 
-def _for_ranks(cuts: np.ndarray, world: int) -> np.ndarray:
+def order(ids: np.ndarray, tokens: np.ndarray, size: int, budget: int, key: int | None) -> Order:
+    """An epoch of these rows, cut into batches. It is shuffled if there is a ``key``."""
+    if key is None:
+        return Order.of(ids)._replace(cuts=_cuts(tokens, size, budget))
+    return _shuffled(ids, tokens, size, budget, key)
+
+
+def for_ranks(cuts: np.ndarray, world: int) -> np.ndarray:
     """The largest batches are halved until every rank has as many, if there are rows enough."""
     while (len(cuts) - 1) % world and (sizes := np.diff(cuts)).max() > 1:
         largest = int(sizes.argmax())
         cuts = np.insert(cuts, largest + 1, cuts[largest] + sizes[largest] // 2)
     return cuts
-
-
-class BudgetSchedule(SamplerSchedule):
-    """Epochs whose batches are cut when they begin."""
-
-    def __init__(
-        self,
-        sampler: Sampler,
-        order_now: Callable[[int], Order],
-        rows_now: Callable[[], tuple[np.ndarray, np.ndarray]],
-        budget: int,
-    ) -> None:
-        """``rows_now`` gives the ids of an epoch that starts now, oldest first, and their sizes."""
-        super().__init__(sampler, order_now)
-        self._rows_now, self._budget = rows_now, budget
-        self._shared_out: tuple[Any, int, np.ndarray] = None, 0, np.zeros(0)
-
-    def _order(self, batch_size: int, key: int) -> Order:
-        ids, tokens = self._rows_now()
-        if self._sampler.shuffle:
-            return _shuffled(ids, tokens, batch_size, self._budget, key)
-        return Order.of(ids)._replace(cuts=_cuts(tokens, batch_size, self._budget))
-
-    def length(self, batch_size: int, world: int) -> int:
-        cuts: Any = self._order(batch_size, 0).cuts
-        return -(-(len(cuts) - 1) // world)
-
-    def begin(self, seed: int, epoch: int, batch_size: int) -> Cursor:
-        cursor = super().begin(seed, epoch, batch_size)
-        return cursor._replace(order=self._order(batch_size, cursor.key))
-
-    def advance(
-        self, cursor: Cursor, batch_size: int, rank: int, world: int, cycle: bool
-    ) -> tuple[Request, Cursor] | None:
-        order: Any = cursor.order
-        if self._shared_out[0] is not order or self._shared_out[1] != world:
-            self._shared_out = order, world, _for_ranks(order.cuts, world)
-        cuts, taken = self._shared_out[2], cursor.anchors
-        if taken >= order.size:
-            following = self.begin(cursor.seed, cursor.epoch + 1, batch_size) if cycle else None
-            return following and self.advance(following, batch_size, rank, world, False)
-        first = int(np.searchsorted(cuts, taken, side="right")) - 1
-        own = (first + rank) % (len(cuts) - 1)
-        start, stop, after = cuts[[own, own + 1, min(first + world, len(cuts) - 1)]].tolist()
-        if world == 1:  # sample() may ask for fewer rows than the epoch was cut for
-            start = taken
-            stop = after = min(stop, start + batch_size)
-        request = Request(cursor.key, cursor.batches, stop - start, 1, order, start)
-        return request, cursor._replace(batches=cursor.batches + 1, anchors=after)
-
-    def deal_again(self, cursor: Cursor, batch_size: int, old_world: int, world: int) -> Cursor:
-        order: Any = cursor.order
-        cuts = _for_ranks(order.cuts, old_world)
-        rest = cuts[min(cursor.batches * old_world, len(cuts) - 1) :]
-        return cursor._replace(batches=0, anchors=int(rest[0]), order=order._replace(cuts=rest))

@@ -76,27 +76,26 @@ class DeviceTable(Table):
     def _write_in_pieces(self, cells: np.ndarray, fields: Columns) -> None:
         """Through one small block on the device, and with nothing pinned. The host waits."""
         rows = max(BYTES_AT_ONCE // (self.width + 8), 1)
-        block = torch.empty(rows * self.width, dtype=torch.uint8, device=self.device)
+        block = torch.empty(rows, self.width, dtype=torch.uint8, device=self.device)
         places = torch.empty(rows, dtype=torch.int64, device=self.device)
         for start in range(0, len(cells), rows):
             own = slice(start, start + rows)
-            where = places[: len(cells[own])]
-            where.copy_(torch.from_numpy(cells[own]))
-            for key, field in fields.items():
-                piece, offset = field[own], self.offsets[key]
-                staged = block[: piece.numel()].view(piece.shape)
-                stored = self.records[:, offset : offset + piece.shape[1]]
-                staged.copy_(piece)
-                stored.index_copy_(0, where, staged)
+            where = places[: len(cells[own])].copy_(torch.from_numpy(cells[own]))
+            self._put(where, block[: len(where)], fields, own)
+
+    def _put(self, where: torch.Tensor, records: torch.Tensor, fields: Columns, own: slice) -> None:
+        """Whole records: with deterministic algorithms, torch would copy a whole column."""
+        for key, field in fields.items():
+            records[:, self.offsets[key] :][:, : field.shape[1]].copy_(field[own])
+        self.records.index_copy_(0, where, records)
 
     def update(self, ids: np.ndarray, columns: Columns) -> None:
         self.take_turn()
-        where = self.upload(self.timeline.cells_of(ids))
-        uploaded = {key: as_bytes(self.upload(column)) for key, column in columns.items()}
-        for key, values in uploaded.items():
-            offset, size = self.offsets[key], self.stored.fields[key].nbytes
-            stored = self.records[:, offset : offset + size]
-            stored.index_copy_(0, where, values)
+        where, rows = self.upload(self.timeline.cells_of(ids)), max(BYTES_AT_ONCE // self.width, 1)
+        fields = {key: as_bytes(self.upload(column)) for key, column in columns.items()}
+        for start in range(0, len(ids), rows):
+            own = slice(start, start + rows)
+            self._put(where[own], self.records.index_select(0, where[own]), fields, own)
         super().update(ids, columns)
 
     def read_records(self, ids: np.ndarray, span: slice = slice(None)) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What a buffer is created with, and all that follows from it without any rows."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +12,14 @@ from rbpipe.rows.episodes import EpisodeRule
 from rbpipe.rows.schema import Schema, declared_dtypes, spellings
 from rbpipe.sampling import samplers
 from rbpipe.sampling.samplers import PrioritizedSampler, RandomSampler, Sampler, slicing
-from rbpipe.settings import Settable
+from rbpipe.settings import Settable, owners_of
 from rbpipe.storage import storages
 from rbpipe.storage.layout import describe, kept_apart
 from rbpipe.storage.share_next import twin_keys
 from rbpipe.storage.storages import Storage
 from rbpipe.storage.timeline import Geometry
 from rbpipe.store.limiter import RateLimiter, check_capacity
-from rbpipe.views import NStep
+from rbpipe.views import Jagged, NStep
 from rbpipe.views.taps import history
 from rbpipe.views.view import Tapped, View, settings_of, signature
 
@@ -57,10 +57,14 @@ class Config:
         self._priority_keys = spellings(self.priority_key) if self.prioritized else ()
         self.needs_episodes = bool(self.slices) or any(view.needs_episodes for view in given)
         self.token_budget = optional_count("token_budget", token_budget)
-        in_order = self.needs_episodes or storage.ndim == 2 or bool(storage.share_next)
+        in_order = self.is_in_order or storage.ndim == 2
         self.policy = Policy(self.sampler, retention, in_order, self.token_budget)
         self.note_views()
         self.check()
+
+    @property
+    def is_in_order(self) -> bool:
+        return self.needs_episodes or bool(self.storage.share_next)
 
     @property
     def settables(self) -> list[Settable]:
@@ -73,9 +77,43 @@ class Config:
         ]
 
     def note_views(self) -> None:
-        """Their settings before any rows are what a position depends on: later they may anneal."""
+        """Their first settings are what a position depends on: later they may anneal."""
         self._first_views = copy.deepcopy(list(map(signature, self._given_views)))
         self.first_settings = copy.deepcopy(list(map(settings_of, self.views)))
+
+    def note_setting(self, view: View, name: str) -> None:
+        """One that cannot anneal has changed, before the first write."""
+        first = self._first_views[self._given_views.index(view)]
+        first.pop(name, None)
+        first |= {key: value for key, value in signature(view).items() if key == name}
+        self.first_settings[self.views.index(view)] |= {name: settings_of(view).get(name)}
+
+    def meet_views(self, saved: Any) -> None:
+        """A checkpoint whose views began as ours are now is of the same views."""
+        if saved != self._first_views and saved == list(map(signature, self._given_views)):
+            self.note_views()
+
+    def restore_settings(self, header: Any) -> Callable[[], None]:
+        """A call that takes on those that a run anneals."""
+        self.meet_views(header["signature"]["views"])
+        # Asked now, since in a mixture another buffer's load may set a view that both have.
+        same_views = header["signature"]["views"] == self._first_views
+        changes_views = same_views and header["views"] != self.annealed()
+
+        def commit() -> None:
+            if self.prioritized and "exponents" in header:
+                exponents = self.prioritized.exponents
+                exponents[0], exponents[1] = header["exponents"]
+            if not changes_views:
+                return
+            saved = zip(self.views, self.first_settings, header["views"], strict=True)
+            for view, first, annealed in saved:
+                for name, value in copy.deepcopy(first | annealed).items():
+                    object.__setattr__(view, name, value)
+                for owner in owners_of(view):  # other buffers may have the same view
+                    owner.note_changed_views()
+
+        return commit
 
     def annealed(self) -> list[dict[str, Any]]:
         """For each view, the settings that have changed since then."""
@@ -149,6 +187,14 @@ class Config:
             raise ValueError(
                 f"A queue with max_size={self.storage.max_size} can never give a batch of {rows} "
                 "rows. Raise max_size."
+            )
+
+    def check_joinable(self, what: str, mend: str) -> None:
+        is_jagged = any(isinstance(view, Jagged) for view in self.views)
+        if self.policy.watches_batches or self.policy.groups or self.token_budget or is_jagged:
+            raise ValueError(
+                f"{what} of set sizes, so it goes with no queue, groups, token budget, Jagged or "
+                f"rule that acts at hand-out. KeepBest and Reservoir work. {mend}."
             )
 
     def priority_field(self, schema: Schema) -> Key | None:

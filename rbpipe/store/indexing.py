@@ -34,6 +34,11 @@ def row_ids(batch: Any, row_dims: Shape = (), of_one_buffer: bool = False) -> np
     return ids
 
 
+def with_row_dims(ids: np.ndarray, row_dims: Shape) -> np.ndarray:
+    """Flat ids as a batch has them."""
+    return np.broadcast_to(ids.reshape(-1, *[1] * len(row_dims)), (len(ids), *row_dims)).copy()
+
+
 def own_row_ids(batch: Any, row_dims: Shape) -> np.ndarray:
     return row_ids(batch, row_dims, True)
 

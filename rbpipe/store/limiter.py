@@ -1,15 +1,16 @@
 """Making writers and samplers wait for each other."""
 
-import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from rbpipe.arguments import count, optional_amount
 from rbpipe.kernels.counters import COUNTERS, LARGEST_BATCH, LARGEST_WRITE, SAMPLED, WRITTEN
-from rbpipe.settings import Settable, Setting, Use
-from rbpipe.threads import Bell
+from rbpipe.sampling.plans import NothingToSample
+from rbpipe.settings import Settable, Setting
+from rbpipe.threads import Patience
 
-FIRST_POLL, LONGEST_POLL = 1e-4, 5e-3
+_LONGEST_POLL = 5e-3
+AWAITED_BY_BATCHES = "the rate limiter to allow a batch"
 
 
 class BufferFinished(RuntimeError):
@@ -23,10 +24,6 @@ class BufferFinished(RuntimeError):
         Traceback (most recent call last):
         rbpipe.store.limiter.BufferFinished: finish() was called, ...
     """
-
-
-class WaitTimeout(TimeoutError):
-    """A wait ran out, as opposed to a ``TimeoutError`` that a stage raised."""
 
 
 def _ratio(name: str, value: Any) -> float | None:
@@ -62,9 +59,9 @@ class RateLimiter(Settable):
     """
 
     _SETTINGS: ClassVar = {
-        "samples_per_insert": Setting(_ratio, Use.SHARDS),
-        "min_size": Setting(count, Use.SHARDS),
-        "tolerance": Setting(optional_amount, Use.SHARDS),
+        "samples_per_insert": Setting(_ratio),
+        "min_size": Setting(count),
+        "tolerance": Setting(optional_amount),
         "timeout": Setting(optional_amount),
     }
 
@@ -80,6 +77,12 @@ class RateLimiter(Settable):
         self.tolerance, self.timeout = tolerance, timeout
         if (samples_per_insert is None) != (tolerance is None):
             raise ValueError("Give samples_per_insert and tolerance together, or neither.")
+
+
+def too_few_rows() -> NothingToSample:
+    lack = NothingToSample("The buffer holds fewer rows than its limiter's min_size.")
+    lack.awaited = AWAITED_BY_BATCHES
+    return lack
 
 
 def check_capacity(limiter: RateLimiter | None, capacity: int) -> None:
@@ -144,7 +147,7 @@ class Ledger:
 
 
 class Waiters:
-    """Where threads wait for a buffer to change.
+    """The calls that wait for a buffer to change.
 
     A change in another process is found by polling: no condition variable between processes
     survives the death of one that uses it.
@@ -152,40 +155,25 @@ class Waiters:
 
     def __init__(self, polls: bool) -> None:
         self.polls = polls
-        self.bells: set[Bell] = set()
+        self.calls: set[Patience] = set()
 
-    @property
-    def count(self) -> int:
-        return len(self.bells)
-
-    def wait(self, attempt: Callable[[], Any], deadline: float | None, what: Any) -> Any:
-        """Call ``attempt`` after each change, until it returns something other than None.
-
-        ``what`` says what is waited for, or is a function that does.
-        """
+    def wait(
+        self, attempt: Callable[[], Any], patience: Patience, timeout: float | None, what: Any
+    ) -> Any:
+        """Call ``attempt`` after each change, until it returns something other than None."""
         if (result := attempt()) is not None:
             return result
-        pause, bell = FIRST_POLL, Bell()
         try:
-            self.bells.add(bell)
-            while True:
-                bell.reset()
-                if (result := attempt()) is not None:
-                    return result
-                left = None if deadline is None else deadline - time.monotonic()
-                if left is not None and left <= 0:
-                    raise WaitTimeout(
-                        f"Timed out waiting for {what() if callable(what) else what}."
-                    )
-                bell.wait(min(pause, left or pause) if self.polls else left)
-                pause = min(2 * pause, LONGEST_POLL)
+            self.calls.add(patience)
+            return patience.wait(attempt, timeout, what, _LONGEST_POLL if self.polls else None)
         finally:
-            self.bells.discard(bell)
+            self.calls.discard(patience)
 
     def wake(self) -> None:
-        for bell in self.bells.copy():
-            bell.ring(None)
+        for patience in self.calls.copy():
+            patience.wake()
 
 
-def deadline_after(timeout: float | None) -> float | None:
-    return None if timeout is None else time.monotonic() + timeout
+def timeout_of(own: float | None, limiter: RateLimiter | None) -> float | None:
+    """A call's own, or else the limiter's."""
+    return limiter.timeout if limiter and own is None else own

@@ -3,7 +3,8 @@
 import contextlib
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import starmap
 from multiprocessing import context
 from operator import call
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from rbpipe.kernels.counters import (
     DRAWN,
     ERA,
     FINISHED,
+    LIVE,
     LOADS,
     POLICY_VERSION,
     ROW_VERSION,
@@ -32,21 +34,21 @@ from rbpipe.retention.book import BATCH_SIZE, SEED
 from rbpipe.retention.leases import EVERY_LEASE, Claim
 from rbpipe.rows.schema import Columns, Schema, some_rows
 from rbpipe.sampling.hooks import Hooks
-from rbpipe.sampling.plans import Lapsed, Overwritten, Plan, Request, empty_error
-from rbpipe.settings import Settable, Use, own
+from rbpipe.sampling.plans import Lapsed, empty_error
+from rbpipe.settings import Settable, Use, can_anneal, own
 from rbpipe.storage import storages
 from rbpipe.storage.arena import Arena, Directory, Mutation
 from rbpipe.storage.table import Table, Values
 from rbpipe.store import forks
 from rbpipe.store.config import Config
 from rbpipe.store.indexing import check_occupied
-from rbpipe.store.limiter import BufferFinished, Ledger, Waiters, deadline_after
+from rbpipe.store.limiter import BufferFinished, Ledger, Waiters, timeout_of
 from rbpipe.store.planner import Planner
 from rbpipe.store.priority_lag import LateUpdate
 from rbpipe.store.watchers import Watchers
 from rbpipe.store.writes import Write, choose_streams, in_order_of_time
-from rbpipe.system import this_process
-from rbpipe.views.reader import Gathered
+from rbpipe.system import check_interpreter, this_process
+from rbpipe.threads import Patience
 from rbpipe.views.view import View
 
 Result = TypeVar("Result")
@@ -69,6 +71,7 @@ class Store:
 
     def __init__(self, config: Config, batch_size: int | None, seed: int) -> None:
         storage, sampler = config.storage, config.prioritized
+        check_interpreter()
         if storage.in_use:
             raise ValueError("This storage serves another buffer. Create one for each.")
         if sampler and not isinstance(sampler.exponents, list):
@@ -200,10 +203,6 @@ class Store:
         """Rows written, and rows handed out."""
         return self.counters[WRITTEN], self.counters[SAMPLED]
 
-    def era(self) -> tuple[int, int]:
-        """How often all rows were dropped or replaced, and how often replaced."""
-        return self.counters[ERA], self.counters[LOADS]
-
     # Refusals and waits
 
     def check_open(self) -> None:
@@ -231,7 +230,7 @@ class Store:
             self.arena.copies.take_over(self.arena.on_disk)
 
     def wait(
-        self, attempt: Callable[[], Result | None], deadline: float | None = None, what: Any = ""
+        self, attempt: Callable[[], Result | None], patience: Patience | None = None, what: Any = ""
     ) -> Result:
         """Call ``attempt`` under the lock, and again after each change while it returns None."""
 
@@ -241,13 +240,10 @@ class Store:
                     self.watchers.watch_appends()
                 return result
 
-        return self.waiters.wait(locked, deadline, what)
+        timeout = timeout_of(patience.timeout, self.config.limiter) if patience else None
+        return self.waiters.wait(locked, patience or Patience(), timeout, what)
 
-    def write_deadline(self, timeout: float | None) -> float | None:
-        usual = None if self.ledger is None else self.ledger.limiter.timeout
-        return deadline_after(usual if timeout is None else timeout)
-
-    def awaited_by_writers(self) -> str:
+    def _awaited_by_writers(self) -> str:
         causes = {
             f"room in the queue, which holds {self.held()} rows": self.config.policy.is_queue,
             "the rate limiter to allow a write": self.ledger,
@@ -259,9 +255,12 @@ class Store:
     # Writing
 
     def append_unwatched(
-        self, table: Table, values: Values, streams: np.ndarray, steps: int
+        self, table: Table, values: Values, streams: np.ndarray, steps: int, waits: bool = True
     ) -> np.ndarray | None:
-        """``append`` for packed rows; or None, unless they come before the watchers' horizon."""
+        """``append`` for packed rows; or None, unless they come before the watchers' horizon.
+
+        Without ``waits``, also None if the lock is not free.
+        """
         if (kernels := self._unwatched) is None or self.lock.is_held_here():
             return None
         own_table, count, admit = kernels
@@ -269,19 +268,21 @@ class Store:
         calls: Any = (count, rows), table.appending(values, streams, steps, slots)
         if admit is not None:
             calls += ((admit, streams),)
-        return slots if table is own_table and self.lock.call_all(calls) else None
+        if table is not own_table:
+            return None
+        if waits:
+            return slots if self.lock.call_all(calls) else None
+        return slots if self.lock.attempt(lambda: all(starmap(call, calls))) else None
 
-    def append(self, write: Write, timeout: float | None = None) -> np.ndarray:
+    def append(self, write: Write, patience: Patience) -> np.ndarray:
         """Store all of the rows or none, and return their slots."""
         self.check_not_interrupting()
-        with self.lock:
-            if (slots := self.try_append(write)) is not None:
-                return slots
-        deadline = self.write_deadline(timeout)
-        return self.wait(lambda: self.try_append(write), deadline, self.awaited_by_writers)
+        return self.wait(
+            lambda: self._try_append(write, patience), patience, self._awaited_by_writers
+        )
 
-    def try_append(self, write: Write) -> np.ndarray | None:
-        """None if it must wait. The caller holds the lock."""
+    def _try_append(self, write: Write, patience: Patience) -> np.ndarray | None:
+        """None if it must wait."""
         if self.closed or self.read_only or self.counters[FINISHED]:
             self.check_writable()
             raise BufferFinished(
@@ -294,11 +295,11 @@ class Store:
             return None
         if self.planner is None:
             with self.draft(write.schema, write.total_streams) as planner:
-                if (slots := self._append_to(planner, write)) is not None:
+                if (slots := self._append_to(planner, write, patience)) is not None:
                     self.publisher(planner)()
         else:
             self._check_layout(write, self.planner.table)
-            slots = self._append_to(self.planner, write)
+            slots = self._append_to(self.planner, write, patience)
         if slots is None:
             return None
         self.counters[WRITTEN] += rows
@@ -316,7 +317,7 @@ class Store:
         ):
             raise LaidOutMeanwhile
 
-    def _append_to(self, planner: Planner, write: Write) -> np.ndarray | None:
+    def _append_to(self, planner: Planner, write: Write, patience: Patience) -> np.ndarray | None:
         table, tree, keeper, rows = (
             planner.table,
             planner.tree,
@@ -337,6 +338,7 @@ class Store:
         ):
             return None
         columns = table.encode(write.columns, streams) if write.columns and len(streams) else {}
+        patience.take_effect()
 
         if verdict is not None:
             self.watchers.copy_out(verdict.leaving)
@@ -369,7 +371,7 @@ class Store:
         if (table := self.table) is None:
             return
         if self.keeper is not None and not self.config.policy.is_unordered:
-            self._drop_expired()  # a ring stores a stale row first
+            self.drop_expired()  # a ring stores a stale row first
         # A save may need the values of rows that have left.
         if table.columns and not self.watchers.is_saving():
             # The write is stored, so it must not seem to fail. A later one sweeps again.
@@ -404,7 +406,7 @@ class Store:
         encoded = table.encode(columns)
 
         if not self.config.policy.counts_uses:  # such batches are planned again
-            self.watchers.copy_out(None if self.config.views else ids)
+            self.watchers.copy_out(ids, timeline.cells_of(ids))
         self.watchers.announce()
 
         with self.mutation:
@@ -448,10 +450,17 @@ class Store:
                 )
             self.check_owner()
             self.counters[POLICY_VERSION] = version
-            self._drop_expired()
+            self.drop_expired()
 
-    def _drop_expired(self) -> None:
+    def set_live(self, is_live: bool) -> None:
+        """Training begins. Unless it is live, it counts as a fixed dataset until it is written."""
+        with self.lock:
+            self.counters[DRAWN], self.counters[LIVE] = 1, is_live and not self.read_only
+
+    def drop_expired(self) -> None:
         if self.keeper and len(ids := self.keeper.book.expired(self.counters[POLICY_VERSION])):
+            if not self.config.policy.is_unordered:  # fresh rows go too, if they lie before those
+                self.watchers.copy_out(self.keeper.book.with_rows_before(ids))
             self.watchers.announce()
             with self.mutation:
                 self.keeper.book.drop(ids, self.config.policy.last_version)
@@ -487,44 +496,11 @@ class Store:
         if self.planner is not None:
             self.hooks.catch_up(self.planner.table, self.planner.rows, self.counters[LOADS])
 
-    def plan(self, request: Request, claim: Claim | None = None, is_next: bool = True) -> Plan:
-        """The caller holds the lock. For ``claim`` and ``is_next``, see ``Keeper.pick``."""
-        planner = self.planner or self.laid_out()
-        if self.arena.copies.is_copy:
-            self.arena.copies.check(rows_only=False)
-        if planner.tree is not None and not planner.is_tuned(request.window):
-            self.tune(request.window)
-        if (keeper := planner.keeper) is not None:
-            self.config.check_batch_size(request.anchors)
-            self._drop_expired()
-            claim = claim or Claim(self.counters[ROW_VERSION])
-        if self.hooks.is_needed:
-            self.brief_sampler()
-        plan = (
-            keeper.pick(request, claim, is_next)
-            if keeper and claim
-            else planner.picker.pick(request)
-        )
-        if not planner.is_plain:
-            plan = planner.complete(plan, request)
-        self.counters[DRAWN] = 1
-        if not len(plan.ids):
-            raise Overwritten
-        if keeper and claim:
-            keeper.complete(claim, plan.ids)
-        self.latest_ids = plan.ids
-        return plan
-
-    def take(self, request: Request, move_on: Callable[[], None] | None = None) -> Gathered:
-        """Plan and gather a batch. With ``move_on``, also count it as handed out, and call that."""
-        with self.lock:
-            plan = self.plan(request)
-            assert self.planner is not None
-            gathered = self.planner.reader.gather(plan)
-            if move_on is not None:
-                self.count(len(plan.ids))
-                move_on()
-            return gathered
+    def may_sample(self, rows: int) -> bool:
+        """A finished queue gives all that it has."""
+        if self.ledger is None or (self.config.policy.is_queue and self.counters[FINISHED]):
+            return True
+        return self.ledger.may_sample(self.held(), rows)
 
     def hand_out(self, claim: Claim) -> None:
         """Use up a batch's rows, and drop those that a rule dismisses. Call it under the lock."""
@@ -549,12 +525,6 @@ class Store:
             for rule, ids in zip(policy.listeners, dismissed, strict=True):
                 keeper.book.drop(ids[holds(ids)], rule)
 
-    def count(self, rows: int) -> None:
-        """These rows are handed out. The caller holds the lock."""
-        self.counters[SAMPLED] += rows
-        if self.ledger is not None:
-            self.waiters.wake()
-
     # Settings
 
     @property
@@ -562,7 +532,7 @@ class Store:
         return Use.NONE if self.closed else Use.ROWS if self.current() else Use.BUFFER
 
     @contextlib.contextmanager
-    def changing(self, target: Settable) -> Iterator[None]:
+    def changing(self, target: Settable, name: str) -> Iterator[None]:
         if isinstance(target, View) and self.lock.is_held_here():
             raise RuntimeError(
                 f"{type(target).__name__}'s settings cannot change in the middle of a call on its "
@@ -575,8 +545,8 @@ class Store:
                 self.note_changed_views()
             yield
             self.waiters.wake()
-            if self.planner is None:
-                self.config.note_views()
+            if isinstance(target, View) and not can_anneal(target, name):
+                self.config.note_setting(target, name)
 
     def note_changed_views(self) -> None:
         self.views_changed = True
@@ -612,7 +582,7 @@ class Store:
         def after_fork(in_child: bool) -> None:
             arena.after_fork(in_child)
             if in_child:
-                self.waiters.bells, self.waiters.polls = set(), True
+                self.waiters.calls, self.waiters.polls = set(), True
                 self.late_updates, self.watchers.planned = (), weakref.WeakSet()
 
         return after_fork
@@ -642,7 +612,7 @@ class Store:
 
 
 @contextlib.contextmanager
-def between_saves(stores: list[Store]) -> Iterator[None]:
+def between_saves(stores: Sequence[Store]) -> Iterator[None]:
     """Hold their locks, once no save has rows of theirs to read."""
     for store in stores:
         store.check_not_interrupting()

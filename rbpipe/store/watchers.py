@@ -11,6 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from rbpipe.kernels.counters import DRAWN, LIVE, ROW_VERSION, SAVER, WANTED, WRITTEN
+from rbpipe.sampling.plans import Plan
 from rbpipe.storage.arena import Arena
 from rbpipe.storage.table import Table
 from rbpipe.store.limiter import Waiters
@@ -24,6 +25,8 @@ class PlannedBatch(Protocol):
 
     @property
     def reads(self) -> np.ndarray: ...
+
+    plan: Plan
 
     def take_copy(self) -> None: ...
 
@@ -47,7 +50,7 @@ class Watchers:
 
     def stop_watching_appends(self) -> bool:
         """After one that all have heard of. False if some must hear of each."""
-        if self._arena.shared or self._waiters.bells or self._counters[SAVER]:
+        if self._arena.shared or self._waiters.calls or self._counters[SAVER]:
             return False
         self.horizon[0] = self._safe_until
         return True
@@ -58,10 +61,15 @@ class Watchers:
         if safe_until < self._safe_until:
             self._safe_until, self.horizon[0] = safe_until, min(safe_until, self.horizon[0])
 
-    def copy_out(self, ids: np.ndarray | None) -> None:
-        """Let the planned batches that read one of these rows take a copy; with None, all."""
+    def copy_out(self, ids: np.ndarray | None, cells: np.ndarray | None = None) -> None:
+        """Let the planned batches that have one of these rows take a copy; with None, all.
+
+        With the rows' ``cells``, also those whose views read one.
+        """
         for batch in list(self.planned) if ids is None or len(ids) else ():
-            if ids is None or np.isin(batch.reads, ids).any():
+            trail = None if cells is None else batch.plan.trail
+            read, changing = (batch.reads, ids) if trail is None else (trail, cells)
+            if changing is None or np.isin(read, changing).any():
                 batch.take_copy()
 
     def before_append(self, table: Table, rows: int) -> None:
@@ -81,7 +89,7 @@ class Watchers:
         self._arena.copies.announce(to_rows=True)
         self._counters[ROW_VERSION] += 1
         self._counters[LIVE] |= self._counters[DRAWN]
-        if self._waiters.bells:
+        if self._waiters.calls:
             self._waiters.wake()
 
     def is_saving(self) -> bool:

@@ -17,11 +17,11 @@ from rbpipe.sampling.token_budget import check_rows
 from rbpipe.storage.columns.objects import OBJECTS, independent
 from rbpipe.storage.table import Table, Values
 from rbpipe.store.config import Config
-from rbpipe.store.indexing import priorities_for
+from rbpipe.store.indexing import own_row_ids, priorities_for
 
-# From a write, whether it has an axis of time, and its `stream`: its values, the streams, the
-# steps and the shape of the slots. None if the write needs the full check.
-Packer: TypeAlias = Callable[[Any, int, Any], tuple[Values, np.ndarray, int, Shape] | None]
+# From a write, whether it has an axis of time, its `stream`, and whether it must be small: its
+# values, the streams, the steps and the shape of the slots. None if it needs the full check.
+Packer: TypeAlias = Callable[[Any, int, Any, bool], tuple[Values, np.ndarray, int, Shape] | None]
 
 _FIRST_STREAM, _BYTE = np.zeros(1, np.int64), np.dtype(np.uint8)
 _MOST_BYTES_IN_A_BLOCK = 1 << 17  # beyond that, the extra copy costs more than finding addresses
@@ -46,6 +46,12 @@ class Write(NamedTuple):
     priorities: np.ndarray | None = None
     cuts: np.ndarray | None = None  # the rows that must begin an episode
     packed: Values | None = None  # in place of the columns, if the rows had just the stored types
+
+    @classmethod
+    def of_packed(
+        cls, table: Table, values: Values, streams: np.ndarray, steps: int, shape: Shape
+    ) -> "Write":
+        return cls(table.schema, table.timeline.streams, streams, steps, shape, {}, packed=values)
 
     def of_rows(self, rows: np.ndarray) -> "Write":
         priorities, cuts = (
@@ -94,6 +100,20 @@ def checked_write(
         _refuse_whole_episode(config.rule_for(schema), schema, columns)
     shape = (len(streams),) * stream_dims + (steps,) * time_dims
     return Write(schema, total, streams, steps, shape, columns, priorities, cuts)
+
+
+def fields_to_update(
+    config: Config, schema: Schema, batch: Any, keys: Any, check: Callable[..., None]
+) -> tuple[np.ndarray, Columns]:
+    """The rows and values of ``update_rows``. ``check`` refuses what a view has made."""
+    if config.storage.holds_objects:
+        raise TypeError("update_rows writes fields, and ListStorage knows no fields.")
+    ids = own_row_ids(batch, schema.batch_dims(()))
+    fields = schema.fields_under(keys, "update_rows")
+    check(batch, fields, ids.ndim)
+    columns = schema.conform(Leaves.pick(batch, fields, schema.ragged, ids.ndim), ids.shape, fields)
+    check_rows(columns, config.token_budget)
+    return ids.ravel(), columns
 
 
 def choose_streams(
@@ -236,7 +256,7 @@ def compile_packer(config: Config, table: Table) -> Packer | None:
     most_rows = _MOST_BYTES_IN_A_BLOCK // max(table.width, 1)
     every_stream, length = np.arange(table.timeline.streams), table.timeline.length
 
-    def pack(row: Any, time_dims: int, stream: Any) -> Any:
+    def pack(row: Any, time_dims: int, stream: Any, if_small: bool) -> Any:
         streams, stream_dims = every_stream, not flat and stream is None
         if stream is not None:
             if flat or type(stream) is not int or not 0 <= stream < len(streams):
@@ -244,7 +264,7 @@ def compile_packer(config: Config, table: Table) -> Packer | None:
             streams = streams[stream : stream + 1]
         if type(row) is TensorDict:
             row = dict(row._tensordict)  # noqa: SLF001  # a fifth of the time of items()
-        if type(row) is not dict or len(row) != children[0]:
+        if type(row) is not dict or len(row) != children[0] or (if_small and not most_rows):
             return None
         nodes, parts, axes = [row], [], stream_dims + time_dims
         lead: Any = None if axes else ()
@@ -269,9 +289,9 @@ def compile_packer(config: Config, table: Table) -> Packer | None:
                     value = value.numpy()
                 if lead is None:
                     lead = value.shape[:axes]
-                    if len(lead) < axes or 0 in lead:
-                        return None
                     keep = keep if math.prod(lead) <= most_rows else _in_place
+                    if len(lead) < axes or 0 in lead or (if_small and keep is _in_place):
+                        return None
                 if value.shape != (lead + shape if axes else shape) or (
                     value.dtype is not dtype and value.dtype != dtype
                 ):

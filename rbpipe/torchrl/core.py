@@ -12,7 +12,7 @@ from rbpipe.paths import Place
 
 def row_ids(native: Any, slots: Any) -> np.ndarray:
     """Of the rows that ``native[slots]`` gives, in its shape."""
-    store = native.internals.feed.store
+    store = native.internals.source.store
     with store.lock:
         ids, shape = ids_in_slots(store.table.timeline, slots)
     return ids if shape is None else ids.reshape(shape)
@@ -20,7 +20,7 @@ def row_ids(native: Any, slots: Any) -> np.ndarray:
 
 def read_column(native: Any, key: tuple[str, ...], slots: Any) -> torch.Tensor | None:
     """``native[slots][key]``, without the other fields. None unless it is a field of numbers."""
-    store = native.internals.feed.store
+    store = native.internals.source.store
     with store.lock:
         if (field := store.table.schema.fields.get(key)) is None or field.text:
             return None
@@ -31,7 +31,7 @@ def read_column(native: Any, key: tuple[str, ...], slots: Any) -> torch.Tensor |
 
 def replace_fields(native: Any, ids: np.ndarray, fields: Any) -> None:
     """``update_rows`` would take end flags for a slice's marks, and refuse them."""
-    store, leaves = native.internals.feed.store, Leaves(fields)
+    store, leaves = native.internals.source.store, Leaves(fields)
     keys = store.table.schema.fields_under(list(leaves.leaves), "The assignment")
     store.update_rows(ids.ravel(), store.table.schema.conform(leaves, ids.shape, keys))
 
@@ -41,12 +41,12 @@ def replace_objects(native: Any, slots: Any, rows: list[Any]) -> None:
     ids = row_ids(native, slots).ravel()
     if len(ids) != len(rows):
         raise ValueError(f"The index names {len(ids)} rows, and {len(rows)} are given.")
-    native.internals.feed.store.update_rows(ids, {OBJECTS: list(map(independent, rows))})
+    native.internals.source.store.update_rows(ids, {OBJECTS: list(map(independent, rows))})
 
 
 def next_step(native: Any) -> int:
     """The place along a stream that the next row takes."""
-    if (planner := native.internals.feed.store.current()) is None:
+    if (planner := native.internals.source.store.current()) is None:
         return 0
     return planner.table.timeline.clock.item(0, HEAD) % planner.table.timeline.length
 

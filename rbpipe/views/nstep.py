@@ -109,8 +109,8 @@ class NStep(View):
     """
 
     _SETTINGS: ClassVar = {
-        "n": Setting(functools.partial(count, most=MOST_AT_ONCE), Use.SHARDS),
-        "gamma": Setting(functools.partial(amount, most=1), Use.SHARDS),
+        "n": Setting(functools.partial(count, most=MOST_AT_ONCE)),
+        "gamma": Setting(functools.partial(amount, most=1)),
         "discount_key": Setting(_short_key, Use.ROWS),
         **dict.fromkeys(("reward_key", *_FLAGS), Setting(optional_key, Use.ROWS)),
         "next_keys": Setting(_keys, Use.ROWS),

@@ -42,27 +42,16 @@ class Layout(NamedTuple):
 
 @dataclass(slots=True)
 class Gathered:
-    """What is copied under the lock. It is the ticket of a batch that is handed out at once."""
+    """What is copied under the lock."""
 
     reader: "Reader"
     plan: Plan
     layout: Layout
     leaves: list[Any]  # and last, if there are columns, what each has fetched
 
-    @property
-    def rows(self) -> int:
-        return len(self.plan.ids)
-
-    @property
-    def copies(self) -> int:
-        return 0
-
-    def fetch(self, pinned: bool = False) -> Any:
+    def fetch(self) -> Any:
         """This needs no lock."""
         return self.reader.assemble(self.plan, self.layout, self.leaves)
-
-    def info(self) -> dict[str, Any]:
-        return self.reader.info(self.plan)
 
 
 class Reader:
@@ -150,9 +139,12 @@ class Reader:
         """Refuse to store what a view or a slice put into a batch with so many axes of rows."""
         if getattr(batch, "is_as_stored", False):
             return
+        self.check_not_marks(keys)
+        self._tapped.check_written_back(batch, keys, axes)
+
+    def check_not_marks(self, keys: list[Key]) -> None:
         if self._marks is not None:
             self._marks.check_writable_back(keys)
-        self._tapped.check_written_back(batch, keys, axes)
 
     def _lead(self, plan: Plan) -> Shape:
         if self._group:

@@ -108,7 +108,7 @@ class View(Settable):
     def _setting(self, name: str) -> Setting | None:
         """Any public attribute may bear on the taps, so they are asked for again after a change."""
         known = _BUILT_ON.get(name) or super()._setting(name)
-        return known or (None if name[0] == "_" else Setting(as_is, Use.SHARDS))
+        return known or (None if name[0] == "_" else Setting(as_is))
 
     def taps(self, fields: Fields) -> Mapping[Any, Tap | None]:
         """The fields to add or replace, and as None those to leave out."""

@@ -136,7 +136,7 @@ def test_a_writer_waits_for_its_own_chunk_and_not_for_those_before_it(rule, memb
     try:
         change = (buffer.add, rows[0]) if rule else (buffer.update_rows, buffer[39:], "x")
         (writer := threading.Thread(target=change[0], args=change[1:])).start()
-        eventually(lambda: buffer._store.waiters.count or not writer.is_alive())
+        eventually(lambda: buffer._store.waiters.calls or not writer.is_alive())
         writes.release()
         writer.join()
         assert not saving.done()

@@ -134,7 +134,7 @@ def test_sample_resumes_with_batches_whose_rows_have_since_been_overwritten(samp
     assert max(batches[0]["x"]) < 10 <= min(batches[-1]["x"])
 
 
-def test_a_loaders_state_says_when_the_rows_are_not_there():
+def test_a_state_says_when_the_rows_are_not_there():
     loader = ReplayLoader(filled(numbered(9), batch_size=2))
     next(iter(loader))
     with pytest.raises(CheckpointError, match="not those"):
@@ -143,7 +143,7 @@ def test_a_loaders_state_says_when_the_rows_are_not_there():
         )
     loader.buffer.add({"x": 9})
     with pytest.raises(CheckpointError, match="holds no rows"):
-        ReplayLoader(filled(numbered(9), batch_size=2)).load_state_dict(loader.state_dict())
+        filled(numbered(9), batch_size=2).as_node().reset(loader.buffer.as_node().state_dict())
 
 
 def test_a_pass_that_was_running_during_a_load_does_not_go_on():
@@ -215,7 +215,7 @@ def test_a_loader_resumes_on_either_side_of_empty(sampler, saved_first, taken, p
         refill(unbroken.buffer)
         refill(resumed.buffer)
     wanted = ids(batches) + ids(unbroken)
-    assert (ids(resumed) if taken < 4 else []) + ids(resumed) == wanted
+    assert ids(resumed) + ids(resumed) == wanted
 
 
 @pytest.mark.parametrize("prefetch", [0, 3])

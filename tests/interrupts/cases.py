@@ -170,7 +170,7 @@ def holds_no_lock(buffer, folder):
             return
         len(buffer)
         sampling = buffer.internals.sampling
-        with sampling._turns if sampling else contextlib.nullcontext():
+        with sampling._turn if sampling else contextlib.nullcontext():
             is_free.append(True)
 
     other = threading.Thread(target=use, daemon=True)

@@ -93,6 +93,17 @@ def check_saved(folder):
         check_whole(restored)
 
 
+def interrupt_a_tight_loop():
+    buffer, chance = filled(numbered(9), batch_size=2, prefetch=2), random.Random(0)
+    for _ in range(500):
+        until_interrupted(buffer.sample, 1e-5 + chance.random() * 3e-4)
+        buffer.sample()
+
+
+def test_no_interrupt_leaves_a_pass_waiting_for_itself():
+    in_a_process(interrupt_a_tight_loop)
+
+
 def same(batch):
     return batch
 

@@ -1,14 +1,21 @@
 import itertools
+import tracemalloc
 
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorStack, TensorDict
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from rbpipe import CheckpointError, LazyMemmapStorage, LazyTensorStorage
-from tests.support import epochs_of, filled, flat, numbered, transitions, values
+from rbpipe import (
+    CheckpointError,
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    PrioritizedSampler,
+    SamplerWithoutReplacement,
+)
+from tests.support import epochs_of, filled, first_batch, flat, numbered, plain, transitions, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital")
 
@@ -134,4 +141,77 @@ def test_a_stock_dataloaders_worker_does_not_replay_a_saved_remainder():
     buffer = epochs_of(20, 4)
     next(iter(buffer))
     buffer.load_state_dict(buffer.state_dict())
-    assert sorted(flat(DataLoader(buffer, batch_size=None, num_workers=1))) == list(range(20))
+    loader = DataLoader(buffer, batch_size=None, num_workers=1)
+    with pytest.raises(ValueError, match="cannot continue"):
+        first_batch(loader)
+    next(iter(buffer))
+    assert sorted(flat(loader)) == list(range(20))
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_stock_dataloaders_length_counts_batches_and_the_buffers_rows(kind):
+    buffer = epochs_of(23, 4)
+    assert (len(kind(buffer, batch_size=None)), len(buffer)) == (6, 23)
+    with pytest.raises(TypeError, match="never runs out"):
+        len(kind(filled(numbered(9), batch_size=2), batch_size=None))
+
+
+def test_from_a_stock_dataloaders_worker_only_large_tensors_are_shared():
+    rows = (
+        transitions(4).set("pixels", torch.rand(4, 1 << 16)).set("half", torch.ones(4).bfloat16())
+    )
+    rows["word"] = NonTensorStack(*"abcd")
+    buffer = filled(rows, sampler=SamplerWithoutReplacement(shuffle=False), batch_size=4)
+    (batch,) = DataLoader(buffer, batch_size=None, num_workers=1)
+    assert [key for key, leaf in batch.items(True, True) if leaf.is_shared()] == ["pixels"]
+    assert type(batch) is type(own := next(iter(buffer))) and plain(batch) == plain(own)
+    assert list(batch.keys(True)) == list(own.keys(True))
+
+
+def test_a_sharding_filter_that_would_drop_batches_is_refused():
+    pipe = epochs_of(10, 1).as_datapipe().shuffle().sharding_filter()
+    assert sorted(flat(DataLoader(pipe, batch_size=None, num_workers=1))) == list(range(10))
+    with pytest.raises(RuntimeError, match="takes no sharding_filter"):
+        first_batch(DataLoader(pipe, batch_size=None, num_workers=2))
+
+
+def test_a_nodes_state_after_a_break_is_of_its_new_epoch():
+    def make():
+        return nodes.Loader(nodes.Prefetcher(epochs_of(20, 2).as_node(), 2, snapshot_frequency=5))
+
+    loader, resumed = make(), make()
+    next(iter(loader))
+    first = flat(itertools.islice(loader, 2))
+    resumed.load_state_dict(loader.state_dict())
+    assert sorted(first + flat(resumed)) == list(range(20))
+
+
+@pytest.mark.parametrize("taken", range(1, 10))
+def test_a_node_that_has_ended_resumes_as_ended_beside_one_that_has_not(taken):
+    def make():
+        sources = {"few": epochs_of(4, 2).as_node(), "many": epochs_of(16, 2).as_node()}
+        weights, stop = dict.fromkeys(sources, 0.5), "ALL_DATASETS_EXHAUSTED"
+        return nodes.Loader(nodes.MultiNodeWeightedSampler(sources, weights, stop))
+
+    loader, resumed = make(), make()
+    assert len(list(itertools.islice(loader, taken))) == taken
+    resumed.load_state_dict(loader.state_dict())
+    assert taken + len(list(resumed)) == 10
+
+
+def test_a_nodes_state_reads_the_priorities_only_when_it_is_saved(tmp_path):
+    def make():
+        return filled(numbered(100_000), sampler=PrioritizedSampler(), batch_size=4)
+
+    node = (buffer := make()).as_node()
+    buffer.update_priority(next(node), 5.0)
+    tracemalloc.start()
+    state, (_, most) = node.state_dict(), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    expected = values([next(node), next(node)])
+    buffer.close()
+    torch.save(state, tmp_path / "state")
+    resumed = (other := make()).as_node()
+    resumed.reset(torch.load(tmp_path / "state", weights_only=True))
+    assert most < 20_000 and other.stats()["priority_max"] == 5
+    assert values([next(resumed), next(resumed)]) == expected

@@ -160,7 +160,7 @@ def test_random_groups_are_equally_likely_and_go_whole():
         (lambda buffer: buffer.update_rows(buffer[:], "prompt"), "cannot be updated"),
         (lambda buffer: buffer.sample(6), "size=4 must divide it"),
         (lambda buffer: buffer.sample(16), "never give a batch of 16"),
-        (lambda buffer: buffer.sample((2, 4)), "one by one"),
+        (lambda buffer: buffer.sample((2, 4)), "of set sizes"),
         (lambda buffer: groups(3, batch_size=4), "can never be whole"),
         (lambda buffer: groups(9).add({"x": 1}), "GroupSampler names the field 'prompt'"),
         (lambda buffer: first_batch(DataLoader(buffer, None, num_workers=1)), "Use ReplayLoader"),
@@ -397,7 +397,7 @@ def test_an_update_reaches_rows_that_are_prefetched(how):
     buffer.extend(numbered(4))
     assert buffer.sample()["x"] == 0
     eventually(
-        lambda: all(each.future.outcomes for each in buffer.internals.sampling.progress.pending)
+        lambda: all(each.promise.outcomes for each in buffer.internals.sampling.progress.pending)
     )
     if how == "in another process":
         (other := FORK.Process(target=raise_rewards, args=(buffer,))).start()

@@ -81,7 +81,7 @@ def test_finish_and_close_wake_a_sampler_or_a_writer_that_waits(rows, call, end)
 
     thread = threading.Thread(target=wait)
     thread.start()
-    eventually(lambda: buffer._store.waiters.count)
+    eventually(lambda: buffer._store.waiters.calls)
     end(buffer)
     thread.join()
     assert len(errors) == 1
@@ -94,7 +94,7 @@ def test_sample_with_a_timeout_waits_for_rows_that_it_can_use():
 
     def write():
         for row in transitions(3):
-            eventually(lambda: buffer._store.waiters.count)
+            eventually(lambda: buffer._store.waiters.calls)
             buffer.add(row)
 
     threading.Thread(target=write).start()

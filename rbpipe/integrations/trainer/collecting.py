@@ -180,9 +180,9 @@ def end_other_episodes(source: Any, streams: list[int] | None) -> None:
     members: Any = source.buffers if isinstance(source, Mixture) else [source]
     *others, target = members
     for other in others:
-        other.internals.feed.saver.end_episodes()  # unlike the buffer's, also if it is read-only
+        other.internals.source.end_episodes()  # unlike the buffer's, also if it is read-only
     if streams is not None and len(target):
-        total = target.storage.streams or target.internals.feed.store.table.timeline.streams
+        total = target.storage.streams or target.internals.source.store.table.timeline.streams
         if rest := sorted(set(range(total)) - set(streams)):
             target.end_episodes(stream=rest)
 

@@ -14,16 +14,20 @@ class RandomState(NamedTuple):
     cuda: Any
     numpy: Any
     python: Any
+    mps: Any = None
 
     @classmethod
     def now(cls) -> Self:
         cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-        return cls(torch.get_rng_state(), cuda, np.random.get_state(), random.getstate())
+        mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
+        return cls(torch.get_rng_state(), cuda, np.random.get_state(), random.getstate(), mps)
 
     def restore(self) -> None:
         torch.set_rng_state(self.torch.cpu())
         if self.cuda is not None and torch.cuda.is_available():
             torch.cuda.set_rng_state(self.cuda.cpu())
+        if self.mps is not None and torch.backends.mps.is_available():
+            torch.mps.set_rng_state(self.mps.cpu())
         np.random.set_state(self.numpy)
         random.setstate(self.python)
 
@@ -42,6 +46,8 @@ def own_random_numbers(seed: int) -> Iterator[None]:
         torch.default_generator.manual_seed(seed)
         if before.cuda is not None:
             torch.cuda.manual_seed(seed)
+        if before.mps is not None:
+            torch.mps.manual_seed(seed)
         np.random.seed(seed)
         random.seed(seed)
         yield

@@ -190,7 +190,9 @@ class Supply:
         trainer = self.data.trainer
         root = torch.device("cpu") if trainer is None else trainer.strategy.root_device
         if root.type == "cuda":  # before the fit, every rank's current GPU was the first
-            buffer.internals.feed.follow_gpu(root)
+            for store in buffer.internals.source.stores:
+                if store.config.storage.device == torch.device(root.type):
+                    store.move_rows(root)
         if root.type == "cuda" and self._epochs_of(buffer).device is None:
             defaults = defaults | {"device": root}
         return ReplayLoader(buffer, **defaults | self.options | overrides)

@@ -1,1 +1,0 @@
-"""Passes over rows: planning batches, handing them out, and knowing where a pass is."""

@@ -1,1 +1,0 @@
-"""Several buffers as one feed: each part of a feed, made of theirs."""
