@@ -112,9 +112,12 @@ class Outcome(NamedTuple):
     error: BaseException | None
 
     def result(self) -> Any:
-        if self.error is not None:
+        if self.error is None:
+            return self.value
+        try:
             raise self.error
-        return self.value
+        finally:
+            del self  # or the error and its traceback would keep each other alive
 
 
 class Promise:

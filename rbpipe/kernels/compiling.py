@@ -4,6 +4,7 @@ import functools
 import gc
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -20,6 +21,7 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _DIGEST = xxhash.xxh3_64_hexdigest(
     b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
 )
+_MANY = 1 << 13
 
 
 def _undisturbed(compile_or_load: Callable[[Any], Any], signature: Any) -> Any:
@@ -59,6 +61,14 @@ long_kernel = _compiler(nogil=True)
 tiny_kernel = _compiler(_nrt=False)
 # For helpers in inner loops, where a call would count references to each array that it is given.
 inlined = register_jitable(forceinline=True, _nrt=False, no_rewrites=True, **_OPTIONS)
+
+
+def sized_kernel(function: Any) -> Callable[..., Any]:
+    """It is long if its last argument has many items, so that other threads get their turns."""
+    twin = FunctionType(function.__code__, function.__globals__)
+    twin.__qualname__ += "_long"
+    short, long = kernel(function), long_kernel(twin)
+    return lambda *args: (short if len(args[-1]) < _MANY else long)(*args)
 
 
 def bound(function: Any, fixed: tuple[Any, ...], *like: Any) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ import heapq
 
 import numpy as np
 
-from rbpipe.kernels.compiling import inlined, kernel
+from rbpipe.kernels.compiling import inlined, kernel, sized_kernel
 from rbpipe.kernels.random import scramble
 from rbpipe.kernels.ring import id_in_slot
 
@@ -32,7 +32,7 @@ def _mark(book: np.ndarray, counts: np.ndarray, slot: int, is_whole: bool, is_op
     book[WHOLE, slot], book[OPEN, slot] = is_whole, is_open
 
 
-@kernel
+@sized_kernel
 def follow_clock(
     book: np.ndarray,
     counts: np.ndarray,
@@ -87,7 +87,7 @@ def find_members(book: np.ndarray, chains: np.ndarray, names: np.ndarray, ids: n
             ids[group, member] = book[ROW, slots[member]]
 
 
-@kernel
+@sized_kernel
 def review(
     book: np.ndarray,
     counts: np.ndarray,
@@ -129,7 +129,7 @@ def _rank_of(book: np.ndarray, by: tuple[int, int, int], node: int) -> tuple[int
     return book[by[0], node - 1], book[by[1], node - 1], book[by[2], node - 1]
 
 
-@kernel
+@sized_kernel
 def rank(
     nodes: np.ndarray, book: np.ndarray, by: tuple[int, int, int], among: int, slots: np.ndarray
 ) -> None:
@@ -144,7 +144,7 @@ def rank(
             nodes[node] = left or right
 
 
-@kernel
+@sized_kernel
 def find_least(
     nodes: np.ndarray, book: np.ndarray, by: tuple[int, int, int], bound: int, slots: np.ndarray
 ) -> int:
@@ -187,8 +187,8 @@ def mark_piece_starts(ids: np.ndarray, size: int, opens: np.ndarray) -> None:
 # A Fenwick tree counts which of the rows written are still held. Node 0 is not used.
 
 
-@kernel
-def count_at(counts: np.ndarray, places: np.ndarray, change: int) -> None:
+@sized_kernel
+def count_at(counts: np.ndarray, change: int, places: np.ndarray) -> None:
     for place in places:
         node = place + 1
         while node < len(counts):

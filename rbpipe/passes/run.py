@@ -84,13 +84,14 @@ class Pass:
         moves = device is not None or (settings.pin_memory and not on_device)
         self._transfer = transfer = Transfer(device) if moves else None
         self._pinned = transfer is not None and transfer.pins and not settings.stages
-        stages = (() if pool else settings.stages) + (
-            (Stage(transfer.transfer),) if transfer else ()
-        )
+        stages = () if pool else settings.stages  # workers run them
+        if transfer is not None:
+            stages += (Stage(transfer.transfer),)
         jobs = Step("worker", operator.call, pool.count) if pool else None
         gpu = transfer.device if transfer else None
         self._executor = Executor(stages, settings.event_loop, settings.seconds, jobs, gpu)
         self._is_bare = not stages and not pool
+        self._needs_keys = bool(pool) or any(stage.rng for stage in stages)
         stays_here = on_device and (self._is_bare or not is_for_any_thread(on_device))
         self._runs_ahead = bool(pool or self._executor.is_async or (self._depth and not stays_here))
         self._is_inline = self._is_bare and not self._depth
@@ -198,7 +199,6 @@ class Pass:
             return False
         progress.pending.popleft()
         progress.handed_out, progress.cursor = entry.number + 1, entry.cursor
-        entry.promise = None  # or a bookmark would keep the batch alive
         return not is_skipped
 
     # Preparing
@@ -206,9 +206,7 @@ class Pass:
     def prepare(self, batch_size: int, patience: Patience, out: Any = None) -> Prepared | None:
         """Wait until the next batch is made and allowed. None at the end."""
         if os.getpid() != self._process:
-            raise RuntimeError(
-                "This pass began before a fork, and has no threads here. Begin anew."
-            )
+            raise RuntimeError("This pass began before a fork. Begin another in this process.")
         try:
             if not self._turn.acquire(timeout=patience.for_a_lock(patience.timeout)):
                 raise WaitTimeout("Timed out waiting for another thread's batch.")
@@ -274,11 +272,14 @@ class Pass:
                 return list(self.progress.pending)
             except NothingToSample as error:
                 lack, await_rows = error, source.watch(error)
-        if await_rows(patience):
-            return None
-        if source.waits and source.is_finished:
-            return []
-        raise lack
+        try:
+            if await_rows(patience):
+                return None
+            if source.waits and source.is_finished:
+                return []
+            raise lack
+        finally:
+            del lack, await_rows  # or its traceback would keep the callers' iterator alive
 
     def _top_up(self, batch_size: int) -> None:
         source, progress, pending = self.source, self.progress, self.progress.pending
@@ -292,12 +293,11 @@ class Pass:
         ):
             self._drop_pending()
         while len(pending) <= (self._depth if batch_size == progress.batch_size else 0):
-            last = pending[-1] if pending else None
-            after = (
-                (last.number + 1, last.cursor) if last else (progress.handed_out, progress.cursor)
-            )
+            number, cursor = progress.handed_out, progress.cursor
+            if pending:
+                number, cursor = pending[-1].number + 1, pending[-1].cursor
             try:
-                entry = self._plan(*after, batch_size)
+                entry = self._plan(number, cursor, batch_size)
             except NothingToSample:
                 if pending:
                     return
@@ -377,7 +377,7 @@ class Pass:
                     entry.promise = self._executor.submit(*self._job(entry))
 
     def _job(self, entry: Pending) -> tuple[Callable[[], Any], int]:
-        key = 0 if self._is_bare else self.progress.stage_key(entry.number)
+        key = self.progress.stage_key(entry.number) if self._needs_keys else 0
         if self._workers is None:
             return functools.partial(entry.planned.fetch, self._pinned), key
         seconds = self._settings.seconds

@@ -203,7 +203,7 @@ class Executor:
             except _ENDINGS as error:
                 raise step.failure(error) from error
             self._seconds[step.name] += time.perf_counter() - started
-            if inspect.isawaitable(value):
+            if hasattr(type(value), "__await__"):
                 value = self._tasks.result_of(step, value)
         return value
 

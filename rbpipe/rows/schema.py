@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ Shape: TypeAlias = tuple[int, ...]
 Names: TypeAlias = tuple[str | None, ...]
 # One entry a field, with the rows along the first axis: a tensor, or an object array of strings.
 Columns: TypeAlias = dict[Key, Any]
+_ROWS_IN_A_PIECE = 128
 
 
 @dataclass(frozen=True)
@@ -269,7 +271,13 @@ class Schema:
 
     def stack(self, rows: Iterable[Any]) -> Columns:
         """Like ``conform``, for rows that come one by one."""
-        each = [self.conform(Leaves(row, self.ragged), ()) for row in rows]
+        # In pieces, or so many live objects would set off the collector, which stops all threads.
+        each, pieces = (self.conform(Leaves(row, self.ragged), ()) for row in rows), []
+        while piece := list(itertools.islice(each, _ROWS_IN_A_PIECE)):
+            pieces.append(self._joined(piece))
+        return pieces[0] if len(pieces) == 1 else self._joined(pieces)
+
+    def _joined(self, each: list[Columns]) -> Columns:
         columns = {}
         for key, field in self.fields.items():
             join: Any = (

@@ -87,7 +87,7 @@ class UnorderedTimeline(Timeline):
         self.restart(slots, rounds + 1)
         self.edges[slots] = 0
         self._tally[_HELD] -= len(ids)
-        kernels.count_at(self._counts, places, -1)
+        kernels.count_at(self._counts, -1, places)
         following = logged[places[places + 1 < len(logged)] + 1]
         self.edges[following[self.holds(following)] % self.streams] = CUT
         self._tally[_CLOSED] |= len(following) < len(ids)
@@ -106,7 +106,7 @@ class UnorderedTimeline(Timeline):
             self._write_log(self.held_ids())
         held, _, logged, closed = self._tally.tolist()
         self._log[logged : logged + len(ids)] = ids
-        kernels.count_at(self._counts, np.arange(logged, logged + len(ids)), 1)
+        kernels.count_at(self._counts, 1, np.arange(logged, logged + len(ids)))
         self._tally[:] = held + len(ids), ids[-1] + 1, logged + len(ids), False
         rounds, slots = np.divmod(ids, self.streams)
         self.restart(slots, rounds)

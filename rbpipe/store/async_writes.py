@@ -86,7 +86,7 @@ class WriteLine:
             if patience.abandon() or not isinstance(error, asyncio.CancelledError):
                 raise
             await _finish_before_cancelling(promise)
-        return promise.result()
+        return promise.outcomes.pop().result()
 
 
 async def _finish_before_cancelling(promise: Promise) -> None:
