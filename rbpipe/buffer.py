@@ -252,10 +252,16 @@ class ReplayBuffer(BaseBuffer):
             if (slots := store.append_unwatched(table, values, streams, steps)) is not None:
                 return slots.reshape(shape)
             write = Write.of_packed(table, *packed)
-        return self._writer(data, time_dims, stream, mask, write)(Patience(seconds))
+        return self._writer(data, time_dims, stream, mask, write, False)(Patience(seconds))
 
     def _writer(
-        self, data: Any, time_dims: int, stream: Any, mask: Any, write: Write | Shape | None = None
+        self,
+        data: Any,
+        time_dims: int,
+        stream: Any,
+        mask: Any,
+        write: Write | Shape | None = None,
+        may_pack: bool = True,
     ) -> Writer:
         store = self._store
 
@@ -264,7 +270,7 @@ class ReplayBuffer(BaseBuffer):
             if planner is None:
                 total = self.storage.streams
                 return checked_write(self._config, None, total, data, time_dims, stream, mask)
-            table, pack = planner.table, planner.pack if mask is None else None
+            table, pack = planner.table, planner.pack if may_pack and mask is None else None
             if packed := pack and pack(data, time_dims, stream, False):
                 return Write.of_packed(table, *packed)
             total = table.timeline.streams

@@ -72,6 +72,11 @@ def epochs_of(count, batch_size, **keywords):
     return filled(numbered(count), batch_size=batch_size, **keywords)
 
 
+async def echo(batch):
+    await asyncio.sleep(0)
+    return batch
+
+
 def values(batches, key="x"):
     return [batch[key].tolist() for batch in batches]
 

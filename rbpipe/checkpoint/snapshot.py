@@ -166,7 +166,6 @@ class Snapshots:
         """Read and check everything, and change nothing as yet. The caller holds the lock."""
         store, header = self._store, saved[f"{prefix}buffer"]
         store.check_open()
-        self._config.meet_views(header["signature"]["views"])
         own_rows = self._own_rows_for(header, prefix)
         rows = own_rows or saved
         rebuild, draft, shift = header["rows"] is not None and not store.read_only, None, None

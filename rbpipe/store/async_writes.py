@@ -7,10 +7,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+from rbpipe.store.limiter import LONGEST_POLL
 from rbpipe.threads import FIRST_POLL, Patience, Promise, Thread, WaitTimeout
 
 Slots = TypeVar("Slots")
-_A_TURN, _LONGEST_POLL = 0.002, 0.005  # seconds
+_A_TURN = 0.002  # seconds
 
 
 class WriteLine:
@@ -67,7 +68,7 @@ class WriteLine:
                         raise
                     self._refusal = str(refusal)
                 await asyncio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_POLL)
+                pause = min(2 * pause, LONGEST_POLL)
         finally:
             self._refusal = ""
 

@@ -88,14 +88,14 @@ class Config:
         first |= {key: value for key, value in signature(view).items() if key == name}
         self.first_settings[self.views.index(view)] |= {name: settings_of(view).get(name)}
 
-    def meet_views(self, saved: Any) -> None:
+    def _meet_views(self, saved: Any) -> None:
         """A checkpoint whose views began as ours are now is of the same views."""
         if saved != self._first_views and saved == list(map(signature, self._given_views)):
             self.note_views()
 
     def restore_settings(self, header: Any) -> Callable[[], None]:
         """A call that takes on those that a run anneals."""
-        self.meet_views(header["signature"]["views"])
+        self._meet_views(header["signature"]["views"])
         # Asked now, since in a mixture another buffer's load may set a view that both have.
         same_views = header["signature"]["views"] == self._first_views
         changes_views = same_views and header["views"] != self.annealed()

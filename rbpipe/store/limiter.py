@@ -9,7 +9,7 @@ from rbpipe.sampling.plans import NothingToSample
 from rbpipe.settings import Settable, Setting
 from rbpipe.threads import Patience
 
-_LONGEST_POLL = 5e-3
+LONGEST_POLL = 5e-3
 AWAITED_BY_BATCHES = "the rate limiter to allow a batch"
 
 
@@ -165,7 +165,7 @@ class Waiters:
             return result
         try:
             self.calls.add(patience)
-            return patience.wait(attempt, timeout, what, _LONGEST_POLL if self.polls else None)
+            return patience.wait(attempt, timeout, what, LONGEST_POLL if self.polls else None)
         finally:
             self.calls.discard(patience)
 

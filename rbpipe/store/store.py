@@ -30,6 +30,7 @@ from rbpipe.kernels.counters import (
 from rbpipe.kernels.retention import UPDATED
 from rbpipe.kernels.ring import HEAD
 from rbpipe.kernels.writing import count_write
+from rbpipe.lock import Locks
 from rbpipe.retention.book import BATCH_SIZE, SEED
 from rbpipe.retention.leases import EVERY_LEASE, Claim
 from rbpipe.rows.schema import Columns, Schema, some_rows
@@ -617,9 +618,7 @@ def between_saves(stores: Sequence[Store]) -> Iterator[None]:
     for store in stores:
         store.check_not_interrupting()
     while True:
-        with contextlib.ExitStack() as locks:
-            for store in sorted(stores, key=lambda store: store.identity):
-                locks.enter_context(store.lock)
+        with Locks(stores):
             if not (busy := [store for store in stores if store.watchers.is_saving()]):
                 yield
                 return

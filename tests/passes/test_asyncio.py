@@ -25,6 +25,7 @@ from rbpipe import (
     Stage,
 )
 from tests.support import (
+    echo,
     epochs_of,
     eventually,
     eventually_async,
@@ -43,11 +44,6 @@ def in_order(count, batch_size=1, **keywords):
 
 def queue_of(capacity, **keywords):
     return ReplayBuffer(storage=LazyTensorStorage(capacity), sampler=QueueSampler(), **keywords)
-
-
-async def echo(batch):
-    await asyncio.sleep(0)
-    return batch
 
 
 def outcomes(batches):

@@ -14,6 +14,7 @@ import torch
 
 from rbpipe import RateLimiter, ReplayLoader, SamplerWithoutReplacement, Stage
 from tests.support import (
+    echo,
     epochs_of,
     eventually,
     eventually_async,
@@ -28,11 +29,6 @@ from tests.support import (
 
 def counting(count, **keywords):
     return epochs_of(count, 1, sampler=SamplerWithoutReplacement(shuffle=False), **keywords)
-
-
-async def echo(batch):
-    await asyncio.sleep(0)
-    return batch
 
 
 def same(batch):
